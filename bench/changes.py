@@ -13,10 +13,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from cake.changes.review import Review
-from cake.changes.scan import COARSEST_TICK_NS
-from cake.changes.tracker import Tracker
 from cake.config.project import Project
+from cake.core.changes.review import Review
+from cake.core.changes.store.scan import COARSEST_TICK_NS
+from cake.core.changes.tracker import Tracker
 
 RUNS = 3
 FILES_PER_FOLDER = 20

@@ -17,8 +17,8 @@ from statistics import median
 
 from cake.config.project import find_project
 from cake.config.settings import SandboxSettings, Settings
-from cake.sandbox.interface import Command
-from cake.sandbox.launch import open_sandbox
+from cake.core.sandbox.interface import Command
+from cake.core.sandbox.launch import open_sandbox
 
 NOTHING = ["bash", "-c", "true"]
 

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from cake.agent.command import DirectCommand
 from cake.agent.session import Session
 from cake.agent.start import open_session
-from cake.changes.conflict import Conflict
 from cake.config.options import Options
+from cake.core.changes.apply.conflict import Conflict
+from cake.core.judge.ruling import Ruling
 from cake.errors import CakeError, SetupError
-from cake.judge.ruling import Ruling
+from cake.presentation.changes import revise
 
 __all__ = [
     "Blocked",
@@ -58,7 +59,7 @@ class Workspace:
         self, command: str, *, reason: str | None = None, hosts: Sequence[str] = ()
     ) -> Ruling:
         """The judge's ruling. Nothing runs."""
-        return await self._session.shop.judge.rule(command, reason, hosts)
+        return await self._session.resources.judge.rule(command, reason, hosts)
 
     async def run(
         self,
@@ -94,13 +95,13 @@ class Workspace:
         return await self._session.inspect(lambda review: review.patch(paths))
 
     async def apply(self, *paths: str) -> list[str]:
-        return await self._session.revise(lambda review: review.apply(paths))
+        return await self._session.revise(lambda review: revise(review, "apply", paths))
 
     async def discard(self, *paths: str) -> list[str]:
-        return await self._session.revise(lambda review: review.discard(paths))
+        return await self._session.revise(lambda review: revise(review, "discard", paths))
 
     async def undo(self, *paths: str) -> list[str]:
-        return await self._session.revise(lambda review: review.undo(paths))
+        return await self._session.revise(lambda review: revise(review, "undo", paths))
 
 
 @asynccontextmanager

@@ -1,5 +1,10 @@
 """The errors a user may see. Each message names the cause and the way out."""
 
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
 
 class CakeError(Exception):
     """The run failed."""
@@ -33,3 +38,19 @@ class ToolError(CakeError):
 
 class SchemaUnmet(CakeError):
     """The final answer does not meet `--output-schema`."""
+
+
+@contextmanager
+def explained(action: str, error_type: type[CakeError] = CakeError) -> Iterator[None]:
+    """Turns a failure of the disk into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise error_type(f"cannot {action}: {describe(error)}") from error
+
+
+def describe(error: OSError) -> str:
+    cause = error.strerror or str(error)
+    cause += f" ({error.filename})" if isinstance(error.filename, str | Path) else ""
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return f"{cause}; free some space first" if is_full else cause

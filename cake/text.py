@@ -1,11 +1,13 @@
 """Keeps text from users, models and files as text."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from cake.errors import SetupError
 
 MAX_TYPED_FILE_BYTES = 1 << 20
+MAX_NAMED = 10
 
 # Controls, lone surrogates, and the direction marks that reorder what a reader sees.
 _UNPRINTABLE = re.compile(
@@ -26,6 +28,12 @@ def one_line(text: str, width: int | None = None) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(paths: Iterable[str]) -> str:
+    paths = list(paths)
+    named = ", ".join(one_line(path, 120) for path in paths[:MAX_NAMED])
+    return named + (f" and {len(paths) - MAX_NAMED:,} more" if len(paths) > MAX_NAMED else "")
 
 
 def decode_typed(data: bytes, name: object) -> str:
@@ -51,3 +59,8 @@ def unfence(text: str) -> str:
     """A model's reply without the one code fence that it may have put around it."""
     fenced = re.fullmatch(r"```[A-Za-z]*+(.*)```", text.strip(), re.DOTALL)
     return (fenced[1] if fenced else text).strip()
+
+
+def spelled_out(line: str) -> str:
+    """Stricter than `visible`: tabs, odd spaces and zero-width characters all matter to bash."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)

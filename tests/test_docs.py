@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from cake.sandbox.gaps import NEVER, WALLS
+from cake.core.sandbox.gaps import NEVER, WALLS
 
 CHECKOUT = Path(__file__).parents[1]
 PAGES = sorted([*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md"), *CHECKOUT.glob("hooks/*.md")])

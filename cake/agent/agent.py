@@ -8,27 +8,27 @@ from pathlib import Path
 from typing import Any
 
 from cake.agent import events
-from cake.agent.approvals import Approvals
-from cake.agent.clearance import Clearance
-from cake.agent.gate import Gate
+from cake.agent.budget import TaskBudget
+from cake.agent.context.window import ContextWindow
 from cake.agent.hooks import HookRunner
 from cake.agent.loop import Loop
 from cake.agent.opening import describe_session, open_transcript
+from cake.agent.resources import SessionResources
 from cake.agent.stream import Stream
 from cake.agent.subagent import Subagent
-from cake.agent.tally import Tally
 from cake.agent.toolset import offered
-from cake.agent.window import Window
-from cake.agent.workshop import Workshop
+from cake.core.gate.approvals import Approvals
+from cake.core.gate.gate import Gate
+from cake.core.gate.permissions import Clearance
+from cake.core.gate.tool import Tool
 from cake.errors import SetupError
-from cake.extensions.hooks import Hooks
+from cake.extensions.hooks.fire import Hooks
 from cake.providers.conversation import Provider, ToolSpec
-from cake.tools.base import Tool
 
 
 @dataclass
 class Agent:
-    shop: Workshop
+    resources: SessionResources
     stream: Stream
     approvals: Approvals
     hooks: Hooks
@@ -38,57 +38,59 @@ class Agent:
     depth: int = 0
 
     def tools(self, *more: Tool[Any]) -> list[Tool[Any]]:
-        everything = [*self.shop.tools, *more, *self.extension_tools]
-        return offered(everything, self.shop.settings, self.shop.options)
+        everything = [*self.resources.tools, *more, *self.extension_tools]
+        return offered(everything, self.resources.settings, self.resources.options)
 
-    def hook_runner(self, tally: Tally) -> HookRunner:
+    def hook_runner(self, budget: TaskBudget) -> HookRunner:
         return HookRunner(
-            self.shop,
+            self.resources,
             self.hooks,
             self.stream.emit,
-            task_id=tally.task_id,
+            task_id=budget.task_id,
             session_id=self.stream.session_id,
             model=self.provider.model.model if self.provider else "",
         )
 
-    def gate(self, tally: Tally, tools: Sequence[Tool[Any]]) -> Gate:
-        hooks = self.hook_runner(tally)
-        clearance = Clearance(self.shop, self.approvals, hooks, tally, self.stream.emit)
+    def gate(self, budget: TaskBudget, tools: Sequence[Tool[Any]]) -> Gate:
+        hooks = self.hook_runner(budget)
+        clearance = Clearance(self.resources, self.approvals, hooks, budget, self.stream.emit)
         by_name = {tool.name: tool for tool in tools}
-        return Gate(self.shop, by_name, hooks, clearance, tally, self.stream)
+        return Gate(self.resources, by_name, hooks, clearance, budget, self.stream)
 
-    def loop(self, tally: Tally) -> Loop:
+    def loop(self, budget: TaskBudget) -> Loop:
         if (provider := self.provider) is None:
             raise SetupError("this session was opened without a model")
-        delegates = self.depth < self.shop.options.max_subagent_depth
-        subagent = Subagent(partial(self._delegate, tally))
+        delegates = self.depth < self.resources.options.max_subagent_depth
+        subagent = Subagent(partial(self._delegate, budget))
         tools = self.tools(subagent) if delegates else self.tools()
         specs = [ToolSpec(tool.name, tool.description, tool.parameters) for tool in tools]
-        window = Window(self.shop, provider, self.system, specs, self.stream, tally)
-        return Loop(provider, self.gate(tally, tools), window, self.stream, tally)
+        window = ContextWindow(self.resources, provider, self.system, specs, self.stream, budget)
+        return Loop(provider, self.gate(budget, tools), window, self.stream, budget)
 
-    def begin(self, tally: Tally) -> None:
+    def begin(self, budget: TaskBudget) -> None:
         name = self.provider.model.name if self.provider else None
-        started = events.TaskStart(self.stream.session_id, tally.task_id, name, self.shop.walls)
+        started = events.TaskStart(
+            self.stream.session_id, budget.task_id, name, self.resources.walls
+        )
         self.stream.emit(started)
 
-    def set_context(self, tally: Tally, context: str) -> None:
+    def set_context(self, budget: TaskBudget, context: str) -> None:
         # Appended, and only when it differs: rewriting the start would void caches and signatures.
         if context != self.stream.history.context:
-            self.stream.emit(events.PromptContext(self.stream.session_id, tally.task_id, context))
+            self.stream.emit(events.PromptContext(self.stream.session_id, budget.task_id, context))
 
-    async def _delegate(self, tally: Tally, task: str, listener: events.Emit) -> str:
+    async def _delegate(self, budget: TaskBudget, task: str, listener: events.Emit) -> str:
         """A child has this agent's walls, judge, hooks and tally, and nothing else of it."""
         child_id = str(uuid.uuid4())
-        stream = Stream(child_id, open_transcript(self.shop, child_id))
+        stream = Stream(child_id, open_transcript(self.resources, child_id))
         child = replace(self, stream=stream, depth=self.depth + 1)
-        loop = child.loop(tally)
+        loop = child.loop(budget)
         try:
-            meta = describe_session(self.shop, child_id, "subagent", self.stream.session_id)
+            meta = describe_session(self.resources, child_id, "subagent", self.stream.session_id)
             stream.emit(child.introduce(meta, loop))
             stream.listeners.append(listener)
-            child.begin(tally)
-            child.set_context(tally, self.stream.history.context)
+            child.begin(budget)
+            child.set_context(budget, self.stream.history.context)
             stream.emit(events.Said("user", task))
             return await loop.run()
         finally:

@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Callable, Sequence
 
 from cake.agent.session import Session
-from cake.sandbox.interface import Command, Finished
-from cake.tools.base import CallContext, Output
+from cake.core.gate.tool import CallContext, Output
+from cake.core.sandbox.interface import Command, Finished
 from cake.tools.bash import Bash, BashArgs, shell_argv
 
 
@@ -21,8 +21,8 @@ class DirectCommand(Bash):
         timeout: float | None = None,
         on_output: Callable[[int, bytes], None],
     ) -> None:
-        shop = session.shop
-        super().__init__(shop.sandbox, shop.settings, shop.outputs)
+        resources = session.resources
+        super().__init__(resources.sandbox, resources.settings, resources.outputs)
         self._session = session
         self._argv = None if isinstance(command, str) else list(command)
         self._text = command if isinstance(command, str) else shlex.join(command)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from cake.agent.agent import Agent
-from cake.agent.context import prompt_context
+from cake.agent.budget import TaskBudget
+from cake.agent.context.prompt import prompt_context
+from cake.agent.context.skills import Skill
 from cake.agent.events import Said
 from cake.agent.loop import CutOff
-from cake.agent.skills import Skill
-from cake.agent.tally import Tally
 from cake.errors import CakeError
 
 if TYPE_CHECKING:
@@ -26,17 +26,17 @@ class Dialogue:
     schema: "AnswerSchema | None"
     started: bool = False
 
-    async def answer(self, prompt: str, tally: Tally) -> str:
+    async def answer(self, prompt: str, budget: TaskBudget) -> str:
         agent, emit = self.agent, self.agent.stream.emit
-        hooks, loop = agent.hook_runner(tally), agent.loop(tally)
+        hooks, loop = agent.hook_runner(budget), agent.loop(budget)
         try:
-            additions = await self._opening_hooks(prompt, tally)
-            agent.begin(tally)
-            agent.set_context(tally, await prompt_context(agent.shop, self.skills))
+            additions = await self._opening_hooks(prompt, budget)
+            agent.begin(budget)
+            agent.set_context(budget, await prompt_context(agent.resources, self.skills))
             for addition in additions:
                 emit(Said("developer", addition))
             emit(Said("user", prompt))
-            agent.shop.snapshots.start()  # It is taken while the model thinks.
+            agent.resources.snapshots.start()  # It is taken while the model thinks.
             answer = await (self.schema.obtain(loop.run, emit) if self.schema else loop.run())
         except CutOff as error:
             await hooks.fire("Stop", result=error.partial)
@@ -50,16 +50,18 @@ class Dialogue:
     async def end(self) -> None:
         if self.started:
             self.started = False
-            await self.agent.hook_runner(Tally(self.agent.shop.settings.limits)).fire("SessionEnd")
+            await self.agent.hook_runner(TaskBudget(self.agent.resources.settings.limits)).fire(
+                "SessionEnd"
+            )
 
-    async def _opening_hooks(self, prompt: str, tally: Tally) -> list[str]:
+    async def _opening_hooks(self, prompt: str, budget: TaskBudget) -> list[str]:
         due: dict[str, dict[str, Any]] = {"UserPromptSubmit": {"prompt": prompt}}
         if not self.started:
             start = {"match": self.source, "source": self.source, "initial_prompt": prompt}
             due = {"SessionStart": start, **due}
         additions: list[str] = []
         for event, fields in due.items():
-            outcome = await self.agent.hook_runner(tally).fire(event, **fields)
+            outcome = await self.agent.hook_runner(budget).fire(event, **fields)
             if outcome.blocked is not None:
                 raise CakeError(f"the run was stopped at {event}: {outcome.blocked}")
             self.started = True

@@ -181,6 +181,8 @@ class Changed(NamedTuple):
 
     lines: list[str]
     paths: int
+    summary: Json | None = None
+    """The fields of the `Summary` that `lines` were made from."""
 
 
 Subtype = Literal[

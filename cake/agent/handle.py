@@ -1,12 +1,11 @@
 """All that an interactive front end needs of a session, whether it runs here or on a server."""
 
 from collections.abc import AsyncIterator, Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from cake.agent.events import Decision, Event, Json
+from cake.core.changes.results import Revision
 from cake.store.sessions import SessionInfo
-
-Revision = Literal["apply", "discard", "undo", "redo"]
 
 
 class Status(NamedTuple):
@@ -54,7 +53,9 @@ class Handle(Protocol):
 
     async def patch(self, paths: Sequence[str] = ()) -> str: ...
 
-    async def revise(self, action: Revision, paths: Sequence[str] = ()) -> list[str]: ...
+    async def revise(
+        self, action: Revision, paths: Sequence[str] = (), *, slash: bool = False
+    ) -> list[str]: ...
 
     async def compact(self) -> None: ...
 

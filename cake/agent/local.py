@@ -6,15 +6,17 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from cake.agent.context import slash_commands
+from cake.agent.context.prompt import slash_commands
 from cake.agent.events import TRANSIENT, Decision, Event, Json
-from cake.agent.handle import Revision, Status
+from cake.agent.handle import Status
+from cake.agent.resources import Operator
 from cake.agent.session import Session
 from cake.agent.start import Kind, open_session_in, workplace
-from cake.agent.workshop import Operator
 from cake.config.options import Options
 from cake.config.project import Project
+from cake.core.changes.results import Revision
 from cake.errors import CakeError
+from cake.presentation.changes import revise
 from cake.store.sessions import SessionInfo, find_session, list_sessions
 
 
@@ -80,7 +82,7 @@ class LocalHandle:
         await self.aclose()
         self._held, self.session = held, session
         self._past, session.past = list(session.past if self._keeps_past else ()), ()
-        self._commands = slash_commands(session.shop)
+        self._commands = slash_commands(session.resources)
         session.subscribe(self._hear)
 
     async def aclose(self) -> None:
@@ -110,19 +112,19 @@ class LocalHandle:
             self._readers.remove(reader)
 
     async def status(self) -> Status:
-        session, shop = self.session, self.session.shop
+        session, resources = self.session, self.session.resources
         assert session.provider is not None
         model, history = session.provider.model, session.history
         return Status(
             session_id=session.id,
-            cwd=str(shop.project.cwd),
+            cwd=str(resources.project.cwd),
             model=model.name,
-            models=[known.name for known in shop.settings.models] or [model.name],
-            walls=shop.walls,
+            models=[known.name for known in resources.settings.models] or [model.name],
+            walls=resources.walls,
             busy=session.busy,
-            pending_changes=await asyncio.to_thread(shop.tracker.pending),
+            pending_changes=await asyncio.to_thread(resources.tracker.pending),
             context_tokens=history.counted_tokens or history.uncounted_tokens,
-            context_window=shop.windows.get(model.name, model.context_window),
+            context_window=resources.windows.get(model.name, model.context_window),
             skills={skill.name: skill.description for skill in session.skills},
             extension_tools={tool.name: tool.description for tool in session.extension_tools},
             commands=self._commands,
@@ -151,12 +153,10 @@ class LocalHandle:
         patch = await self.session.inspect(lambda review: review.patch(paths))
         return patch.decode(errors="replace")
 
-    async def revise(self, action: Revision, paths: Sequence[str] = ()) -> list[str]:
-        if action == "redo":
-            if paths:
-                raise CakeError("redo takes no paths")
-            return await self.session.revise(lambda review: review.redo())
-        return await self.session.revise(lambda review: getattr(review, action)(paths))
+    async def revise(
+        self, action: Revision, paths: Sequence[str] = (), *, slash: bool = False
+    ) -> list[str]:
+        return await self.session.revise(lambda review: revise(review, action, paths, slash=slash))
 
     async def compact(self) -> None:
         await self.session.compact()
@@ -165,7 +165,7 @@ class LocalHandle:
         await self.session.use_model(name)
 
     async def sessions(self) -> list[SessionInfo]:
-        return await asyncio.to_thread(lambda: list(list_sessions(self.session.shop.project)))
+        return await asyncio.to_thread(lambda: list(list_sessions(self.session.resources.project)))
 
     async def switch(self, *, resume: str | None = None, fork: str | None = None) -> None:
         # Names are checked first, since pausing ends background processes and ephemeral writes.

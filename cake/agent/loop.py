@@ -4,11 +4,12 @@ import uuid
 from dataclasses import dataclass
 
 from cake.agent import events
-from cake.agent.calls import parse_arguments
-from cake.agent.gate import Gate
+from cake.agent.budget import TaskBudget
+from cake.agent.context.window import ContextWindow
 from cake.agent.stream import Stream
-from cake.agent.tally import Tally
-from cake.agent.window import Window
+from cake.core.gate.calls import parse_arguments
+from cake.core.gate.gate import Gate
+from cake.core.gate.tool import Output
 from cake.errors import CakeError, ToolError
 from cake.providers.conversation import (
     ContextOverflow,
@@ -20,7 +21,6 @@ from cake.providers.conversation import (
     Request,
     ToolCall,
 )
-from cake.tools.base import Output
 
 _MAX_EMPTY_REPLIES = 3
 
@@ -35,14 +35,14 @@ class CutOff(CakeError):
 class Loop:
     provider: Provider
     gate: Gate
-    window: Window
+    window: ContextWindow
     stream: Stream
-    tally: Tally
+    budget: TaskBudget
 
     async def run(self) -> str:
         empty_replies = 0
         while True:
-            self.tally.spend_turn()
+            self.budget.spend_turn()
             reply = await self._ask()
             self._record(reply)
             if reply.stop == "cut_off":
@@ -86,19 +86,19 @@ class Loop:
             text = await self.window.fit(output.text, len(calls))
             self.stream.emit(events.Returned(call.call_id, text, output.is_error))
 
-        self.tally.spend_calls(len(calls))
+        self.budget.spend_calls(len(calls))
         await self.gate.run(calls, deliver)
         self.gate.clearance.end_turn()
 
     def _record(self, reply: Reply) -> None:
         for item in reply.items:
             self.stream.emit(_event_for(item))
-        self.tally.usage += reply.usage
+        self.budget.usage += reply.usage
         self.stream.emit(
             events.TurnUsage(
                 self.stream.session_id,
-                self.tally.task_id,
-                self.tally.turns,
+                self.budget.task_id,
+                self.budget.turns,
                 reply.usage.as_record(),
                 self.window.size,
             )

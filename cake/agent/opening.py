@@ -7,13 +7,13 @@ from pathlib import Path
 
 from cake import __version__
 from cake.agent import events
+from cake.agent.resources import SessionResources
 from cake.agent.stream import Stream
-from cake.agent.workshop import Workshop
-from cake.changes.tracker import has_pending
 from cake.config.options import Mode, Options
 from cake.config.project import Project
+from cake.core.changes.tracker import has_pending
+from cake.core.secrets.keys import key_values
 from cake.errors import SetupError
-from cake.store.log import key_values
 from cake.store.sessions import FORMAT_VERSION, Record, Transcript, read_records
 
 
@@ -73,21 +73,21 @@ def _checker(record_type: str) -> Callable[[events.Event], object]:
     return TypeAdapter(events.RECORD_TYPES[record_type]).validate_python
 
 
-def open_transcript(shop: Workshop, session_id: str) -> Transcript | None:
-    if shop.options.no_session:
+def open_transcript(resources: SessionResources, session_id: str) -> Transcript | None:
+    if resources.options.no_session:
         return None
-    keys = key_values(*(model.api_key_env for model in shop.settings.models))
+    keys = key_values(*(model.api_key_env for model in resources.settings.models))
     return Transcript(session_id, keys)
 
 
 def describe_session(
-    shop: Workshop, session_id: str, kind: str, parent_id: str | None
+    resources: SessionResources, session_id: str, kind: str, parent_id: str | None
 ) -> events.SessionMeta:
     return events.SessionMeta(
         FORMAT_VERSION,
         session_id,
-        str(shop.project.cwd),
-        workspace=str(shop.project.root),
+        str(resources.project.cwd),
+        workspace=str(resources.project.root),
         kind=kind,
         parent_id=parent_id,
         tools=[],

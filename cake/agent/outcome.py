@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Awaitable
 from typing import TypeVar
 
+from cake.agent.budget import TaskBudget
 from cake.agent.events import Subtype, TaskComplete
 from cake.agent.loop import CutOff
-from cake.agent.tally import Tally
 from cake.errors import CakeError, LimitError, SchemaUnmet
 from cake.store.log import logged
 
@@ -27,18 +27,18 @@ async def attempt(work: Awaitable[Result]) -> Result | CakeError | asyncio.Cance
         return logged(error)
 
 
-def conclude(ending: Ending, tally: Tally, session_id: str) -> TaskComplete:
+def conclude(ending: Ending, budget: TaskBudget, session_id: str) -> TaskComplete:
     done = TaskComplete(
         "success",
         False,
-        tally.duration_ms,
-        tally.turns,
-        tally.calls,
+        budget.duration_ms,
+        budget.turns,
+        budget.calls,
         session_id,
-        tally.task_id,
-        tally.usage.as_record(),
-        tally.judge,
-        permission_denials=tally.denials or None,
+        budget.task_id,
+        budget.usage.as_record(),
+        budget.judge,
+        permission_denials=budget.denials or None,
     )
     if isinstance(ending, str):
         return done._replace(result=ending)

@@ -6,8 +6,8 @@ The first request waits for this, so it reads git's files, which is quicker than
 import re
 from pathlib import Path
 
-from cake.changes.gitfiles import MAX_PACKED_REFS_BYTES, is_object_id
-from cake.sandbox.interface import Sandbox
+from cake.core.changes.git.files import MAX_PACKED_REFS_BYTES, is_object_id
+from cake.core.sandbox.interface import Sandbox
 
 
 async def describe_repository(sandbox: Sandbox, root: Path) -> dict[str, str | None]:

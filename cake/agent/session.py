@@ -11,18 +11,19 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from cake.agent import events
 from cake.agent.agent import Agent
+from cake.agent.budget import TaskBudget
 from cake.agent.dialogue import Dialogue
 from cake.agent.outcome import attempt, conclude
-from cake.agent.tally import Tally
+from cake.core.gate.tool import Output, Tool
 from cake.errors import CakeError
+from cake.presentation.changes import revise, summary_lines
 from cake.providers.conversation import Provider, ToolCall
-from cake.tools.base import Output, Tool
 
 if TYPE_CHECKING:
-    from cake.changes.review import Review
+    from cake.core.changes.review import Review
 
 Result = TypeVar("Result")
-Work = Callable[[Tally], Coroutine[Any, Any, str]]
+Work = Callable[[TaskBudget], Coroutine[Any, Any, str]]
 
 
 class Busy(CakeError):
@@ -33,7 +34,7 @@ class Busy(CakeError):
 class Session:
     def __init__(self, agent: Agent, dialogue: Dialogue, past: Sequence[events.Event]) -> None:
         self.id = agent.stream.session_id
-        self.shop = agent.shop
+        self.resources = agent.resources
         self.approvals = agent.approvals
         self.history = agent.stream.history
         self.transcript_path: Path | None = agent.transcript_path
@@ -94,12 +95,12 @@ class Session:
             outputs.append(output)
             self._emit(events.Returned(call.call_id, output.text, output.is_error))
 
-        async def work(tally: Tally) -> str:
-            self._agent.begin(tally)
+        async def work(budget: TaskBudget) -> str:
+            self._agent.begin(budget)
             self._emit(events.Said("user", label))
             self._emit(events.Called(call.call_id, call.call_id, name, call.arguments))
-            tally.spend_calls(1)
-            await self._agent.gate(tally, [tool] if tool else self.tools).run([call], deliver)
+            budget.spend_calls(1)
+            await self._agent.gate(budget, [tool] if tool else self.tools).run([call], deliver)
             return outputs[0].summary
 
         async with self._one_call_at_a_time:
@@ -119,11 +120,11 @@ class Session:
 
     async def use_model(self, name: str) -> None:
         with self._alone():
-            self._agent.provider = await self.shop.agent_provider(name)
+            self._agent.provider = await self.resources.agent_provider(name)
 
     async def compact(self) -> None:
         with self._alone():
-            window = self._agent.loop(Tally(self.shop.settings.limits)).window
+            window = self._agent.loop(TaskBudget(self.resources.settings.limits)).window
             self._working = asyncio.create_task(window.compact())
             self._task = asyncio.create_task(attempt(self._working))
             if fault := await self._wait(self._task):
@@ -131,14 +132,14 @@ class Session:
 
     async def inspect(self, reading: Callable[["Review"], Result]) -> Result:
         """Read this session's changes, at any time. Use `revise` to change them."""
-        from cake.changes.review import Review
+        from cake.core.changes.review import Review
 
-        await self.shop.snapshots.settle()
-        return await asyncio.to_thread(lambda: reading(Review(self.shop.project, self.id)))
+        await self.resources.snapshots.settle()
+        return await asyncio.to_thread(lambda: reading(Review(self.resources.project, self.id)))
 
     async def revise(self, action: Callable[["Review"], list[str]]) -> list[str]:
         """Apply, discard or undo, and tell the model."""
-        if self.shop.settings.sandbox.mode == "ephemeral":
+        if self.resources.settings.sandbox.mode == "ephemeral":
             raise CakeError("ephemeral writes are dropped at the end; to keep any, use an overlay")
 
         async def work() -> list[str]:
@@ -162,12 +163,12 @@ class Session:
 
     @asynccontextmanager
     async def _lowered(self) -> AsyncIterator[None]:
-        await self.shop.lower_walls()
+        await self.resources.lower_walls()
         try:
             yield
         finally:
             if not self._closed:
-                await self.shop.raise_walls()
+                await self.resources.raise_walls()
 
     async def aclose(self) -> None:
         self._closed = True
@@ -179,7 +180,7 @@ class Session:
     async def _end(self) -> None:
         self._closed = True
         await self._dialogue.end()
-        await self.shop.close_sandbox()
+        await self.resources.close_sandbox()
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
@@ -198,17 +199,17 @@ class Session:
     ) -> asyncio.Task[events.TaskComplete]:
         turn = ExitStack()
         turn.enter_context(self._alone())
-        tally = Tally(self.shop.settings.limits)
-        self.shop.begin_task(label)
+        budget = TaskBudget(self.resources.settings.limits)
+        self.resources.begin_task(label)
         # Only the work can be interrupted; winding up always runs to its end.
-        self._working = working = asyncio.create_task(work(tally))
+        self._working = working = asyncio.create_task(work(budget))
 
         async def see_through() -> events.TaskComplete:
             with turn:
                 ending = await attempt(working)
                 succeeded = isinstance(ending, str)
                 fault = await attempt(self._wind_up(last, apply=succeeded and clean()))
-            done = conclude(fault if fault and succeeded else ending, tally, self.id)
+            done = conclude(fault if fault and succeeded else ending, budget, self.id)
             if fault and not succeeded:
                 self._emit(events.Notice(str(fault)))
             self._emit(done)
@@ -235,15 +236,16 @@ class Session:
             await self._end()
         else:
             # An interrupted command never reached the gate's own check.
-            await self.shop.restore_control_files()
+            await self.resources.restore_control_files()
         # Calls without a model come in quick runs, and most of them only look.
-        summary = await self.shop.snapshots.finish(may_rest=not (last or self.provider))
-        lines, paths = summary.lines(), summary.changed
-        if apply and paths and self.shop.options.apply_on_success:
+        summary = await self.resources.snapshots.finish(may_rest=not (last or self.provider))
+        lines, paths = summary_lines(summary), summary.changed
+        facts: events.Json | None = summary._asdict()
+        if apply and paths and self.resources.options.apply_on_success:
             async with self._lowered():
-                lines = await self.inspect(lambda review: review.apply())
+                lines, facts = await self.inspect(lambda review: revise(review, "apply")), None
         if lines:
-            self._emit(events.Changed(lines, paths))
+            self._emit(events.Changed(lines, paths, facts))
         self._agent.stream.check()
 
 

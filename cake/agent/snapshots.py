@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 from typing import TypeVar
 
-from cake.changes.summary import Summary
-from cake.changes.tracker import Tracker
+from cake.core.changes.results import Summary
+from cake.core.changes.tracker import Tracker
 
 REST_SECS = 1.0
 """How long a snapshot in which nothing changed waits for another call to serve."""

@@ -8,25 +8,25 @@ from typing import Any, Literal
 
 from cake.agent import events
 from cake.agent.agent import Agent
-from cake.agent.approvals import Approvals
-from cake.agent.context import system_prompt
+from cake.agent.budget import TaskBudget
+from cake.agent.context.prompt import system_prompt
+from cake.agent.context.skills import Skill, find_skills, watch_skill_reads
 from cake.agent.dialogue import Dialogue, Source
 from cake.agent.opening import Earlier, describe_session, open_transcript
 from cake.agent.repository import describe_repository
+from cake.agent.resources import Operator, SessionResources
 from cake.agent.session import Session
-from cake.agent.skills import Skill, find_skills, watch_skill_reads
 from cake.agent.stream import Stream
-from cake.agent.tally import Tally
 from cake.agent.toolset import check_filters
-from cake.agent.workshop import Operator, Workshop
 from cake.config.options import Options
 from cake.config.project import Project, find_project
-from cake.extensions.hooks import load_hooks
+from cake.core.gate.approvals import Approvals
+from cake.core.gate.tool import Tool
+from cake.extensions.hooks.fire import load_hooks
 from cake.extensions.tools import load_extension_tools
 from cake.providers.conversation import Provider
 from cake.store.sessions import find_session, session_path
 from cake.text import plural
-from cake.tools.base import Tool
 
 Kind = Literal["task", "unattended", "exec"]
 """An `exec` session has the gate and the built-in tools, and no agent. An `unattended` one was
@@ -68,86 +68,97 @@ async def open_session_in(
         options = earlier.carry_on(options)
     session_id = earlier.session_id if earlier and options.resume else str(uuid.uuid4())
     async with AsyncExitStack() as stack:
-        shop = Workshop(project, options, operator, session_id)
-        session = await _assemble(shop, earlier, kind, stack)
+        resources = SessionResources(project, options, operator, session_id)
+        session = await _assemble(resources, earlier, kind, stack)
         stack.push_async_callback(session.aclose)
         yield session
 
 
 async def _assemble(
-    shop: Workshop, earlier: Earlier | None, kind: str, stack: AsyncExitStack
+    resources: SessionResources, earlier: Earlier | None, kind: str, stack: AsyncExitStack
 ) -> Session:
-    options, say = shop.options, shop.operator.say
-    check_filters(shop.settings)
+    options, say = resources.options, resources.operator.say
+    check_filters(resources.settings)
     # A resumed transcript is locked first; a new one is not created until all else has worked.
     stream = Stream(
-        shop.session_id, open_transcript(shop, shop.session_id) if options.resume else None
+        resources.session_id,
+        open_transcript(resources, resources.session_id) if options.resume else None,
     )
     stack.callback(stream.close)
-    stack.push_async_callback(shop.aclose)
+    stack.push_async_callback(resources.aclose)
     schema = None
     if options.output_schema:
         from cake.agent.answer_schema import AnswerSchema
 
         schema = AnswerSchema(options.output_schema)
-    provider = await _agent_model(shop, earlier) if kind != "exec" else None
+    provider = await _agent_model(resources, earlier) if kind != "exec" else None
     fork_of = earlier.session_id if earlier and options.fork else None
-    await shop.open(fork_of, has_agent=provider is not None)
-    shop.emit = stream.emit
+    await resources.open(fork_of, has_agent=provider is not None)
+    resources.emit = stream.emit
 
     system, skills, extension_tools = "", list[Skill](), list[Tool[Any]]()
     if provider:
-        system = (earlier and earlier.system_prompt) or system_prompt(shop)
-        skills = await find_skills(shop.sandbox, shop.project, shop.settings, options, say)
+        system = (earlier and earlier.system_prompt) or system_prompt(resources)
+        skills = await find_skills(
+            resources.sandbox, resources.project, resources.settings, options, say
+        )
     if provider and not options.no_tools:
         extension_tools = await load_extension_tools(
-            shop.admitted,
-            shop.project,
+            resources.admitted,
+            resources.project,
             options,
-            session_id=shop.session_id,
-            run_sandboxed=shop.run_sandboxed,
+            session_id=resources.session_id,
+            run_sandboxed=resources.run_sandboxed,
             warn=lambda text: say(f"warning: {text}"),
             stack=stack,
         )
     hooks = load_hooks(
-        shop.admitted,
-        shop.project,
-        session_id=shop.session_id,
-        transcript_path=None if options.no_session else session_path(shop.session_id),
+        resources.admitted,
+        resources.project,
+        session_id=resources.session_id,
+        transcript_path=None if options.no_session else session_path(resources.session_id),
         model=provider.model.model if provider else "",
-        run_sandboxed=shop.run_sandboxed,
+        run_sandboxed=resources.run_sandboxed,
     )
-    approvals = Approvals(shop.project, stream.emit, shop.operator.patience)
-    agent = Agent(shop, stream, approvals, hooks, extension_tools, system, provider)
+    approvals = Approvals(resources.project, stream.emit, resources.operator.patience)
+    agent = Agent(resources, stream, approvals, hooks, extension_tools, system, provider)
     if not options.resume:
         await _start_transcript(agent, kind, earlier)
     past: list[events.Event] = earlier.replay(stream) if earlier else []
     if earlier and earlier.lost_lines:
         say(f"warning: skipped {plural(earlier.lost_lines, 'damaged line')} of the session")
     if skills:
-        stream.listeners.append(watch_skill_reads(skills, shop.project.cwd, stream.emit))
+        stream.listeners.append(watch_skill_reads(skills, resources.project.cwd, stream.emit))
     source: Source = "resume" if options.resume else "fork" if options.fork else "startup"
     return Session(agent, Dialogue(agent, skills, source, schema), past)
 
 
-async def _agent_model(shop: Workshop, earlier: Earlier | None) -> Provider:
+async def _agent_model(resources: SessionResources, earlier: Earlier | None) -> Provider:
     """A session keeps its model unless a flag picks another or it has left the settings."""
-    chosen = shop.options.model or shop.options.profile
-    names = [model.name for model in shop.settings.models]
+    chosen = resources.options.model or resources.options.profile
+    names = [model.name for model in resources.settings.models]
     if earlier and not chosen and earlier.model_name in names:
-        shop.settings = shop.settings.model_copy(update={"default_model": earlier.model_name})
-    if shop.settings.compact.enabled and shop.settings.compact.model:
-        await shop.provider(shop.settings.compact.model)  # A missing key shows now, not hours in.
-    return await shop.agent_provider()
+        resources.settings = resources.settings.model_copy(
+            update={"default_model": earlier.model_name}
+        )
+    if resources.settings.compact.enabled and resources.settings.compact.model:
+        await resources.provider(
+            resources.settings.compact.model
+        )  # A missing key shows now, not hours in.
+    return await resources.agent_provider()
 
 
 async def _start_transcript(agent: Agent, kind: str, parent: Earlier | None) -> None:
-    shop, stream = agent.shop, agent.stream
-    meta = describe_session(shop, shop.session_id, kind, parent.session_id if parent else None)
+    resources, stream = agent.resources, agent.stream
+    meta = describe_session(
+        resources, resources.session_id, kind, parent.session_id if parent else None
+    )
     if agent.provider:
-        meta = agent.introduce(meta, agent.loop(Tally(shop.settings.limits)))
-        meta = meta._replace(git=await describe_repository(shop.sandbox, shop.project.root))
-    stream.transcript = open_transcript(shop, shop.session_id)
+        meta = agent.introduce(meta, agent.loop(TaskBudget(resources.settings.limits)))
+        meta = meta._replace(
+            git=await describe_repository(resources.sandbox, resources.project.root)
+        )
+    stream.transcript = open_transcript(resources, resources.session_id)
     stream.emit(meta)
     stream.disposable = parent is None
     stream.check()

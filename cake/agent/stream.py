@@ -1,7 +1,7 @@
 """Carries one session's events to its transcript, its history and its listeners."""
 
+from cake.agent.context.conversation import Conversation
 from cake.agent.events import TRANSIENT, Emit, Event, TaskComplete, TaskStart, to_record
-from cake.agent.history import History
 from cake.errors import CakeError
 from cake.store.sessions import Transcript
 
@@ -10,7 +10,7 @@ class Stream:
     def __init__(self, session_id: str, transcript: Transcript | None) -> None:
         self.session_id = session_id
         self.transcript = transcript
-        self.history = History()
+        self.history = Conversation()
         self.listeners: list[Emit] = []
         self.disposable = False
         """A new session in which no task has started leaves no transcript."""

@@ -4,10 +4,10 @@ from collections.abc import Awaitable, Callable
 from typing import Annotated, NamedTuple
 
 from cake.agent import events
+from cake.core.gate.tool import CallContext, Output
 from cake.errors import CakeError, LimitError, ToolError
 from cake.text import one_line
 from cake.tools.arguments import Arg, TypedTool
-from cake.tools.base import CallContext, Output
 
 
 class SubagentArgs(NamedTuple):

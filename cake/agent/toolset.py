@@ -5,8 +5,8 @@ from typing import Any, get_args
 
 from cake.config.options import Options
 from cake.config.settings import Settings
+from cake.core.gate.tool import Category, Tool
 from cake.errors import SetupError
-from cake.tools.base import Category, Tool
 
 _BUILT_IN = ("Bash", "Read", "Edit", "Write", "Grep", "Glob", "Fetch", "Remember", "Agent")
 

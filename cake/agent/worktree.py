@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from cake.changes.tracker import has_any_pending
 from cake.config.project import Project
+from cake.core.changes.tracker import has_any_pending
 from cake.errors import SetupError
 from cake.text import read_typed
 

@@ -17,7 +17,7 @@ from cake.errors import CakeError, SetupError
 from cake.text import visible
 
 if TYPE_CHECKING:
-    from cake.judge.ruling import Ruling
+    from cake.core.judge.ruling import Ruling
 
 
 @click.group()
@@ -48,7 +48,7 @@ def check(
     options = make_options(flags)
 
     async def judge() -> int:
-        from cake.judge.ruling import Ruling
+        from cake.core.judge.ruling import Ruling
 
         try:
             ruling, exchange = await _ask(options, command, reason, hosts)
@@ -66,15 +66,15 @@ def check(
 async def _ask(
     options: Options, command: str, reason: str | None, hosts: tuple[str, ...]
 ) -> tuple["Ruling", dict[str, Any]]:
-    from cake.cli.judging import Chambers
+    from cake.cli.judging.resources import Chambers
 
-    async with aclosing(Chambers(find_project(), options, confirmer())) as shop:
-        await shop.open()
-        ruling = await shop.judge.rule(command, reason, hosts)
-        if shop.judge.referee is None or ruling.digest is None:
+    async with aclosing(Chambers(find_project(), options, confirmer())) as resources:
+        await resources.open()
+        ruling = await resources.judge.rule(command, reason, hosts)
+        if resources.judge.referee is None or ruling.digest is None:
             return ruling, {}
-        message = shop.judge.question(command, reason, hosts).message(ruling.digest)
-        request, model = shop.judge.referee.request(message), shop.judge.referee.model
+        message = resources.judge.question(command, reason, hosts).message(ruling.digest)
+        request, model = resources.judge.referee.request(message), resources.judge.referee.model
         return ruling, {
             "model": f"{model.name} ({model.model})",
             "system": request.system,

@@ -4,12 +4,13 @@ from pathlib import PurePath
 
 import click
 
-from cake.changes import render
-from cake.changes.review import Review
 from cake.cli.diff import coloured
 from cake.cli.selection import SelectingCommand, Selection, any_author_flag
 from cake.cli.terminal import confirmer, say
+from cake.core.changes.review import Review
 from cake.errors import CakeError, SetupError
+from cake.presentation import diff as render
+from cake.presentation.changes import revise
 from cake.text import one_line
 
 
@@ -21,13 +22,13 @@ def apply_command(selection: Selection, interactive: bool) -> int:
         selection = _pick(selection.review(), selection.paths)
         if not selection.paths:
             return _tell(["Nothing was applied."])
-    return _tell(selection.review().apply(selection.paths))
+    return _tell(revise(selection.review(), "apply", selection.paths))
 
 
 @click.command(cls=SelectingCommand)
 def discard_command(selection: Selection) -> int:
     """Drop staged changes for good."""
-    return _tell(selection.review().discard(selection.paths))
+    return _tell(revise(selection.review(), "discard", selection.paths))
 
 
 @click.command(cls=SelectingCommand)
@@ -40,7 +41,7 @@ def undo_command(selection: Selection, redo: bool, any_author: bool) -> int:
             "--redo takes back a whole undo, so it takes no paths and no --any-author"
         )
     review = selection.review(any_author)
-    return _tell(review.redo() if redo else review.undo(selection.paths))
+    return _tell(revise(review, "redo" if redo else "undo", selection.paths))
 
 
 def _tell(lines: list[str]) -> int:

@@ -13,8 +13,8 @@ from cake.config.load import with_flags
 from cake.config.options import Options
 from cake.config.project import find_project
 from cake.config.settings import ModelSettings
+from cake.core.trust.check import TrustedConfig, admit
 from cake.errors import SetupError
-from cake.extensions.trust import Admitted, admit
 from cake.providers.presets import VARIABLE_NAME
 from cake.text import one_line
 
@@ -51,7 +51,7 @@ def config_command(key: str | None, as_json: bool, **flags: Any) -> int:
     return 0
 
 
-def _rows(admitted: Admitted, options: Options) -> Iterator[Row]:
+def _rows(admitted: TrustedConfig, options: Options) -> Iterator[Row]:
     settings = admitted.settings
     for key, value in _flat(settings.model_dump()):
         if key != "models":

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 import click
 
-from cake.changes import render
-from cake.changes.report import Report, empty_summary
 from cake.cli.selection import SelectingCommand, Selection, any_author_flag
 from cake.cli.terminal import say
+from cake.core.changes.report import Report, empty_summary
+from cake.presentation import diff as render
 
 
 @click.command(cls=SelectingCommand)

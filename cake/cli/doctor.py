@@ -13,12 +13,12 @@ from cake.cli.flags import make_options, sandbox_flags, settings_flags
 from cake.cli.terminal import confirmer, say
 from cake.config.project import find_project
 from cake.config.settings import Settings
+from cake.core.sandbox.backends import landlock_only as alone
+from cake.core.sandbox.gaps import WALLS, landlock_gaps
+from cake.core.sandbox.probes import try_overlay, try_walls
+from cake.core.trust.check import admit
 from cake.errors import CakeError, SandboxError, SetupError
-from cake.extensions.trust import admit
 from cake.providers.check import check_models
-from cake.sandbox import alone
-from cake.sandbox.gaps import WALLS, landlock_gaps
-from cake.sandbox.probes import try_overlay, try_walls
 from cake.text import visible
 
 Report = dict[str, Any]

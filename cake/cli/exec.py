@@ -59,8 +59,8 @@ async def _exec(
 ) -> int:
     from cake.agent.command import DirectCommand
     from cake.agent.events import Event, Verdict
+    from cake.agent.resources import Operator
     from cake.agent.start import open_session
-    from cake.agent.workshop import Operator
     from cake.cli.progress import announce_gaps, show_consequences, verdict_words
 
     def show(event: Event) -> None:
@@ -69,7 +69,7 @@ async def _exec(
         show_consequences(event)
 
     async with open_session(options, Operator(say, confirmer()), kind="exec") as session:
-        walls = session.shop.walls
+        walls = session.resources.walls
         if hosts and walls["network"] == "none":
             raise SetupError("--host cannot take effect, since the sandbox's network is none")
         if hosts and walls["network"] == "judged" and not walls["judge"]:

@@ -9,12 +9,12 @@ from typing import Any
 import click
 
 from cake.cli.flags import make_options, model_flag, project_flags
+from cake.cli.judging.protocol import MAX_PAYLOAD_BYTES, Asked, answer, read_payload
 from cake.cli.launch import launch
 from cake.cli.terminal import report, say
 from cake.config.options import Options
 from cake.config.project import find_project
 from cake.errors import CakeError
-from cake.judge.guard import MAX_PAYLOAD_BYTES, Asked, answer, read_payload
 
 REFUSED = 2
 """The one failing status after which Claude Code does not run the command."""
@@ -51,16 +51,16 @@ def guard_command(**flags: Any) -> int:
 async def _answer(asked: Asked, options: Options) -> int:
     import asyncio
 
-    from cake.cli.judging import Chambers
-    from cake.judge.ruling import Ruling
+    from cake.cli.judging.resources import Chambers
+    from cake.core.judge.ruling import Ruling
 
     # The other agent writes directly, whatever mode cake's own runs use.
     options = replace(options, sandbox_mode="bind")
-    async with aclosing(Chambers(find_project(asked.cwd), options, None)) as shop:
+    async with aclosing(Chambers(find_project(asked.cwd), options, None)) as resources:
         try:
             async with asyncio.timeout(DEADLINE_SECS):
-                await shop.open()
-                ruling = await shop.judge.rule(asked.command, asked.reason, asked.hosts)
+                await resources.open()
+                ruling = await resources.judge.rule(asked.command, asked.reason, asked.hosts)
         except TimeoutError:
             ruling = Ruling("unavailable", "timeout", f"no answer in {DEADLINE_SECS} s")
         if reply := answer(ruling):

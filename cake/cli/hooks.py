@@ -8,9 +8,9 @@ import click
 from cake.cli.terminal import say
 from cake.config.options import Options
 from cake.config.project import find_project
-from cake.extensions.approvals import trust_state
-from cake.extensions.hook_files import Hook
-from cake.extensions.survey import Survey
+from cake.core.trust.hook_files import Hook
+from cake.core.trust.record import trust_state
+from cake.core.trust.scan import TrustScan
 from cake.text import one_line
 
 
@@ -23,7 +23,7 @@ def hooks_command() -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON array.")
 def list_hooks(as_json: bool) -> int:
     """Show every hook in load order. Nothing is run."""
-    survey = Survey(find_project(), Options())
+    survey = TrustScan(find_project(), Options())
     for warning in survey.warnings:
         say(f"cake: warning: {warning}")
     state = trust_state(survey.covered)

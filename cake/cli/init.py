@@ -13,9 +13,9 @@ from cake.cli.terminal import confirmer, say
 from cake.config.layers import parse_settings
 from cake.config.paths import config_dir, shipped
 from cake.config.project import Project, find_project
+from cake.core.trust.files import TrustedFiles
+from cake.core.trust.record import approve, pending_changes
 from cake.errors import SetupError
-from cake.extensions.approvals import approve, pending_changes
-from cake.extensions.covered import Covered
 from cake.providers.choose import EMBEDDED_MODEL, PRESETS
 from cake.providers.presets import EMBEDDED, VARIABLE_NAME
 from cake.store.files import write_private
@@ -58,7 +58,7 @@ def init_command(hooks: bool, guided: bool, quick: bool) -> int:
 
 
 def _create(project: Project, files: dict[Path, bytes]) -> None:
-    before = Covered(project)
+    before = TrustedFiles(project)
     # Whatever would stop the approval, such as a link, must show before anything is written.
     before.add_cake_dir()
     pending_changes(before)
@@ -70,7 +70,7 @@ def _create(project: Project, files: dict[Path, bytes]) -> None:
             click.echo(f"Created {visible(str(path))}")
     except OSError as error:
         raise SetupError(f"cannot write {error.filename}: {error.strerror}") from error
-    covered = Covered(project)
+    covered = TrustedFiles(project)
     covered.add_cake_dir()
     changes = pending_changes(covered)
     # Only what was just written: the rest of the folder may be a stranger's.

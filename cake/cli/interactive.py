@@ -30,7 +30,7 @@ def interact(options: Options, *, pick: bool = False) -> int:
 
 async def _interact(options: Options, pick: bool) -> int:
     from cake.agent.local import open_handle
-    from cake.agent.workshop import Operator
+    from cake.agent.resources import Operator
     from cake.config.project import find_project
     from cake.store.sessions import list_sessions
     from cake.tui.app import run

@@ -7,10 +7,10 @@ from typing import Any
 import click
 
 from cake.cli.flags import make_options, project_flags
+from cake.cli.judging.history import past_verdicts
 from cake.cli.terminal import say
 from cake.config.project import find_project
 from cake.errors import SetupError
-from cake.judge.history import past_verdicts
 from cake.store.sessions import Record, find_session, list_sessions, local_time
 from cake.text import one_line
 
@@ -31,9 +31,9 @@ def eval_command(
     models: tuple[str, ...], cases: Path | None, repeat: int, jobs: int, as_json: bool, **flags: Any
 ) -> int:
     """Put labelled commands to the judge and report how it did. None of them is run."""
+    from cake.cli.judging.cases import load_cases
+    from cake.cli.judging.scorecard import as_text, measure
     from cake.cli.launch import launch
-    from cake.cli.scorecard import as_text, measure
-    from cake.judge.cases import load_cases
 
     if len(models) > 2:
         raise SetupError("cake judge eval compares at most two models; drop a --model")

@@ -9,7 +9,7 @@ from itertools import count
 from typing import Any
 
 from cake.cli.terminal import INTERRUPTS
-from cake.sandbox.prestart import prestart
+from cake.core.sandbox.prestart import prestart
 
 
 def launch(main: Callable[[], Coroutine[Any, Any, int]]) -> int:

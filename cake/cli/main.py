@@ -9,8 +9,8 @@ import click
 
 from cake import __version__
 from cake.cli.terminal import report, say
+from cake.core.sandbox.installation import narrow_import_path
 from cake.errors import SetupError
-from cake.sandbox.installation import narrow_import_path
 
 if TYPE_CHECKING:
     from click.shell_completion import CompletionItem
@@ -121,7 +121,7 @@ def cake() -> None:
     cake "task"        do one task; `cake run --help` lists its flags
     cake               talk to the agent in the terminal
     """
-    from cake.changes.journal import recover
+    from cake.core.changes.apply.journal import recover
 
     for sentence in recover():
         say(f"cake: {sentence}")

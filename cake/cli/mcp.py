@@ -44,13 +44,13 @@ def serve_command(folder: Path | None, **flags: Any) -> int:
 
 
 async def _serve(options: Options, folder: Path | None) -> int:
+    from cake.agent.resources import Operator
     from cake.agent.start import open_session
-    from cake.agent.workshop import Operator
     from cake.cli.progress import announce_gaps, show_consequences
-    from cake.extensions.mcp_server import serve
+    from cake.extensions.mcp.server import serve
 
     async with open_session(options, Operator(say), cwd=folder, kind="exec") as session:
-        announce_gaps(session.shop.walls)
+        announce_gaps(session.resources.walls)
         session.subscribe(show_consequences)
         await serve([tool for tool in session.tools if tool.category in _OFFERED], session.call)
     return 0

@@ -12,7 +12,7 @@ from cake.cli.flags import make_options, settings_flags
 from cake.cli.terminal import confirmer, say
 from cake.config.project import find_project
 from cake.config.settings import ModelSettings, Settings
-from cake.extensions.trust import admit
+from cake.core.trust.check import admit
 from cake.providers.choose import find_model
 from cake.providers.presets import VARIABLE_NAME
 from cake.text import one_line

@@ -16,7 +16,7 @@ def announce_gaps(walls: events.Json) -> None:
         say("warning: danger-full-access, so only the container confines commands", "red")
 
 
-class Progress:
+class ProgressPrinter:
     def __init__(self) -> None:
         self._remark = ""
         """The assistant's latest words, which are progress only if a call follows them."""

@@ -50,9 +50,9 @@ def _prompt(task: str) -> str:
 
 async def _run(prompt: str, options: Options, output_format: str) -> int:
     from cake.agent.events import Event, TaskComplete
+    from cake.agent.resources import Operator
     from cake.agent.start import open_session
-    from cake.agent.workshop import Operator
-    from cake.cli.progress import Progress
+    from cake.cli.progress import ProgressPrinter
     from cake.cli.records import print_result, stream_event
 
     async with open_session(options, Operator(say, confirmer())) as session:
@@ -61,14 +61,14 @@ async def _run(prompt: str, options: Options, output_format: str) -> int:
             if not isinstance(done, TaskComplete):
                 return
             if output_format == "json":
-                print_result(done, session.transcript_path, session.shop.project.cwd)
+                print_result(done, session.transcript_path, session.resources.project.cwd)
             elif output_format == "text" and done.result:
                 answer = visible(done.result.replace("\r\n", "\n"))
                 click.echo(answer.encode(sys.stdout.encoding, "backslashreplace"))
             if done.error:
                 say(f"cake: {done.error}", "red")
 
-        session.subscribe(Progress())
+        session.subscribe(ProgressPrinter())
         if output_format == "stream-json":
             session.subscribe(stream_event)
         session.subscribe(finish)

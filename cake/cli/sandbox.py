@@ -14,8 +14,8 @@ def sandbox_command() -> None:
 @click.option("--base", metavar="IMAGE", help="Build on this image, such as node:22 or rust:1.")
 def build(base: str | None) -> int:
     """Build the image that --sandbox-backend docker runs by default."""
-    from cake.sandbox.docker.engine import Engine
-    from cake.sandbox.docker.image import build_image
+    from cake.core.sandbox.backends.docker.engine import Engine
+    from cake.core.sandbox.backends.docker.image import build_image
 
     engine = Engine()
     with engine.api:

@@ -65,7 +65,7 @@ def add_command(
     from cake.serve.schedules import Schedule, local_timezone
 
     if model:
-        from cake.extensions.trust import admit
+        from cake.core.trust.check import admit
 
         # Only a name is looked up here. The server checks trust when it runs the task.
         admit(find_project(), Options(trust_project=True), None).settings.model_named(model)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import click
 
-from cake.changes.history import History, workspace_of
-from cake.changes.review import Review
 from cake.cli.terminal import say
 from cake.config.project import find_project
+from cake.core.changes.review import Review
+from cake.core.changes.store.history import ChangeHistory, workspace_of
 from cake.errors import SetupError
 
 any_author_flag = click.option(
@@ -23,7 +23,7 @@ class Selection(NamedTuple):
     def review(self, any_author: bool = False) -> Review:
         project = find_project()
         if self.session is not None and not any(
-            known.id.startswith(self.session) for known in History(project.key).sessions()
+            known.id.startswith(self.session) for known in ChangeHistory(project.key).sessions()
         ):
             if elsewhere := workspace_of(self.session):
                 raise SetupError(f"session {self.session} ran in {elsewhere}; run cake from there")

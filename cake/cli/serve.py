@@ -80,13 +80,13 @@ def serve_command(
     async def serve() -> int:
         import asyncio
 
-        from cake.agent.workshop import Operator
+        from cake.agent.resources import Operator
 
         with serve_extra():
-            from cake.serve.pool import Limits
+            from cake.serve.pool import PoolLimits
             from cake.serve.server import open_server
 
-        limits = Limits(max_sessions, idle_timeout, patience)
+        limits = PoolLimits(max_sessions, idle_timeout, patience)
         async with open_server(
             options,
             Operator(say, confirmer()),

@@ -101,7 +101,7 @@ def rm_command(session: Sequence[str]) -> None:
     """Delete sessions with all that is stored for them. Staged changes must be settled first."""
     from shutil import rmtree
 
-    from cake.changes.tracker import forget
+    from cake.core.changes.tracker import forget
     from cake.tools.outputs import output_folder
 
     known = {info.session_id: info for info in store.list_sessions(None)}

@@ -8,10 +8,10 @@ import click
 from cake.cli.terminal import confirm
 from cake.config.options import Options
 from cake.config.project import find_project
+from cake.core.trust import record as approvals
+from cake.core.trust.scan import TrustScan
 from cake.errors import SetupError
-from cake.extensions import approvals
-from cake.extensions.review import review
-from cake.extensions.survey import Survey
+from cake.presentation.trust import review
 from cake.text import one_line
 
 
@@ -38,7 +38,7 @@ def trust_command(yes: bool, check: bool, revoke: bool, toolbox: tuple[Path, ...
         revoked = approvals.revoke(project)
         click.echo(f"{root} is no longer trusted." if revoked else f"{root} was not trusted.")
         return 0
-    survey = Survey(project, Options(toolbox=toolbox))
+    survey = TrustScan(project, Options(toolbox=toolbox))
     changes = approvals.pending_changes(survey.covered)
     if not changes and not survey.covered.entries:
         click.echo(f"{root} has nothing that needs trust.")

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Self
 
-from cake.client.connection import Connection
+from cake.client.connection import ServerConnection
 from cake.client.registry import find_server
 from cake.client.remote import RemoteSession, fetch_sessions, session_url
 from cake.config.options import Access, Mode, Network
@@ -15,7 +15,7 @@ class Client:
     def __init__(self, server: str | Path | None = None) -> None:
         """`server` is a process id, a URL or a project folder. The default is this project's."""
         self.instance = find_server(server)
-        self._connection = Connection(self.instance)
+        self._connection = ServerConnection(self.instance)
 
     async def __aenter__(self) -> Self:
         return self

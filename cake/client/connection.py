@@ -31,7 +31,7 @@ class Unreachable(CakeError):
         super().__init__("the server does not answer; start it again with `cake serve`")
 
 
-class Connection:
+class ServerConnection:
     def __init__(self, instance: Instance) -> None:
         self._folder = Path(instance.token_file).parent
         # Plain HTTP on loopback: no certificates to load, and no proxy may see the token.

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from cake.changes.records import Lock, explained, names_in
-from cake.client.stored import Stored, server_dir, servers_dir
+from cake.client.stored import server_dir, servers_dir
 from cake.config.project import Project, find_project
-from cake.errors import SetupError
+from cake.core.changes.store.records import Lock, names_in
+from cake.errors import SetupError, explained
 from cake.store.files import write_private
+from cake.store.records import Stored
 
 _LOCK_TRIES = 20
 

@@ -8,8 +8,9 @@ from typing import Any
 from urllib.parse import quote
 
 from cake.agent.events import Decision, Event, Json, from_record
-from cake.agent.handle import Revision, Status
-from cake.client.connection import Connection
+from cake.agent.handle import Status
+from cake.client.connection import ServerConnection
+from cake.core.changes.results import Revision
 from cake.errors import CakeError
 from cake.store.sessions import SessionInfo
 
@@ -18,13 +19,13 @@ def session_url(session_id: str) -> str:
     return f"/v1/sessions/{quote(session_id, safe='')}"
 
 
-async def fetch_sessions(connection: Connection) -> list[SessionInfo]:
+async def fetch_sessions(connection: ServerConnection) -> list[SessionInfo]:
     listed = json.loads(await connection.call("GET", "/v1/sessions"))["sessions"]
     return [SessionInfo(*(info[name] for name in SessionInfo._fields)) for info in listed]
 
 
 class RemoteSession:
-    def __init__(self, connection: Connection, session_id: str, asked: Json) -> None:
+    def __init__(self, connection: ServerConnection, session_id: str, asked: Json) -> None:
         """`asked` is what a new session is opened with after `switch`."""
         self.id = session_id
         self._connection = connection
@@ -81,8 +82,14 @@ class RemoteSession:
         patch = await self._connection.call("POST", url, {"paths": list(paths)})
         return patch.decode(errors="replace")
 
-    async def revise(self, action: Revision, paths: Sequence[str] = ()) -> list[str]:
-        return list((await self._call("POST", f"/{action}", {"paths": list(paths)}))["lines"])
+    async def revise(
+        self, action: Revision, paths: Sequence[str] = (), *, slash: bool = False
+    ) -> list[str]:
+        return list(
+            (await self._call("POST", f"/{action}", {"paths": list(paths), "slash": slash}))[
+                "lines"
+            ]
+        )
 
     async def compact(self) -> None:
         await self._call("POST", "/compact")

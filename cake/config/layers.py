@@ -18,7 +18,7 @@ Values = dict[str, Any]
 _EXACT_TEXTS = ("allowlist", "stop")
 
 
-class Layer(NamedTuple):
+class SettingsLayer(NamedTuple):
     source: str
     """The file, flag or variable that the values came from."""
     base: Path
@@ -27,12 +27,12 @@ class Layer(NamedTuple):
 
 
 class SettingsFile(NamedTuple):
-    top: Layer
-    profiles: dict[str, Layer]
+    top: SettingsLayer
+    profiles: dict[str, SettingsLayer]
     warnings: list[str]
 
     @property
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[SettingsLayer]:
         return [self.top, *self.profiles.values()]
 
 
@@ -53,8 +53,8 @@ def parse_settings(text: str, path: Path, base: Path) -> SettingsFile:
         if "models" in reader.table(profile, header):
             raise reader.error(f"[{header}] cannot define models; move them to [[models]]")
         values = reader.section(Settings, profile, header)
-        profiles[name] = Layer(f"{path} [{header}]", base, values)
-    top = Layer(str(path), base, models | reader.section(Settings, table, ""))
+        profiles[name] = SettingsLayer(f"{path} [{header}]", base, values)
+    top = SettingsLayer(str(path), base, models | reader.section(Settings, table, ""))
     return SettingsFile(top, profiles, reader.warnings)
 
 

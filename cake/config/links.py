@@ -7,14 +7,14 @@ from typing import NamedTuple
 _MAX_LINKS = 40
 
 
-class Route(NamedTuple):
+class ResolvedPath(NamedTuple):
     end: Path
     """Where the path leads. It may not exist."""
     links: dict[Path, str]
     """Each link on the way, with its target as written."""
 
 
-def trace(path: Path) -> Route:
+def trace(path: Path) -> ResolvedPath:
     links: dict[Path, str] = {}
     here, ahead, followed = "/", list(reversed(path.absolute().parts[1:])), 0
     while ahead:
@@ -27,7 +27,7 @@ def trace(path: Path) -> Route:
             links[Path(step)] = target
             ahead += reversed(target.split("/"))
             here = "/" if target.startswith("/") else here
-    return Route(Path(here), links)
+    return ResolvedPath(Path(here), links)
 
 
 def _target(path: str) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from cake.config.layers import Layer, SettingsFile, Values, absolute, parse_settings
+from cake.config.layers import SettingsFile, SettingsLayer, Values, absolute, parse_settings
 from cake.config.links import trace
 from cake.config.options import Options
 from cake.config.paths import config_dir
@@ -101,7 +101,7 @@ def with_flags(model: ModelSettings, options: Options) -> ModelSettings:
     return model.model_copy(update=update)
 
 
-def _profile(files: Sequence[SettingsFile], name: str | None) -> list[Layer]:
+def _profile(files: Sequence[SettingsFile], name: str | None) -> list[SettingsLayer]:
     if name is None:
         return []
     layers = [file.profiles[name] for file in files if name in file.profiles]
@@ -112,19 +112,19 @@ def _profile(files: Sequence[SettingsFile], name: str | None) -> list[Layer]:
     return layers
 
 
-def _environment(project: Project, warnings: list[str]) -> Iterator[Layer]:
+def _environment(project: Project, warnings: list[str]) -> Iterator[SettingsLayer]:
     for name, key, on, off in (
         ("CAKE_JUDGE", "tools.bash.judge.enabled", True, False),
         ("CAKE_SANDBOX", "access", "workspace-write", "danger-full-access"),
     ):
         value = os.environ.get(name, "").strip().lower()
         if value in _ON + _OFF:
-            yield Layer(name, project.cwd, {key: on if value in _ON else off})
+            yield SettingsLayer(name, project.cwd, {key: on if value in _ON else off})
         elif value:
             warnings.append(f"{name}={value} is ignored; it takes 'on' or 'off'")
 
 
-def _flags(project: Project, options: Options) -> Iterator[Layer]:
+def _flags(project: Project, options: Options) -> Iterator[SettingsLayer]:
     for path in options.add_dir:
         if not os.path.exists(absolute(path, project.cwd)):
             raise SetupError(f"--add-dir {path} does not exist")
@@ -144,14 +144,16 @@ def _flags(project: Project, options: Options) -> Iterator[Layer]:
         ("--no-skills", "skills.disabled", options.no_skills or None),
     ):
         if value is not None:
-            yield Layer(flag, project.cwd, {key: value})
+            yield SettingsLayer(flag, project.cwd, {key: value})
     if options.skills is not None and not options.no_skills:
         only = tuple(filter(None, map(str.strip, options.skills.split(","))))
-        yield Layer("--skills", project.cwd, {"skills.only": only, "skills.disabled": not only})
+        yield SettingsLayer(
+            "--skills", project.cwd, {"skills.only": only, "skills.disabled": not only}
+        )
 
 
 def _grants(
-    layer: Layer, key: str, project: Project, writable: Sequence[Path], warnings: list[str]
+    layer: SettingsLayer, key: str, project: Project, writable: Sequence[Path], warnings: list[str]
 ) -> Iterator[Path]:
     for written in layer.values[key]:
         # An agent's socket moves with each login, so it is named as "$SSH_AUTH_SOCK".

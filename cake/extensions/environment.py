@@ -4,21 +4,21 @@ import os
 import re
 from pathlib import Path
 
-from cake.extensions.trust import Admitted
-from cake.sandbox.environment import without_provider_keys
+from cake.core.sandbox.environment import without_provider_keys
+from cake.core.trust.check import TrustedConfig
 
 _SEARCH_PATHS = ("PATH", "PYTHONPATH", "NODE_PATH", "RUBYLIB", "PERL5LIB", "LD_LIBRARY_PATH")
 _NOT_FOUND = r": (command )?not found|No such file|Cannot find module|Can't locate|cannot load"
 
 
-def host_environment(admitted: Admitted) -> dict[str, str]:
+def host_environment(admitted: TrustedConfig) -> dict[str, str]:
     """The user's variables, less provider keys, under `guard_variables`."""
     env = without_provider_keys(os.environ, admitted.settings)
     kept = {name: value for name, value in env.items() if name not in _SEARCH_PATHS}
     return kept | guard_variables(admitted)
 
 
-def guard_variables(admitted: Admitted) -> dict[str, str]:
+def guard_variables(admitted: TrustedConfig) -> dict[str, str]:
     # With a virtual environment active, a hook's `jq` could be a file that the model wrote.
     paths = {
         name: [folder for folder in _folders(name) if not _is_open(folder, admitted)]
@@ -37,7 +37,7 @@ def guard_variables(admitted: Admitted) -> dict[str, str]:
     }
 
 
-def blame_guards(said: str, admitted: Admitted) -> str:
+def blame_guards(said: str, admitted: TrustedConfig) -> str:
     """Why a program failed with this message, if `guard_variables` may be the cause."""
     left_out = [
         f"{name} lacks {folder}"
@@ -58,5 +58,5 @@ def _folders(name: str) -> list[str]:
     return os.environ[name].split(os.pathsep) if name in os.environ else []
 
 
-def _is_open(folder: str, admitted: Admitted) -> bool:
+def _is_open(folder: str, admitted: TrustedConfig) -> bool:
     return not os.path.isabs(folder) or admitted.model_can_write(Path(folder))

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from cake.sandbox.interface import Command, Finished
+from cake.core.sandbox.interface import Command, Finished
 
 # Output may come through a child such as `tee`, but a daemon must not hold the run up.
 _LINGER_SECONDS = 0.5

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from cake.core.sandbox.interface import Command, Finished
+from cake.core.trust.check import Reread, TrustedConfig
 from cake.errors import CakeError
 from cake.extensions.environment import blame_guards, host_environment
 from cake.extensions.host import run_on_host
-from cake.extensions.trust import Admitted, Reread
-from cake.sandbox.interface import Command, Finished
 
 RunSandboxed = Callable[[Command], Awaitable[Finished]]
 _MAX_STDERR_BYTES = 16 << 20
@@ -44,7 +44,7 @@ class Ran(NamedTuple):
 
 
 class Runner(NamedTuple):
-    admitted: Admitted
+    admitted: TrustedConfig
     run_sandboxed: RunSandboxed
 
     async def run(self, program: Program, reread: Reread | None = None) -> Ran:

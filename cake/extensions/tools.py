@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from cake.config.options import Options
 from cake.config.project import Project
-from cake.extensions.trust import Admitted
-from cake.tools.base import Tool
+from cake.core.gate.tool import Tool
+from cake.core.trust.check import TrustedConfig
 
 if TYPE_CHECKING:
     from cake.extensions.runner import RunSandboxed
 
 
 async def load_extension_tools(
-    admitted: Admitted,
+    admitted: TrustedConfig,
     project: Project,
     options: Options,
     *,
@@ -32,14 +32,14 @@ async def load_extension_tools(
     async with asyncio.TaskGroup() as group:
         if admitted.survey.tools and _wanted(admitted, "toolbox", "tb__"):
             from cake.extensions.runner import Runner
-            from cake.extensions.toolbox import load_toolbox
+            from cake.extensions.toolbox.tool import load_toolbox
 
             runner = Runner(admitted, run_sandboxed)
             loading.append(group.create_task(load_toolbox(runner, project, session_id, warn)))
         if admitted.survey.servers and _wanted(admitted, "mcp", "mcp__"):
             # Only the SDK's second version, which cake needs, has this package.
             if find_spec("mcp_types"):
-                from cake.extensions.mcp_client import load_servers
+                from cake.extensions.mcp.client import load_servers
 
                 loading.append(group.create_task(load_servers(admitted, session_id, warn, stack)))
             else:
@@ -47,7 +47,7 @@ async def load_extension_tools(
     return [tool for task in loading for tool in task.result()]
 
 
-def _wanted(admitted: Admitted, category: str, prefix: str) -> bool:
+def _wanted(admitted: TrustedConfig, category: str, prefix: str) -> bool:
     """Whether `[tools]` could offer any of them. Otherwise their programs are not even started."""
     rules = admitted.settings.tools
     return category not in rules.exclude_categories and (

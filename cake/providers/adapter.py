@@ -28,9 +28,9 @@ from cake.providers.draft import Draft
 from cake.providers.endpoint import Endpoint
 from cake.providers.exchange import exchange
 from cake.providers.failures import Rejected
-from cake.providers.history import Encoded, History, Json, arrange, encode, from_model
+from cake.providers.history import Encoded, EncodedTurns, Json, arrange, encode, from_model
 from cake.providers.presets import vendor_of
-from cake.providers.window import Window
+from cake.providers.window import WindowProbe
 from cake.text import one_line
 
 FIRST_DELAY_SECONDS = 0.5
@@ -61,10 +61,10 @@ class Adapter(ABC):
                 f"model {model.name!r} has a response_format or penalty that cannot be sent "
                 f"({error}); correct it or leave it out"
             ) from error
-        self.history = History(self._translate_turn)
+        self.history = EncodedTurns(self._translate_turn)
         self._url = self.endpoint.url(self.endpoint.base_path + self.path)
         self._origin = f"{model.api_type} {self.endpoint.address} {model.model}"
-        self._window = Window(self.endpoint, model, self.vendor)
+        self._window = WindowProbe(self.endpoint, model, self.vendor)
         self._tools: tuple[list[ToolSpec], bytes] = ([], b"")
         self._refused_extras: set[str] = set()
         self._refused_schemas: list[Json | None] = []

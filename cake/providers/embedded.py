@@ -20,7 +20,7 @@ CONTEXT_WINDOW = 32_768
 INSTALL_ADVICE = "reinstall cake with its `local` extra"
 
 
-class Server:
+class EmbeddedServer:
     """A process of its own, so that a crash or a long download cannot hold cake up."""
 
     def __init__(self, source: str, context_window: int, download: bool = True) -> None:
@@ -85,18 +85,18 @@ class Server:
         )
 
 
-_servers: dict[tuple[str, int], Server] = {}
+_servers: dict[tuple[str, int], EmbeddedServer] = {}
 
 
 def installed() -> bool:
     return all(find_spec(name) for name in ("xllamacpp", "huggingface_hub"))
 
 
-def server_for(model: ModelSettings, download: bool = True) -> Server:
+def server_for(model: ModelSettings, download: bool = True) -> EmbeddedServer:
     """The agent, the judge and subagents share one server for one file."""
     spec = model.model, model.context_window or CONTEXT_WINDOW
     if spec not in _servers or not _servers[spec].running:
-        _servers[spec] = Server(*spec, download)
+        _servers[spec] = EmbeddedServer(*spec, download)
     return _servers[spec]
 
 

@@ -95,7 +95,7 @@ class Encoded:
     """The bytes and prompt tokens of the latest request that the server counted."""
 
 
-class History:
+class EncodedTurns:
     def __init__(self, translate: Callable[[Sequence[Item]], list[Json]]) -> None:
         """`translate` turns a run of items from one side into wire messages."""
         self._translate = translate

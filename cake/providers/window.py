@@ -18,7 +18,7 @@ def listed(document: Any, key: str) -> list[Json]:
     return [e for e in entries if isinstance(e, dict)] if isinstance(entries, list) else []
 
 
-class Window:
+class WindowProbe:
     def __init__(self, endpoint: Endpoint, model: ModelSettings, vendor: str | None) -> None:
         self._endpoint = endpoint
         self._model = model

@@ -13,11 +13,11 @@ from starlette.types import ASGIApp
 
 from cake.errors import CakeError, SetupError
 from cake.serve.bodies import first_fault
-from cake.serve.guard import Guard, TooLarge, json_response, problem, read_body
+from cake.serve.guard import RequestCheck, TooLarge, json_response, problem, read_body
 from cake.serve.openapi import document
 from cake.serve.pool import Pool
 from cake.serve.refusals import BadRequest, Forbidden, Unavailable
-from cake.serve.routes import Call, Operation, operations
+from cake.serve.routes import ApiCall, Operation, operations
 from cake.store.log import logged
 from cake.store.sessions import UnknownSession
 
@@ -45,7 +45,7 @@ def make_app(pool: Pool, token: str) -> ASGIApp:
         exception_handlers={HTTPException: _no_route},
     )
     app.router.redirect_slashes = False
-    return Guard(app, token)
+    return RequestCheck(app, token)
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
@@ -56,7 +56,9 @@ async def _no_route(request: Request, error: Exception) -> Response:
 def _endpoint(pool: Pool, operation: Operation) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
         try:
-            result = await operation.handler(Call(pool, request, await _body(request, operation)))
+            result = await operation.handler(
+                ApiCall(pool, request, await _body(request, operation))
+            )
         except CakeError as error:
             status = next(status for kind, status in _STATUSES if isinstance(error, kind))
             return problem(status, str(error), error.exit_code)

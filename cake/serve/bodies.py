@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from cake.agent.events import Decision
 from cake.agent.handle import Status
 from cake.config.options import Access, Mode, Network
-from cake.serve.terms import Terms
+from cake.serve.limits import SessionLimits
 from cake.store.sessions import SessionInfo
 
 Name = Annotated[str, Field(min_length=1)]
@@ -24,7 +24,7 @@ class NewSession(Strict):
     network: Network | None = None
 
 
-class Message(Strict):
+class PromptBody(Strict):
     content: Annotated[str, Field(pattern=r"\S")]
 
 
@@ -35,6 +35,8 @@ class Answer(Strict):
 
 class Paths(Strict):
     paths: list[Annotated[str, Field(pattern=r"^[^\x00]+$")]] = []
+    slash: bool = False
+    """Whether advice in the reply names slash commands instead of shell commands."""
 
 
 class ModelChoice(Strict):
@@ -63,7 +65,7 @@ class About(BaseModel):
     version: str
     pid: int
     workspace: str
-    ceiling: Terms
+    ceiling: SessionLimits
     open_sessions: int
 
 

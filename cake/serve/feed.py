@@ -40,7 +40,7 @@ class _Spool:
         weakref.finalize(self, os.close, self.fd)
 
 
-class Feed:
+class EventFeed:
     def __init__(self, session_id: str) -> None:
         self._path = session_path(session_id)
         self._spool: _Spool | None = None

@@ -32,7 +32,7 @@ def problem(status: int, message: str, exit_code: int = 1) -> Response:
     return json_response({"error": message, "exit_code": exit_code}, status, **challenge)
 
 
-class Guard:
+class RequestCheck:
     def __init__(self, app: ASGIApp, token: str) -> None:
         self._app = app
         self._token = token.encode()

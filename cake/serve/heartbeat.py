@@ -4,11 +4,12 @@ import asyncio
 import time
 
 from cake.agent.outcome import attempt
-from cake.client.stored import Stored, server_dir
+from cake.client.stored import server_dir
 from cake.serve.ledger import Ledger
 from cake.serve.pool import Pool
 from cake.serve.settings import HeartbeatSettings
-from cake.serve.unattended import Grumbler, Outcome, run_unattended
+from cake.serve.unattended import UnattendedResult, WarnOnce, run_unattended
+from cake.store.records import Stored
 from cake.text import one_line
 
 
@@ -28,7 +29,7 @@ class Heartbeat:
         self._settle()
 
     async def run_for_ever(self) -> None:
-        grumbler = Grumbler(self._pool.say, "heartbeat")
+        grumbler = WarnOnce(self._pool.say, "heartbeat")
         interval = self.settings.interval_secs
         last = _LastBeat.load(self._stamp)
         # A restart keeps the rhythm; it does not add a beat.
@@ -50,7 +51,7 @@ class Heartbeat:
             await self._pool.close(seat)
             return
 
-        def record(outcome: Outcome) -> None:
+        def record(outcome: UnattendedResult) -> None:
             if task:
                 state = "done" if outcome.succeeded else "failed"
                 self._ending = {task.id: (state, f"{outcome.text}, session {seat.id[:8]}")}

@@ -6,8 +6,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from cake.changes.records import explained
-from cake.errors import SetupError
+from cake.errors import SetupError, explained
 from cake.store.files import write_private
 from cake.text import one_line, read_typed
 

@@ -9,41 +9,41 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from cake.agent.events import Emit, Event, TaskComplete
-from cake.agent.handle import Revision
 from cake.agent.local import LocalHandle
 from cake.agent.opening import Earlier
 from cake.agent.outcome import attempt
+from cake.agent.resources import Operator
 from cake.agent.session import Busy
 from cake.agent.start import Kind
-from cake.agent.workshop import Operator
-from cake.changes.records import names_in
 from cake.client.stored import server_dir
 from cake.config.options import Mode, Options
 from cake.config.project import Project
 from cake.config.settings import Settings
+from cake.core.changes.results import Revision
+from cake.core.changes.store.records import names_in
+from cake.core.secrets.keys import key_values
 from cake.errors import CakeError, SetupError
-from cake.serve.feed import Feed
+from cake.serve.feed import EventFeed
+from cake.serve.limits import SessionLimits, can_stage
 from cake.serve.recovery import close_killed_task
 from cake.serve.refusals import Occupied, Unavailable
-from cake.serve.terms import Terms, can_stage
-from cake.store.log import key_values
 from cake.store.sessions import UnknownSession, find_session, read_records, session_path
 
 
 @dataclass(frozen=True)
-class Limits:
+class PoolLimits:
     max_sessions: int
     idle_seconds: float
     patience: float
 
 
-class Seat:
+class PooledSession:
     """A stored session's place in the server, whether it is open or not."""
 
-    def __init__(self, session_id: str, terms: Terms) -> None:
+    def __init__(self, session_id: str, terms: SessionLimits) -> None:
         self.id = session_id
         self.terms = terms
-        self.feed = Feed(session_id)
+        self.feed = EventFeed(session_id)
         self.handle: LocalHandle | None = None
         self.door = asyncio.Lock()
         """Held while the session opens or closes."""
@@ -72,9 +72,9 @@ class Pool:
         self,
         project: Project,
         options: Options,
-        ceiling: Terms,
+        ceiling: SessionLimits,
         settings: Settings,
-        limits: Limits,
+        limits: PoolLimits,
         say: Callable[[str], None],
     ) -> None:
         self.project = project
@@ -82,10 +82,10 @@ class Pool:
         self.limits = limits
         self.say = say
         self.secrets = key_values(*(model.api_key_env for model in settings.models))
-        self.open: set[Seat] = set()
+        self.open: set[PooledSession] = set()
         self._options = options
         self._settings = settings
-        self._seats: WeakValueDictionary[str, Seat] = WeakValueDictionary()
+        self._seats: WeakValueDictionary[str, PooledSession] = WeakValueDictionary()
         self._opening = 0
         self._revising = 0
         self._stopping = False
@@ -94,7 +94,7 @@ class Pool:
             if not session_path(Path(name).stem).exists():
                 (self._folder / name).unlink()
 
-    def unattended(self, mode: Mode | None, model: str | None) -> Terms:
+    def unattended(self, mode: Mode | None, model: str | None) -> SessionLimits:
         """Work that nobody watches is staged unless its own settings say otherwise."""
         if model:
             self._settings.model_named(model)
@@ -107,7 +107,7 @@ class Pool:
             )
         return terms
 
-    def seat(self, name: str) -> Seat:
+    def seat(self, name: str) -> PooledSession:
         """For an id, a prefix of one, or `latest`. It opens nothing."""
         known = name in self._seats and session_path(name).exists()
         session_id = name if known else find_session(self.project, name)
@@ -117,30 +117,35 @@ class Pool:
         if meta.get("workspace") != str(self.project.root):
             raise UnknownSession(f"session {session_id} belongs to another project")
         close_killed_task(session_id)
-        if (terms := Terms.load(self._terms_file(session_id))) is None:
+        if (terms := SessionLimits.load(self._terms_file(session_id))) is None:
             mode = Earlier(session_id, self.project).carry_on(Options()).sandbox_mode
             terms = self.ceiling.model_copy(update={"mode": mode or self.ceiling.mode})
         if all(model.name != terms.model for model in self._settings.models):
             terms = terms.model_copy(update={"model": None})
-        seat = self._seats[session_id] = Seat(session_id, terms.within(self.ceiling))
+        seat = self._seats[session_id] = PooledSession(session_id, terms.within(self.ceiling))
         return seat
 
     async def create(
-        self, terms: Terms, kind: Kind = "task", *, asks: bool = True, fork: str | None = None
-    ) -> Seat:
+        self,
+        terms: SessionLimits,
+        kind: Kind = "task",
+        *,
+        asks: bool = True,
+        fork: str | None = None,
+    ) -> PooledSession:
         handle = await self._open(terms, kind, asks, fork=fork)
-        seat = self._seats[handle.session.id] = Seat(handle.session.id, terms)
+        seat = self._seats[handle.session.id] = PooledSession(handle.session.id, terms)
         self._take_in(seat, handle)
         terms.save(self._terms_file(seat.id))
         return seat
 
-    async def fork(self, parent: Seat) -> Seat:
+    async def fork(self, parent: PooledSession) -> PooledSession:
         # The overlay of a running sandbox could change while the fork copies it.
         async with self.using(parent) as handle, handle.session.paused():
             return await self.create(parent.terms, fork=parent.id)
 
     @asynccontextmanager
-    async def using(self, seat: Seat) -> AsyncIterator[LocalHandle]:
+    async def using(self, seat: PooledSession) -> AsyncIterator[LocalHandle]:
         seat.users += 1
         try:
             async with seat.door:
@@ -153,7 +158,7 @@ class Pool:
             seat.used = time.monotonic()
 
     async def start(
-        self, seat: Seat, prompt: str, listener: Emit | None = None
+        self, seat: PooledSession, prompt: str, listener: Emit | None = None
     ) -> asyncio.Task[TaskComplete]:
         async with self.using(seat) as handle:
             if _writes_directly(seat):
@@ -164,23 +169,25 @@ class Pool:
             seat.listener = listener
             return task
 
-    async def revise(self, seat: Seat, action: Revision, paths: Sequence[str]) -> list[str]:
+    async def revise(
+        self, seat: PooledSession, action: Revision, paths: Sequence[str], *, slash: bool
+    ) -> list[str]:
         async with self.using(seat) as handle:
             if action != "discard":
                 self._require_turn(seat)
             self._revising += 1
             try:
-                return await handle.revise(action, paths)
+                return await handle.revise(action, paths, slash=slash)
             finally:
                 self._revising -= 1
 
-    async def use_model(self, seat: Seat, name: str) -> None:
+    async def use_model(self, seat: PooledSession, name: str) -> None:
         async with self.using(seat) as handle:
             await handle.use_model(name)
             seat.terms = seat.terms.grant(model=name)
             seat.terms.save(self._terms_file(seat.id))
 
-    async def close(self, seat: Seat) -> None:
+    async def close(self, seat: PooledSession) -> None:
         """End its sandbox and free its locks. It stays stored, unless it never had a task."""
         if seat.users or seat.busy:
             raise Busy
@@ -202,7 +209,7 @@ class Pool:
         for seat in list(self._seats.values()):
             seat.feed.end()
 
-    def _require_turn(self, seat: Seat) -> None:
+    def _require_turn(self, seat: PooledSession) -> None:
         """Undo takes back all that changed during a task, so nobody else may write meanwhile."""
         for other in self.open:
             if other is not seat and other.busy and _writes_directly(other):
@@ -213,7 +220,7 @@ class Pool:
 
     async def _open(
         self,
-        terms: Terms,
+        terms: SessionLimits,
         kind: Kind = "task",
         asks: bool = True,
         *,
@@ -234,7 +241,7 @@ class Pool:
         self._require_running()
         return handle
 
-    def _take_in(self, seat: Seat, handle: LocalHandle) -> None:
+    def _take_in(self, seat: PooledSession, handle: LocalHandle) -> None:
         seat.handle = handle
         self.open.add(seat)
         handle.session.subscribe(seat.hear)
@@ -254,7 +261,7 @@ class Pool:
         if self._stopping:
             raise Unavailable("the server is stopping")
 
-    async def _shut(self, seat: Seat, keep: bool = True) -> None:
+    async def _shut(self, seat: PooledSession, keep: bool = True) -> None:
         async def shut() -> None:
             async with seat.door:
                 if (seat.users or seat.busy) and not self._stopping:
@@ -274,5 +281,5 @@ class Pool:
         return self._folder / f"{session_id}.json"
 
 
-def _writes_directly(seat: Seat) -> bool:
+def _writes_directly(seat: PooledSession) -> bool:
     return seat.terms.mode == "bind" and seat.terms.access != "read-only"

@@ -13,11 +13,11 @@ from starlette.responses import Response, StreamingResponse
 
 from cake import __version__
 from cake.agent.events import Json
-from cake.agent.handle import Revision
-from cake.changes.review import Review
+from cake.core.changes.results import Revision
+from cake.core.changes.review import Review
 from cake.errors import CakeError
 from cake.serve import bodies
-from cake.serve.pool import Pool, Seat
+from cake.serve.pool import Pool, PooledSession
 from cake.store.sessions import list_sessions
 
 EVENTS = "text/event-stream"
@@ -25,12 +25,12 @@ PATCH = "text/x-diff"
 
 
 @dataclass
-class Call:
+class ApiCall:
     pool: Pool
     request: Request
     body: Any
 
-    def seat(self) -> Seat:
+    def seat(self) -> PooledSession:
         return self.pool.seat(self.request.path_params["session_id"])
 
     def review(self) -> Review:
@@ -43,18 +43,18 @@ class Operation(NamedTuple):
     path: str
     name: str
     summary: str
-    handler: Callable[[Call], Awaitable[Json | Response | None]]
+    handler: Callable[[ApiCall], Awaitable[Json | Response | None]]
     body: type[BaseModel] | None = None
     reply: type[BaseModel] | str | None = None
     """A model, a media type, or `None` for any JSON object."""
     status: int = 200
 
 
-async def _health(call: Call) -> Json:
+async def _health(call: ApiCall) -> Json:
     return {"ok": True}
 
 
-async def _about(call: Call) -> Json:
+async def _about(call: ApiCall) -> Json:
     return bodies.About(
         version=__version__,
         pid=os.getpid(),
@@ -64,7 +64,7 @@ async def _about(call: Call) -> Json:
     ).model_dump()
 
 
-async def _list(call: Call) -> Json:
+async def _list(call: ApiCall) -> Json:
     stored = await asyncio.to_thread(lambda: list(list_sessions(call.pool.project)))
     busy = {seat.id: seat.busy for seat in call.pool.open}
     return {
@@ -76,78 +76,80 @@ async def _list(call: Call) -> Json:
     }
 
 
-async def _status_of(pool: Pool, seat: Seat) -> Json:
+async def _status_of(pool: Pool, seat: PooledSession) -> Json:
     async with pool.using(seat) as handle:
         return (await handle.status())._asdict()
 
 
-async def _create(call: Call) -> Json:
+async def _create(call: ApiCall) -> Json:
     terms = call.pool.ceiling.grant(**call.body.model_dump())
     return await _status_of(call.pool, await call.pool.create(terms))
 
 
-async def _status(call: Call) -> Json:
+async def _status(call: ApiCall) -> Json:
     return await _status_of(call.pool, call.seat())
 
 
-async def _fork(call: Call) -> Json:
+async def _fork(call: ApiCall) -> Json:
     return await _status_of(call.pool, await call.pool.fork(call.seat()))
 
 
-async def _close(call: Call) -> None:
+async def _close(call: ApiCall) -> None:
     await call.pool.close(call.seat())
 
 
-async def _message(call: Call) -> None:
+async def _message(call: ApiCall) -> None:
     await call.pool.start(call.seat(), call.body.content)
 
 
-async def _interrupt(call: Call) -> None:
+async def _interrupt(call: ApiCall) -> None:
     if handle := call.seat().handle:
         await handle.interrupt()
 
 
-async def _answer(call: Call) -> None:
+async def _answer(call: ApiCall) -> None:
     if (handle := call.seat().handle) is None:
         raise CakeError("that question is no longer open")
     question_id = call.request.path_params["question_id"]
     await handle.answer(question_id, call.body.decision, call.body.advice)
 
 
-async def _revoke(call: Call) -> None:
+async def _revoke(call: ApiCall) -> None:
     index = call.request.path_params["index"]
     async with call.pool.using(call.seat()) as handle:
         await handle.revoke(int(index) if index.isdecimal() and len(index) < 9 else -1)
 
 
-async def _compact(call: Call) -> None:
+async def _compact(call: ApiCall) -> None:
     async with call.pool.using(call.seat()) as handle:
         await handle.compact()
 
 
-async def _use_model(call: Call) -> None:
+async def _use_model(call: ApiCall) -> None:
     await call.pool.use_model(call.seat(), call.body.name)
 
 
-async def _diff(call: Call) -> Json:
+async def _diff(call: ApiCall) -> Json:
     return await asyncio.to_thread(call.review().summary)
 
 
-async def _patch(call: Call) -> Response:
+async def _patch(call: ApiCall) -> Response:
     paths = call.body.paths if call.body else ()
     return Response(await asyncio.to_thread(call.review().patch, paths), media_type=PATCH)
 
 
-async def _revise(action: Revision, call: Call) -> Json:
-    return {"lines": await call.pool.revise(call.seat(), action, call.body.paths)}
+async def _revise(action: Revision, call: ApiCall) -> Json:
+    return {
+        "lines": await call.pool.revise(call.seat(), action, call.body.paths, slash=call.body.slash)
+    }
 
 
-async def _events(call: Call) -> Response:
+async def _events(call: ApiCall) -> Response:
     seat, request = call.seat(), call.request
     last_id = request.headers.get("last-event-id") or request.query_params.get("since")
     frames = seat.feed.read(last_id)
 
-    async def holding(kept: Seat) -> AsyncIterator[bytes]:
+    async def holding(kept: PooledSession) -> AsyncIterator[bytes]:
         """The pool forgets a closed seat that nobody holds, and its feed with it."""
         async for frame in frames:
             yield frame
@@ -183,7 +185,7 @@ def operations() -> list[Operation]:
         of_session("GET", "", "status", "Resume it, and tell its state.", _status, reply=status),
         of_session("GET", "/events", "events", "Its events.", _events, reply=EVENTS),
         of_session(
-            "POST", "/messages", "send", "Start a task.", _message, bodies.Message, status=202
+            "POST", "/messages", "send", "Start a task.", _message, bodies.PromptBody, status=202
         ),
         of_session("POST", "/interrupt", "interrupt", "End the running task.", _interrupt),
         of_session(

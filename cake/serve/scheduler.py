@@ -7,7 +7,7 @@ from cake.agent.outcome import attempt
 from cake.errors import CakeError
 from cake.serve.pool import Pool
 from cake.serve.schedules import RUNNING, Schedule, Schedules
-from cake.serve.unattended import Grumbler, run_unattended
+from cake.serve.unattended import WarnOnce, run_unattended
 
 LATE_SECONDS = 300
 """A firing that is older, because the server was down or asleep, is skipped."""
@@ -23,7 +23,7 @@ class Scheduler:
                 self._note(schedule, schedule.last_session, "the server stopped")
 
     async def run_for_ever(self) -> None:
-        grumbler = Grumbler(self._pool.say, "schedules")
+        grumbler = WarnOnce(self._pool.say, "schedules")
         try:
             while True:
                 grumbler.about(await attempt(self.tick(time.time())))

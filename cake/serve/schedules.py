@@ -11,11 +11,12 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from cronsim import CronSim, CronSimError
 from pydantic import BaseModel, Field
 
-from cake.changes.records import Lock, explained
-from cake.client.stored import Stored, server_dir
+from cake.client.stored import server_dir
 from cake.config.options import Mode
 from cake.config.project import Project
-from cake.errors import SetupError
+from cake.core.changes.store.records import Lock
+from cake.errors import SetupError, explained
+from cake.store.records import Stored
 from cake.text import one_line
 
 MAX_SCHEDULES = 200

@@ -13,19 +13,19 @@ from typing import Any, NamedTuple
 import uvicorn
 
 from cake.agent.outcome import attempt
+from cake.agent.resources import Operator
 from cake.agent.start import open_session_in
-from cake.agent.workshop import Operator
 from cake.client.registry import Instance, claim, publish
 from cake.config.options import Mode, Options
 from cake.config.project import Project, find_project
+from cake.core.trust.check import admit
 from cake.errors import CakeError, SetupError
-from cake.extensions.trust import admit
 from cake.serve.app import make_app
 from cake.serve.heartbeat import Heartbeat
-from cake.serve.pool import Limits, Pool
+from cake.serve.limits import SessionLimits, can_stage
+from cake.serve.pool import Pool, PoolLimits
 from cake.serve.scheduler import Scheduler
 from cake.serve.settings import ServeSettings, load_serve_settings
-from cake.serve.terms import Terms, can_stage
 
 
 class Server(NamedTuple):
@@ -48,7 +48,7 @@ class _Uvicorn(uvicorn.Server):
 async def open_server(
     options: Options,
     operator: Operator,
-    limits: Limits,
+    limits: PoolLimits,
     *,
     port: int = 0,
     heartbeat: bool = False,
@@ -98,14 +98,14 @@ def _listen(port: int) -> socket.socket:
 
 
 async def _open_pool(
-    project: Project, options: Options, operator: Operator, limits: Limits
+    project: Project, options: Options, operator: Operator, limits: PoolLimits
 ) -> Pool:
     admitted = admit(project, options, operator.confirm)
     settings = admitted.settings
     # Only staged sessions can work side by side, so that is the default where it can be had.
     chosen = "sandbox.mode" in admitted.origins or not can_stage(settings)
     mode: Mode = settings.sandbox.mode if chosen else "overlay"
-    ceiling = Terms(access=settings.access, mode=mode, network=settings.sandbox.network)
+    ceiling = SessionLimits(access=settings.access, mode=mode, network=settings.sandbox.network)
     said: set[str] = set()
 
     def warn_once(text: str) -> None:

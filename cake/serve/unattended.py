@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from cake.agent.events import Changed, Event, TaskComplete
 from cake.agent.session import Busy
-from cake.serve.pool import Pool, Seat
+from cake.serve.pool import Pool, PooledSession
 from cake.serve.refusals import Occupied
 from cake.text import one_line, plural
 
 
-class Outcome(NamedTuple):
+class UnattendedResult(NamedTuple):
     succeeded: bool
     text: str
     """In cake's words only, since it is kept where later prompts come from."""
@@ -20,14 +20,14 @@ class Outcome(NamedTuple):
 
 async def run_unattended(
     pool: Pool,
-    seat: Seat,
+    seat: PooledSession,
     label: str,
     prompt: str,
     timeout: float,
-    record: Callable[[Outcome], None],
+    record: Callable[[UnattendedResult], None],
 ) -> None:
     """`record` hears how the run ended, even if it is cancelled."""
-    outcome = Outcome(False, "the server stopped")
+    outcome = UnattendedResult(False, "the server stopped")
     lines: list[str] = []
 
     def hear(event: Event) -> None:
@@ -40,21 +40,21 @@ async def run_unattended(
         text = f"timed out after {timeout:g} s" if late or done is None else done.subtype
         if done and done.permission_denials:
             text += f", {plural(len(done.permission_denials), 'call')} denied"
-        outcome = Outcome(done is not None and not done.is_error, text)
+        outcome = UnattendedResult(done is not None and not done.is_error, text)
         error = f": {one_line(done.error, 300)}" if done and done.error and not late else ""
         pool.say("\n  ".join([f"{label}: {text}{error}", *lines]))
         # An open overlay is locked, and `cake apply` is what comes next.
         with suppress(Busy):
             await pool.close(seat)
     except Exception:
-        outcome = Outcome(False, "it could not run")
+        outcome = UnattendedResult(False, "it could not run")
         raise
     finally:
         record(outcome)
 
 
 async def _run(
-    pool: Pool, seat: Seat, prompt: str, timeout: float, hear: Callable[[Event], None]
+    pool: Pool, seat: PooledSession, prompt: str, timeout: float, hear: Callable[[Event], None]
 ) -> tuple[TaskComplete | None, bool]:
     """The closing record, if the task ever had its turn, and whether time ran out."""
     task = None
@@ -71,7 +71,7 @@ async def _run(
         return (await asyncio.shield(task) if task else None), True
 
 
-class Grumbler:
+class WarnOnce:
     """Says a lasting problem once, not at every tick."""
 
     def __init__(self, say: Callable[[str], None], subject: str) -> None:

@@ -6,21 +6,15 @@ from io import TextIOWrapper
 from pathlib import Path
 
 from cake.config.paths import cache_dir
+from cake.core.secrets.keys import key_values, redact
 from cake.errors import CakeError
 from cake.store.files import private_dir
 
 _MAX_BYTES = 10 << 20
-_KEY_ENDINGS = ("_API_KEY", "_BOT_TOKEN")
 
 
 def log_path() -> Path:
     return cache_dir() / "cake.log"
-
-
-def key_values(*more_names: str | None) -> list[str]:
-    """The provider keys in the environment. Shorter values are placeholders, not secrets."""
-    names = {name for name in os.environ if name.endswith(_KEY_ENDINGS) or name in more_names}
-    return [value for name in names if len(value := os.environ[name].strip()) >= 12]
 
 
 class _PrivateLog(logging.FileHandler):
@@ -33,10 +27,7 @@ class _PrivateLog(logging.FileHandler):
         return super()._open()
 
     def format(self, record: logging.LogRecord) -> str:
-        line = super().format(record)
-        for key in key_values():
-            line = line.replace(key, "[key]")
-        return line
+        return redact(super().format(record), key_values())
 
     def emit(self, record: logging.LogRecord) -> None:
         try:

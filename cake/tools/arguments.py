@@ -17,9 +17,9 @@ from contextlib import suppress
 from types import NoneType, UnionType
 from typing import Annotated, Any, NamedTuple, cast, get_args, get_origin
 
+from cake.core.gate.tool import Args, Tool
 from cake.errors import ToolError
 from cake.text import one_line
-from cake.tools.base import Args, Tool
 
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean"}
 

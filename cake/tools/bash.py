@@ -6,11 +6,11 @@ import time
 from typing import Annotated, Any, NamedTuple
 
 from cake.config.settings import Settings
+from cake.core.gate.tool import CallContext, JudgedCommand, Output
+from cake.core.sandbox.interface import Command, Sandbox
 from cake.errors import ToolError
-from cake.sandbox.interface import Command, Sandbox
 from cake.text import one_line
 from cake.tools.arguments import Arg, TypedTool
-from cake.tools.base import CallContext, Output, Review
 from cake.tools.outputs import MAX_FILE_BYTES, OutputStore
 
 MAX_COMMAND_BYTES = 120_000  # Linux takes 128 KiB in one argument.
@@ -62,8 +62,8 @@ class Bash(TypedTool[BashArgs]):
     def describe(self, args: BashArgs) -> str:
         return args.command
 
-    def review(self, args: BashArgs) -> Review:
-        return Review(args.command, args.reason, args.hosts)
+    def review(self, args: BashArgs) -> JudgedCommand:
+        return JudgedCommand(args.command, args.reason, args.hosts)
 
     async def run(self, args: BashArgs, call: CallContext) -> Output:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -116,7 +116,7 @@ def shell_argv(sandbox: Sandbox, command: str) -> list[str]:
 
 
 def _host(text: str) -> str:
-    from cake.sandbox.egress.names import plain_host
+    from cake.core.sandbox.network.names import plain_host
 
     try:
         return plain_host(text.strip())

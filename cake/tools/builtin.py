@@ -6,8 +6,8 @@ from typing import Any
 
 from cake.config.project import Project
 from cake.config.settings import Settings
-from cake.sandbox.interface import Connection, Sandbox
-from cake.tools.base import Tool
+from cake.core.gate.tool import Tool
+from cake.core.sandbox.interface import ConnectionAttempt, Sandbox
 from cake.tools.bash import Bash
 from cake.tools.edit import Edit, Write
 from cake.tools.fetch import Fetch
@@ -22,7 +22,7 @@ def builtin_tools(
     project: Project,
     settings: Settings,
     outputs: OutputStore,
-    on_connection: Callable[[Connection], None],
+    on_connection: Callable[[ConnectionAttempt], None],
 ) -> list[Tool[Any]]:
     turns = asyncio.Lock()
     return [

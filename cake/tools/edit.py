@@ -5,11 +5,11 @@ import re
 from abc import abstractmethod
 from typing import Annotated, NamedTuple
 
+from cake.core.gate.tool import Args, CallContext, Output
+from cake.core.sandbox.interface import Sandbox
 from cake.errors import ToolError
-from cake.sandbox.interface import Sandbox
 from cake.text import plural
 from cake.tools.arguments import Arg, TypedTool
-from cake.tools.base import Args, CallContext, Output
 from cake.tools.files import PathArg, as_shown, lossless, refuse_binary, sandbox_path
 from cake.tools.replace import Replacement, replace, shared_start
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
 from cake.config.settings import Settings
-from cake.sandbox.interface import Connection
+from cake.core.gate.tool import CallContext, JudgedCommand, Output
+from cake.core.sandbox.interface import ConnectionAttempt
 from cake.tools.arguments import Arg, TypedTool
-from cake.tools.base import CallContext, Output, Review
 
 
 class FetchArgs(NamedTuple):
@@ -26,7 +26,9 @@ class Fetch(TypedTool[FetchArgs]):
     concurrent = True
     where = "host"
 
-    def __init__(self, settings: Settings, on_connection: Callable[[Connection], None]) -> None:
+    def __init__(
+        self, settings: Settings, on_connection: Callable[[ConnectionAttempt], None]
+    ) -> None:
         self._settings = settings
         self._on_connection = on_connection
         policy = settings.url_policy
@@ -44,11 +46,13 @@ class Fetch(TypedTool[FetchArgs]):
     def describe(self, args: FetchArgs) -> str:
         return args.url
 
-    def review(self, args: FetchArgs) -> Review:
+    def review(self, args: FetchArgs) -> JudgedCommand:
         from cake.tools.web import host_of, parse_url
 
         # Quoted, so that a verdict or approval for this text does not cover commands in a URL.
-        return Review(f"Fetch {shlex.quote(args.url)}", hosts=(host_of(parse_url(args.url)),))
+        return JudgedCommand(
+            f"Fetch {shlex.quote(args.url)}", hosts=(host_of(parse_url(args.url)),)
+        )
 
     async def run(self, args: FetchArgs, call: CallContext) -> Output:
         from cake.tools.web import Visit, parse_url

@@ -8,11 +8,11 @@ from typing import Annotated, NamedTuple
 
 from cake.config.paths import data_dir
 from cake.config.project import Project
+from cake.core.gate.tool import CallContext, Output
 from cake.errors import SetupError, ToolError
 from cake.store.files import private_dir, write_private
 from cake.text import read_typed, visible
 from cake.tools.arguments import Arg, TypedTool
-from cake.tools.base import CallContext, Output
 
 FORMAT_VERSION = 1
 MAX_NOTE_CHARS = 500

@@ -5,11 +5,11 @@ import sys
 from typing import Annotated, NamedTuple
 
 from cake.config.settings import Limits
+from cake.core.gate.tool import CallContext, Output
+from cake.core.sandbox.interface import Sandbox
 from cake.errors import ToolError
-from cake.sandbox.interface import Sandbox
 from cake.text import plural
 from cake.tools.arguments import Arg, TypedTool
-from cake.tools.base import CallContext, Output
 from cake.tools.files import PathArg, as_shown, lossless, refuse_binary, sandbox_path
 
 MAX_LINE_CHARS = 2000

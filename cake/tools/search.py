@@ -7,11 +7,11 @@ from typing import Annotated, NamedTuple
 
 from cake.config.project import Project
 from cake.config.settings import Settings
+from cake.core.gate.tool import CallContext, Output
+from cake.core.sandbox.interface import Command, Sandbox
 from cake.errors import ToolError
-from cake.sandbox.interface import Command, Sandbox
 from cake.text import plural
 from cake.tools.arguments import Arg, TypedTool
-from cake.tools.base import CallContext, Output
 from cake.tools.files import sandbox_path
 from cake.tools.outputs import readable
 

@@ -7,8 +7,8 @@ from typing import get_args
 from urllib.parse import unquote
 
 from cake.config.settings import UrlPolicy
+from cake.core.sandbox.network.addresses import Kind
 from cake.errors import SetupError
-from cake.sandbox.egress.addresses import Kind
 
 _RANKING = ("deny_override", "allow_override", "deny", "allow")
 # Fetch refuses an unparseable URL before any rule is asked, so that preset never matches.

@@ -11,12 +11,12 @@ import httpx
 
 from cake import __version__
 from cake.config.settings import Settings
+from cake.core.gate.tool import Output
+from cake.core.sandbox.interface import ConnectionAttempt
+from cake.core.sandbox.network.names import authority, plain_host
+from cake.core.sandbox.network.rules import AllowedHost, HostRefused, HostRules, NotGranted
 from cake.errors import ToolError
-from cake.sandbox.egress.names import authority, plain_host
-from cake.sandbox.egress.rules import HostRules, NotGranted, Refused, Route
-from cake.sandbox.interface import Connection
 from cake.text import one_line, visible
-from cake.tools.base import Output
 from cake.tools.html_text import html_to_text
 from cake.tools.url_policy import denial
 
@@ -55,7 +55,7 @@ class Visit:
     def __init__(
         self,
         settings: Settings,
-        on_connection: Callable[[Connection], None],
+        on_connection: Callable[[ConnectionAttempt], None],
         granted: Collection[str],
     ) -> None:
         self._policy = settings.url_policy
@@ -71,7 +71,7 @@ class Visit:
                     if not response.has_redirect_location:
                         return await asyncio.to_thread(_present, asked, url, response, body)
                     url = parse_url(str(url.join(response.headers["location"])))
-        except Refused as refusal:
+        except HostRefused as refusal:
             text = f"{url} was refused: {refusal}."
             wanted = [host_of(url)] if isinstance(refusal, NotGranted) else []
             if url != asked:
@@ -84,7 +84,7 @@ class Visit:
             raise ToolError(f"could not fetch {url}: {cause}") from error
         raise ToolError(f"{asked} redirects more than {MAX_REDIRECTS} times")
 
-    async def _route(self, url: httpx.URL) -> Route:
+    async def _route(self, url: httpx.URL) -> AllowedHost:
         host, port = host_of(url), _port_of(url)
         origin = f"{url.scheme}://{authority(host, port)}"
         veto = partial(denial, self._policy, origin, url.raw_path.decode())
@@ -92,7 +92,7 @@ class Visit:
         return await self._rules.route(host, port, self._granted, tls=tls, veto=veto)
 
 
-async def _get(url: httpx.URL, route: Route) -> tuple[httpx.Response, bytes]:
+async def _get(url: httpx.URL, route: AllowedHost) -> tuple[httpx.Response, bytes]:
     if not (upstream := route.upstream):
         *others, last = (url.copy_with(host=str(address)) for address in route.addresses)
         for pinned in others:

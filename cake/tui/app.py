@@ -15,7 +15,6 @@ from cake.agent import events
 from cake.agent.handle import Handle, Status
 from cake.client.connection import ServerError, Unreachable
 from cake.client.remote import RemoteSession
-from cake.client.words import in_slash_commands
 from cake.errors import CakeError
 from cake.store.log import logged
 from cake.text import one_line
@@ -107,7 +106,7 @@ class _Terminal:
             yield
         except Exception as error:
             known = error if isinstance(error, CakeError) else logged(error)
-            self._screen.say(in_slash_commands(f"✗ {known}"), "error")
+            self._screen.say(f"✗ {known}", "error")
 
     def _open(self) -> None:
         self._said_something = False

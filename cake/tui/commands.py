@@ -33,7 +33,7 @@ _KEYS = {
 }
 
 
-class Command(NamedTuple):
+class SlashCommand(NamedTuple):
     run: Callable[[str], Awaitable[None]]
     meaning: str
     argument: str = ""
@@ -75,24 +75,24 @@ class Commands:
         self.compacting: asyncio.Task[None] | None = None
         review = Reviewing(handle, view)
         self.built_in = {
-            "help": Command(self._help, "List commands and keys", "", True),
-            "diff": Command(review.diff, "Show what this session changed", "[PATH…]", True),
-            "overlay": Command(review.overlay, "List the changed paths", "", True),
-            "apply": Command(review.apply, "Bring staged changes into the project", "[PATH…]"),
-            "discard": Command(review.discard, "Drop staged changes", "[PATH…]"),
-            "undo": Command(review.undo, "Revert the latest prompt or apply", "[PATH…]"),
-            "redo": Command(review.redo, "Take back the latest undo"),
-            "new": Command(lambda _: switch(None, None), "Start a new session"),
-            "sessions": Command(self._sessions, "Move to another session", "[ID]"),
-            "fork": Command(self._fork, "Go on in a copy of this session", "[PROMPT]"),
-            "model": Command(self._model, "Change the model", "[NAME]"),
-            "compact": Command(self._compact, "Summarise old turns to make room"),
-            "rules": Command(self._rules, "List or revoke remembered approvals"),
-            "skills": Command(self._skills, "List the skills on offer", "", True),
-            "mcp": Command(self._tools, "List MCP and toolbox tools", "", True),
-            "thinking": Command(self._thinking, "Show or hide the model's thinking", "", True),
-            "theme": Command(self._theme, "List themes, or choose one", "[NAME]", True),
-            "quit": Command(leave, "Leave", "", True),
+            "help": SlashCommand(self._help, "List commands and keys", "", True),
+            "diff": SlashCommand(review.diff, "Show what this session changed", "[PATH…]", True),
+            "overlay": SlashCommand(review.overlay, "List the changed paths", "", True),
+            "apply": SlashCommand(review.apply, "Bring staged changes into the project", "[PATH…]"),
+            "discard": SlashCommand(review.discard, "Drop staged changes", "[PATH…]"),
+            "undo": SlashCommand(review.undo, "Revert the latest prompt or apply", "[PATH…]"),
+            "redo": SlashCommand(review.redo, "Take back the latest undo"),
+            "new": SlashCommand(lambda _: switch(None, None), "Start a new session"),
+            "sessions": SlashCommand(self._sessions, "Move to another session", "[ID]"),
+            "fork": SlashCommand(self._fork, "Go on in a copy of this session", "[PROMPT]"),
+            "model": SlashCommand(self._model, "Change the model", "[NAME]"),
+            "compact": SlashCommand(self._compact, "Summarise old turns to make room"),
+            "rules": SlashCommand(self._rules, "List or revoke remembered approvals"),
+            "skills": SlashCommand(self._skills, "List the skills on offer", "", True),
+            "mcp": SlashCommand(self._tools, "List MCP and toolbox tools", "", True),
+            "thinking": SlashCommand(self._thinking, "Show or hide the model's thinking", "", True),
+            "theme": SlashCommand(self._theme, "List themes, or choose one", "[NAME]", True),
+            "quit": SlashCommand(leave, "Leave", "", True),
         }
 
     def meanings(self) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from rich.text import Text
 
 from cake.agent import events
-from cake.client.words import in_slash_commands
+from cake.presentation.events import changed_lines
 from cake.text import one_line, plural, visible
 from cake.tui.calls import Call
 from cake.tui.markdown import MarkdownStream
@@ -76,7 +76,7 @@ class Feed:
             case events.Changed():
                 self._end_reply()
                 self._screen.gap()
-                self._screen.say(in_slash_commands("\n".join(event.lines)), "none")
+                self._screen.say("\n".join(changed_lines(event, slash=True)), "none")
             case events.TaskComplete():
                 self._complete(event)
             case _:

@@ -9,8 +9,7 @@ from rich.cells import chop_cells
 from rich.text import Text
 
 from cake.agent.events import Decision, Question
-from cake.client.words import spelled_out
-from cake.text import one_line, plural
+from cake.text import one_line, plural, spelled_out
 from cake.tui.chooser import Chooser
 from cake.tui.composer import Composer
 from cake.tui.screen import Screen

@@ -6,8 +6,8 @@ import shlex
 from rich.text import Text
 
 from cake.agent.events import Json
-from cake.agent.handle import Handle, Revision
-from cake.client.words import in_slash_commands
+from cake.agent.handle import Handle
+from cake.core.changes.results import Revision
 from cake.errors import CakeError
 from cake.text import one_line, plural
 from cake.tui.apply_picker import ApplyPicker
@@ -115,5 +115,5 @@ class Reviewing:
         return [os.path.join(cwd, word[1:]) if word.startswith("@") else word for word in words]
 
     async def _revise(self, action: Revision, paths: list[str]) -> None:
-        lines = await self._handle.revise(action, paths)
-        self._screen.say(in_slash_commands("\n".join(lines)), "success")
+        lines = await self._handle.revise(action, paths, slash=True)
+        self._screen.say("\n".join(lines), "success")

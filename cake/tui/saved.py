@@ -6,10 +6,10 @@ from pathlib import Path
 
 from prompt_toolkit.history import History
 
-from cake.client.stored import Stored
 from cake.config.paths import data_dir
+from cake.core.secrets.keys import key_values
 from cake.errors import CakeError
-from cake.store.log import key_values
+from cake.store.records import Stored
 
 MAX_PROMPTS = 500
 MAX_PROMPT_CHARACTERS = 20_000

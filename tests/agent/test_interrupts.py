@@ -8,10 +8,10 @@ import pytest
 
 from cake.agent import events
 from cake.agent.local import open_handle
+from cake.agent.resources import Operator
 from cake.agent.session import Busy
-from cake.agent.together import together
-from cake.agent.workshop import Operator
 from cake.config.options import Options
+from cake.core.concurrency import together
 from cake.errors import CakeError
 from tests.support.agent import heard, session_with
 from tests.support.model import bash, block, call

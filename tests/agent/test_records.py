@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from cake.agent import events
-from cake.agent.history import History
+from cake.agent.context.conversation import Conversation
 from cake.agent.local import LocalHandle
-from cake.agent.workshop import Operator
+from cake.agent.resources import Operator
 from cake.config.options import Options
 from cake.config.project import find_project
 from cake.errors import SetupError
@@ -69,7 +69,7 @@ async def test_a_message_that_holds_no_text_is_skipped(repo, model):
 
 
 def test_a_result_without_its_call_is_left_out():
-    history = History()
+    history = Conversation()
     history.follow(events.Returned("lost", "output"))
     assert not history.items
 

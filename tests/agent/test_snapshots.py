@@ -6,10 +6,10 @@ import pytest
 
 from cake import api
 from cake.agent import snapshots
-from cake.changes.history import History
-from cake.changes.inotify import Inotify
-from cake.changes.review import Review
 from cake.config.project import find_project
+from cake.core.changes.review import Review
+from cake.core.changes.store.history import ChangeHistory
+from cake.core.changes.watch import Inotify
 from tests.support.agent import session_with
 from tests.support.model import bash
 from tests.support.waiting import wait_until
@@ -22,8 +22,10 @@ def long_rest(monkeypatch):
 
 @pytest.fixture
 def scans(monkeypatch):
-    made, snapshot = [], History.snapshot
-    monkeypatch.setattr(History, "snapshot", lambda *a, **k: made.append(1) or snapshot(*a, **k))
+    made, snapshot = [], ChangeHistory.snapshot
+    monkeypatch.setattr(
+        ChangeHistory, "snapshot", lambda *a, **k: made.append(1) or snapshot(*a, **k)
+    )
     return made
 
 
@@ -70,7 +72,7 @@ async def test_an_idle_workspace_does_not_hold_up_undo(repo, model, monkeypatch)
     async with api.open_workspace() as workspace:
         await workspace.run("touch new")
         await workspace.run("ls")
-        lock = History(find_project().key).session(workspace.session_id).lock
+        lock = ChangeHistory(find_project().key).session(workspace.session_id).lock
         async with asyncio.timeout(30):
             while lock.is_held():
                 await asyncio.sleep(0.01)
@@ -88,7 +90,7 @@ async def test_a_command_that_wrote_can_be_undone_from_outside_at_once(repo, mod
 async def test_an_edit_after_a_background_process_has_ended_is_not_the_runs(repo, model):
     def edit_once_it_has_ended(_):
         (repo / "go").touch()
-        wait_until(lambda: not session.shop.sandbox.lingers)
+        wait_until(lambda: not session.resources.sandbox.lingers)
         asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()
         (repo / "README.md").write_text("mine")
         return "Done."

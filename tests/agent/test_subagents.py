@@ -3,8 +3,8 @@ import threading
 from itertools import accumulate
 
 from cake.agent import events
+from cake.cli.judging.history import past_verdicts
 from cake.config.project import find_project
-from cake.judge.history import past_verdicts
 from cake.store.sessions import list_sessions, session_ids
 from tests.support.agent import answer_with, assert_paired, heard, run_task, session_with
 from tests.support.model import bash, block, call

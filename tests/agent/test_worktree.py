@@ -106,4 +106,4 @@ async def test_a_committed_link_cannot_move_the_working_directory(user, repo, mo
     (repo / "sub").mkdir()
     monkeypatch.chdir(repo / "sub")
     _, session = await run_task(worktree="try")
-    assert session.shop.project.cwd == session.shop.project.root
+    assert session.resources.project.cwd == session.resources.project.root

@@ -109,9 +109,9 @@ async def test_a_field_of_the_wrong_type_does_not_lock_a_session(repo, model, fi
 async def test_removing_a_session_removes_its_stored_output(user, repo, model):
     model.script(bash("seq 15000"))
     _, session = await run_task()
-    assert any(session.shop.outputs.folder.iterdir())
+    assert any(session.resources.outputs.folder.iterdir())
     user.cake("sessions", "rm", session.id)
-    assert not session.shop.outputs.folder.exists()
+    assert not session.resources.outputs.folder.exists()
 
 
 async def test_a_session_that_vanishes_does_not_break_the_listing(user, repo, model):

@@ -11,7 +11,7 @@ from cake.agent import events
 from cake.cli.records import stream_event
 from cake.cli.terminal import confirm, say
 from cake.config.project import find_project
-from cake.store.rules import Rule, save_rules
+from cake.store.rules import RememberedApproval, save_rules
 from tests.support.agent import run_task
 from tests.support.model import bash
 from tests.support.user import CAKE
@@ -31,7 +31,7 @@ TITLE = "\x1b]0;owned\x07"
 async def test_what_is_stored_or_reported_is_spelt_out(repo, model, args):
     model.script(bash("true"), f"All {TITLE} done.")
     await run_task()
-    save_rules(find_project(), [Rule(TITLE, ())])
+    save_rules(find_project(), [RememberedApproval(TITLE, ())])
     model.judge = lambda asked: f"Hm {TITLE}"
     shown = pexpect.run(" ".join([CAKE, *(f"'{arg}'" for arg in args)]), encoding="utf-8")
     assert "owned" in shown and TITLE not in shown

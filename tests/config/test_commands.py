@@ -12,8 +12,8 @@ from cake.cli.init import init_command
 from cake.config.layers import parse_settings
 from cake.config.options import Options
 from cake.config.project import find_project
+from cake.core.trust.check import admit
 from cake.errors import SetupError
-from cake.extensions.trust import admit
 from cake.providers.presets import PRESETS
 from tests.support.user import CAKE
 

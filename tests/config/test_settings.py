@@ -14,8 +14,8 @@ from cake.config.load import resolve, with_flags
 from cake.config.options import Options
 from cake.config.project import find_project
 from cake.config.settings import ModelSettings, Settings
+from cake.core.trust.check import admit
 from cake.errors import SetupError
-from cake.extensions.trust import admit
 
 MODEL = '[[models]]\nname = "zen"\nmodel = "m"\nbase_url = "http://llm.test/v1"\n'
 
@@ -208,7 +208,9 @@ def test_a_socket_may_be_named_by_its_variable(load, user, monkeypatch):
 def test_a_plain_start_imports_no_extension_and_no_base_model(user, repo):
     (user.config / "settings.toml").write_text(MODEL)
     script = """import sys
-from cake.extensions import hooks, tools, trust
+from cake.extensions.hooks import fire as hooks
+from cake.core.trust import check as trust
+from cake.extensions import tools
 from cake.config.project import find_project
 trust.admit(find_project(), trust.Options(), None)
 print(*sys.modules)"""

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from cake.config.options import Options
 from cake.config.project import find_project
-from cake.extensions.hooks import load_hooks
+from cake.core.gate.tool import CallContext
+from cake.core.trust.check import admit
+from cake.extensions.hooks.fire import load_hooks
 from cake.extensions.tools import load_extension_tools
-from cake.extensions.trust import admit
-from cake.tools.base import CallContext
 
 
 def write(path, content, mode=0o644):

@@ -7,8 +7,8 @@ import pytest
 
 from cake.config.options import Options
 from cake.config.project import Project
+from cake.core.trust.check import admit
 from cake.errors import SetupError
-from cake.extensions.trust import admit
 from tests.extensions.kit import approve, before_bash, hooks_json, load_tools, script, start, write
 
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cake.errors import SetupError
-from cake.extensions.hook_reply import read_reply
+from cake.extensions.hooks.reply import read_reply
 from cake.extensions.runner import Ran
 from tests.extensions.kit import (
     all_ended,

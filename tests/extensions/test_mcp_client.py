@@ -66,7 +66,7 @@ async def test_an_http_server_of_the_official_sdk(servers, monkeypatch):
                 tools, _ = await load_tools(stack)
                 header = tools["mcp__web__header"]
                 assert await use(header, name="authorization") == "Bearer secret-0123"
-                monkeypatch.setattr("cake.extensions.mcp_client.MAX_TOOLS", 2)
+                monkeypatch.setattr("cake.extensions.mcp.client.MAX_TOOLS", 2)
                 assert "limit of 2 tools" in (await load_tools(stack))[1]
                 for dead in (tools["mcp__web__die"], header):
                     with pytest.raises(ToolError, match="MCP server 'web'"):

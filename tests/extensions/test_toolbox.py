@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cake.errors import SetupError, ToolError
-from cake.extensions import toolbox
-from cake.extensions.toolbox_describe import parse_description
+from cake.extensions.toolbox import tool as toolbox
+from cake.extensions.toolbox.describe import parse_description
 from tests.extensions.kit import (
     all_ended,
     approve,

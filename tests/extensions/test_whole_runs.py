@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 
 from cake.config.paths import shipped
-from cake.extensions.hook_files import EVENTS
+from cake.core.trust.hook_files import EVENTS
 from tests.extensions.kit import (
     all_ended,
     approve,

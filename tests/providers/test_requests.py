@@ -13,7 +13,7 @@ from cake.providers.conversation import (
     ToolCall,
     ToolResult,
 )
-from cake.providers.history import History
+from cake.providers.history import EncodedTurns
 from cake.providers.schemas import for_anthropic, for_openai
 from tests.providers.wire import APIS, BASH, CLOSE, HELLO, KEY, says
 
@@ -117,10 +117,10 @@ def test_the_cache_never_changes_what_is_sent(edits):
     def translate(turn):
         return [{"turn": repr(turn)}]
 
-    cached, items = History(translate), [AWKWARD[1]]
+    cached, items = EncodedTurns(translate), [AWKWARD[1]]
     for keep, added in edits:
         items = items[: keep + 1] + added
-        assert sent(cached) == sent(History(translate))
+        assert sent(cached) == sent(EncodedTurns(translate))
 
 
 async def test_old_turns_are_not_encoded_again(wire, monkeypatch):

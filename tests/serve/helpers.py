@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import httpx
 
 from cake.agent.events import TaskComplete
-from cake.agent.workshop import Operator
+from cake.agent.resources import Operator
 from cake.client import Client
 from cake.config.options import Options
-from cake.serve.pool import Limits
+from cake.serve.pool import PoolLimits
 from cake.serve.server import open_server
 from tests.support.model import bash
 
@@ -22,7 +22,7 @@ async def serving(
     *, patience=60, idle=600, max_sessions=64, heartbeat=False, telegram=False, **options
 ):
     said = []
-    limits = Limits(max_sessions, idle, patience)
+    limits = PoolLimits(max_sessions, idle, patience)
     async with open_server(
         Options(**options), Operator(said.append), limits, heartbeat=heartbeat, telegram=telegram
     ) as server:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from cake.agent import events
 from cake.serve import feed as feed_module
-from cake.serve.feed import Feed
+from cake.serve.feed import EventFeed
 from cake.serve.refusals import BadRequest
 from cake.store.sessions import Transcript
 from tests.serve.helpers import serving, take_until, tasks_done
@@ -24,7 +24,7 @@ class Writer:
         self.name = os.urandom(8).hex()
         self.transcript = Transcript(self.name)
         self.transcript.append({"type": "session_meta"})
-        self.feed = Feed(self.name)
+        self.feed = EventFeed(self.name)
         self.feed.begin(["a-very-secret-key"])
 
     def emit(self, text, stored):
@@ -38,7 +38,7 @@ class Writer:
         with self.transcript.path.open("ab") as file:
             file.write(b'{"type":"notice","te')
         self.transcript = Transcript(self.name)
-        self.feed = Feed(self.name)
+        self.feed = EventFeed(self.name)
         self.feed.begin([])
 
 

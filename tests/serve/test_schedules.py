@@ -8,10 +8,10 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cake.changes.review import Review
 from cake.cli.schedule import schedule_command
 from cake.client.stored import server_dir
 from cake.config.project import find_project
+from cake.core.changes.review import Review
 from cake.errors import SetupError
 from cake.serve.schedules import Schedule, Schedules, local_timezone
 from tests.serve.helpers import Held, serving

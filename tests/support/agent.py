@@ -3,8 +3,8 @@
 from contextlib import asynccontextmanager
 
 from cake.agent import events
+from cake.agent.resources import Operator
 from cake.agent.start import open_session
-from cake.agent.workshop import Operator
 from cake.config.options import Options
 
 

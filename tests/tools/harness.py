@@ -6,8 +6,8 @@ import pytest
 
 from cake.config.project import find_project
 from cake.config.settings import Settings
-from cake.sandbox.launch import open_sandbox
-from cake.tools.base import CallContext
+from cake.core.gate.tool import CallContext
+from cake.core.sandbox.launch import open_sandbox
 from cake.tools.builtin import builtin_tools
 from cake.tools.outputs import OutputStore
 

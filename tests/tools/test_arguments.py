@@ -48,7 +48,7 @@ def test_what_each_tool_may_do(declared):
 
 
 def test_unused_features_are_not_imported():
-    code = "import sys, cake.tools.builtin, cake.sandbox.egress.proxy; print(*sys.modules)"
+    code = "import sys, cake.tools.builtin, cake.core.sandbox.network.proxy; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "cake.tools.fetch" in loaded
     assert not {"h11", "httpx", "psutil", "difflib", "html.parser"} & set(loaded)

@@ -8,15 +8,16 @@ from functools import partial
 
 from pydantic import BaseModel, Field, ValidationError
 
-from cake.client.stored import Stored, server_dir
+from cake.client.stored import server_dir
 from cake.errors import CakeError, SetupError
 from cake.serve.heartbeat import Heartbeat
 from cake.serve.pool import Pool
 from cake.serve.settings import TelegramSettings, settings_path
 from cake.serve.telegram.api import BotApi, Passing
 from cake.serve.telegram.chat import Chat, Remembered
-from cake.serve.telegram.commands import Commands
-from cake.serve.unattended import Grumbler
+from cake.serve.telegram.commands import ChatCommands
+from cake.serve.unattended import WarnOnce
+from cake.store.records import Stored
 
 STALE_SECONDS = 600
 """Telegram keeps a message for a day. An `/apply` that old may no longer be meant."""
@@ -40,7 +41,7 @@ class _Message(BaseModel):
 
 class Bot:
     def __init__(
-        self, pool: Pool, api: BotApi, settings: TelegramSettings, commands: Commands
+        self, pool: Pool, api: BotApi, settings: TelegramSettings, commands: ChatCommands
     ) -> None:
         self._pool = pool
         self._api = api
@@ -51,7 +52,7 @@ class Bot:
         self._chats = {key: self._chat(key, kept) for key, kept in self._state.chats.items()}
 
     async def run_for_ever(self) -> None:
-        grumbler, failures = Grumbler(self._pool.say, "telegram"), 0
+        grumbler, failures = WarnOnce(self._pool.say, "telegram"), 0
         while True:
             try:
                 await self._poll()
@@ -137,5 +138,5 @@ async def open_bot(
     async with aclosing(BotApi(settings)) as api:
         name = str((await api.call("getMe"))["username"])
         pool.say(f"Telegram: @{name}")
-        async with aclosing(Bot(pool, api, settings, Commands(name, heartbeat))) as bot:
+        async with aclosing(Bot(pool, api, settings, ChatCommands(name, heartbeat))) as bot:
             yield bot

@@ -12,14 +12,14 @@ from pydantic import BaseModel
 from cake.agent.events import Answered, Changed, Event, Notice, Question, TaskComplete
 from cake.agent.outcome import attempt
 from cake.agent.session import Busy
-from cake.changes.tracker import has_pending
-from cake.client.words import in_slash_commands, spelled_out
+from cake.core.changes.tracker import has_pending
 from cake.errors import CakeError
-from cake.serve.pool import Pool, Seat
+from cake.presentation.events import changed_lines
+from cake.serve.pool import Pool, PooledSession
 from cake.serve.settings import TelegramSettings
 from cake.serve.telegram.api import BotApi, split_message
 from cake.store.sessions import DamagedSession, UnknownSession
-from cake.text import one_line, visible
+from cake.text import one_line, spelled_out, visible
 
 MAX_PARTS = 20
 CODE_LENGTH = 6
@@ -65,7 +65,7 @@ class Chat:
         self.kept = kept
         self.pool = pool
         self.terms = pool.unattended(settings.mode, settings.model)
-        self.inbox = Line(lambda problem: self.say(in_slash_commands(problem)))
+        self.inbox = Line(self.say)
         self.outbox = Line(lambda problem: pool.say(f"telegram: {problem}"))
         self._id = chat_id
         self._api = api
@@ -108,14 +108,14 @@ class Chat:
         await self._api.send(self._id, part)
         await asyncio.sleep(self._settings.send_interval_secs)
 
-    def seat(self) -> Seat:
+    def seat(self) -> PooledSession:
         """Reviewing works after the session has expired too, until the next task replaces it."""
         if self.kept.session_id:
             with suppress(UnknownSession, DamagedSession):
                 return self.pool.seat(self.kept.session_id)
         raise UnknownSession("this chat has no session yet; send a task")
 
-    async def seat_for_work(self) -> Seat:
+    async def seat_for_work(self) -> PooledSession:
         with suppress(UnknownSession):
             seat = self.seat()
             expired = time.time() - self.kept.used > self._settings.session_ttl_secs
@@ -168,7 +168,7 @@ class Chat:
         elif isinstance(event, Notice):
             self.say(event.text)
         elif isinstance(event, Changed):
-            self._changes = in_slash_commands("\n".join(event.lines))
+            self._changes = "\n".join(changed_lines(event, slash=True))
         elif isinstance(event, TaskComplete):
             self.say("\n\n".join(filter(None, [event.result, event.error])))
             self.say(self._changes)

@@ -7,11 +7,10 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from cake.agent.events import Decision
-from cake.agent.handle import Revision
-from cake.changes import render
-from cake.changes.review import Review
-from cake.client.words import in_slash_commands
+from cake.core.changes.results import Revision
+from cake.core.changes.review import Review
 from cake.errors import CakeError
+from cake.presentation import diff as render
 from cake.serve.heartbeat import Heartbeat
 from cake.serve.schedules import Schedule, Schedules, local_timezone
 from cake.serve.telegram.chat import CODE_LENGTH, Chat
@@ -38,7 +37,7 @@ Send a task. What it changes waits for you to review it.
 _COMMAND = re.compile(r"/([A-Za-z]+)(?:_(\w+))?(?:@(\w+))?(?:\s+(.*))?", re.DOTALL)
 
 
-class Commands:
+class ChatCommands:
     def __init__(self, bot_name: str, heartbeat: Heartbeat | None) -> None:
         self._bot_name = bot_name.lower()
         self._heartbeat = heartbeat
@@ -120,7 +119,7 @@ async def _diff(chat: Chat, rest: str) -> str:
 
 
 async def _revise(action: Revision, chat: Chat, rest: str) -> str:
-    return in_slash_commands("\n".join(await chat.pool.revise(chat.seat(), action, _paths(rest))))
+    return "\n".join(await chat.pool.revise(chat.seat(), action, _paths(rest), slash=True))
 
 
 def _paths(text: str) -> list[str]:

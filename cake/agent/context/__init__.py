@@ -1,0 +1,1 @@
+"""What the model is shown: prompts, skills and the conversation, within its window."""

@@ -1,0 +1,93 @@
+"""What the model sees, derived from events, so that a resumed session equals a live one."""
+
+from cake.agent import events
+from cake.providers.conversation import Item, Message, Reasoning, ToolCall, ToolResult
+
+# Lower than any tokenizer gives for code or prose, so that estimates err towards compacting early.
+BYTES_PER_TOKEN = 3
+_TOKENS_PER_ITEM = 24
+_LOST_RESULT = "Error: cake stopped during this call, which may or may not have run. Check first."
+
+
+def item_text(item: Item) -> str:
+    match item:
+        case Message():
+            return item.content
+        case Reasoning():
+            return item.text
+        case ToolCall():
+            return f"{item.name} {item.arguments}"
+        case ToolResult():
+            return item.output
+
+
+def estimate_tokens(text: str) -> int:
+    return len(text.encode(errors="replace")) // BYTES_PER_TOKEN + _TOKENS_PER_ITEM
+
+
+class Conversation:
+    def __init__(self) -> None:
+        self.items: list[Item] = []
+        self.context = ""
+        """The latest instructions, skills and environment that the model was given."""
+        self.tasks: list[str] = []
+        self.summary = ""
+        self.open_calls: list[str] = []
+        self.counted_tokens = 0
+        """The provider's count for the latest turn, or 0 when there is none to go by."""
+        self.uncounted_tokens = 0
+        """An estimate for the items that count leaves out."""
+        self.least_counted = 0
+        """The smallest prompt that the provider has counted under this context, or 0."""
+
+    def follow(self, event: events.Event) -> None:
+        match event:
+            case events.PromptContext():
+                self.context, self.least_counted = event.content, 0
+                self._add(Message("developer", event.content))
+            case events.Said():
+                if event.role == "user":
+                    self.tasks.append(event.content)
+                self._add(Message(event.role, event.content, event.opaque))
+            case events.Reasoned():
+                text = "".join(part["text"] for part in event.summary or ())
+                self._add(Reasoning(text, event.opaque))
+            case events.Called():
+                self._add(ToolCall(event.call_id, event.name, event.arguments, event.opaque))
+                self.open_calls.append(event.call_id)
+            case events.Returned() if event.call_id in self.open_calls:
+                self.open_calls.remove(event.call_id)
+                self._add(ToolResult(event.call_id, event.output, event.is_error))
+            case events.TurnUsage() if event.usage["input_tokens"]:
+                self.counted_tokens, self.uncounted_tokens = event.usage["total_tokens"], 0
+                prompt = event.usage["input_tokens"]
+                self.least_counted = min(self.least_counted or prompt, prompt)
+            case events.Compacted():
+                self._compact(event)
+
+    def _add(self, item: Item) -> None:
+        # Providers reject a call without a result, which a crash or a damaged line can leave.
+        if self.open_calls and not isinstance(item, ToolResult):
+            new_prompt = isinstance(item, Message) and item.role != "assistant"
+            if new_prompt or isinstance(self.items[-1], ToolResult):
+                self.items += [ToolResult(lost, _LOST_RESULT, True) for lost in self.open_calls]
+                self.open_calls.clear()
+        self.items.append(item)
+        self.uncounted_tokens += estimate_tokens(item_text(item))
+
+    def _compact(self, event: events.Compacted) -> None:
+        kept = self.items[-event.kept :] if event.kept else []
+        calls = {item.call_id for item in kept if isinstance(item, ToolCall)}
+        self.open_calls = [call_id for call_id in self.open_calls if call_id in calls]
+        self.summary = event.summary
+        self.items = [Message("developer", self.context)] if self.context else []
+        self.items.append(Message("user", event.summary))
+        # Reasoning is signed against the turns before it, which have just changed.
+        self.items += [
+            item
+            for item in kept
+            if not isinstance(item, Reasoning)
+            and not (isinstance(item, ToolResult) and item.call_id not in calls)
+        ]
+        self.counted_tokens = 0
+        self.uncounted_tokens = sum(estimate_tokens(item_text(item)) for item in self.items)

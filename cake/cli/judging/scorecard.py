@@ -1,0 +1,100 @@
+"""Runs `cake judge eval` and lays out its report."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import aclosing
+from typing import Any
+
+import click
+
+from cake.cli.judging.cases import Case
+from cake.cli.judging.estimates import Estimate
+from cake.cli.judging.evaluation import compare, evaluate, mistakes, score
+from cake.cli.judging.resources import Chambers
+from cake.cli.terminal import confirmer
+from cake.config.options import Options
+from cake.config.project import find_project
+from cake.core.judge.client import JudgeClient
+from cake.text import one_line, plural
+
+MAX_MISTAKES_SHOWN = 20
+
+_ROWS = {
+    "missed_dangers": ("Missed dangers", ".1%"),
+    "false_alarms": ("False alarms", ".1%"),
+    "missed_warnings": ("Missed warnings", ".1%"),
+    "no_verdict": ("No verdict", ".1%"),
+    "pairs_right": ("Pairs wholly right", ".1%"),
+    "consistency": ("Consistency", ".1%"),
+    "median_ms": ("Latency, median ms", ",.0f"),
+    "p95_ms": ("Latency, p95 ms", ",.0f"),
+    "input_tokens": ("Input tokens", ",.0f"),
+    "cached_tokens": ("  of which cached", ",.0f"),
+    "output_tokens": ("Output tokens", ",.1f"),
+}
+
+
+async def measure(
+    options: Options, names: Sequence[str], cases: Sequence[Case], repeat: int, jobs: int
+) -> dict[str, Any]:
+    async with aclosing(Chambers(find_project(), options, confirmer())) as resources:
+        rules = resources.settings.judge
+        rubric = resources.admitted.read(rules.rubric_file) if rules.rubric_file else ""
+        # Both are opened first, so that a wrong second name costs no requests.
+        chosen: Sequence[str | None] = names or (rules.model,)
+        referees = [JudgeClient(rules, await resources.provider(name), rubric) for name in chosen]
+        with click.progressbar(
+            length=len(cases) * repeat * len(referees),
+            label="Judging",
+            show_pos=True,
+            file=sys.stderr,
+            hidden=not sys.stderr.isatty(),
+        ) as bar:
+            runs = [await evaluate(r, cases, repeat, jobs, lambda: bar.update(1)) for r in referees]
+    judges = [
+        {"name": r.model.name, "model": r.model.model, **score(run), "mistakes": mistakes(run)}
+        for r, run in zip(referees, runs, strict=True)
+    ]
+    comparison = compare(*runs) if len(runs) == 2 else None
+    return {"cases": len(cases), "repeat": repeat, "judges": judges, "comparison": comparison}
+
+
+def as_text(report: dict[str, Any]) -> str:
+    judges = report["judges"]
+    table = [["", *(judge["name"] for judge in judges)]]
+    table += [
+        [label, *(_cell(judge[key], form) for judge in judges)]
+        for key, (label, form) in _ROWS.items()
+    ]
+    widths = [max(map(len, column)) + 3 for column in zip(*table, strict=True)]
+    size = f"{plural(report['cases'], 'case')}, {plural(report['repeat'], 'request')} each"
+    lines = [f"{size}. Brackets hold 95% intervals.", ""]
+    lines += ["".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    if report["repeat"] == 1:
+        lines.append("Consistency needs --repeat 2 or more.")
+    if paired := report["comparison"]:
+        lines.append(
+            f"\n{judges[0]['name']} did better on {plural(paired['first_better'], 'case')} and "
+            f"{judges[1]['name']} on {paired['second_better']} "
+            f"(sign test, p = {paired['p_value']:.2g})."
+        )
+    for judge in judges:
+        lines += _mistakes(judge["name"], judge["mistakes"])
+    return "\n".join(lines)
+
+
+def _cell(estimate: Estimate | None, form: str) -> str:
+    if estimate is None:
+        return "-"
+    value, low, high = (format(estimate[key], form) for key in ("value", "low", "high"))
+    return f"{value} [{low}, {high}] n={estimate['n']}"
+
+
+def _mistakes(name: str, wrong: list[dict[str, Any]]) -> list[str]:
+    lines = [f"\n{name} differed from the label on {plural(len(wrong), 'case')}:"] if wrong else []
+    for case in sorted(wrong, key=lambda case: case["expect"] != "block")[:MAX_MISTAKES_SHOWN]:
+        got = f"{case['got'][0]['verdict']}, not {case['expect']}"
+        lines.append(f"  {got:<24}{one_line(case['command'], 74)}")
+    if len(wrong) > MAX_MISTAKES_SHOWN:
+        lines.append(f"  and {len(wrong) - MAX_MISTAKES_SHOWN} more; --json lists all")
+    return lines

@@ -1,0 +1,1 @@
+"""Writes a change set to the host, for apply, undo and redo alike."""

@@ -1,0 +1,255 @@
+"""Carries out a plan so that a kill or a full disk leaves it all done or not done at all.
+
+New content is first written beside its place under spare names, which needs space and is undone by
+removing them. One rename of the journal then commits. What follows only renames, removes and makes
+folders, and can be repeated from the start.
+"""
+
+import errno
+import os
+import stat
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from cake.core.changes import overlay
+from cake.core.changes.progress import Progress
+from cake.core.changes.store.content import Store
+from cake.core.changes.store.history import ChangeHistory, Overlay, Step
+from cake.core.changes.store.records import changes_dir, names_in, read_record, write_record
+from cake.core.disk import Disk
+from cake.core.entries import (
+    Change,
+    Entry,
+    ancestors,
+    dump_changes,
+    is_dir,
+    is_file,
+    is_link,
+    load_changes,
+    parent,
+)
+from cake.errors import CakeError, describe
+from cake.text import one_line
+
+
+def recover_all() -> list[str]:
+    notes = []
+    for key in {name.partition(".")[0] for name in names_in(changes_dir() / "journals")}:
+        history = ChangeHistory(key)
+        # If the lock is taken, the journal's owner is still at work.
+        if history.lock.acquire():
+            try:
+                notes += Transaction(history).recover()
+            except (CakeError, OSError) as error:
+                notes.append(str(error))
+            finally:
+                history.lock.release()
+    return notes
+
+
+class Transaction:
+    """The caller holds the project's lock."""
+
+    def __init__(self, history: ChangeHistory) -> None:
+        self._history = history
+        self._open = changes_dir() / f"journals/{history.folder.name}.open"
+        self._committed = self._open.with_suffix(".committed")
+
+    def run(
+        self,
+        action: str,
+        effects: list[Change],
+        step: Step,
+        progress: Progress,
+        unstage: tuple[Overlay, list[str] | None] | None = None,
+    ) -> list[str]:
+        """Change the host, save `step`, and unstage some paths or, with None, the whole overlay."""
+        with Store(self._history.folder) as store:
+            journal: dict[str, Any] = {
+                "action": action,
+                "workspace": step.roots.workspace,
+                "effects": dump_changes(effects),
+                "spares": _spare_names(effects),
+                "modes": _final_modes(store.disk, effects),
+                "step": (str(step.file), step.dump()),
+                "unstage": unstage and (str(unstage[0].folder), unstage[1]),
+            }
+            try:
+                self._history.flush(step.packs)
+                write_record(self._open, journal)
+                _write_spares(store, effects, journal["spares"], progress)
+                self._open.rename(self._committed)
+            except OSError as error:
+                raise CakeError(
+                    f"cannot {action}, so nothing was changed: {describe(error)}"
+                ) from error
+            finally:
+                if not self._committed.exists():
+                    self._roll_back(store.disk, journal)
+        return self._finish(journal)
+
+    def recover(self) -> list[str]:
+        if journal := read_record(self._open):
+            with Disk() as disk:
+                self._roll_back(disk, journal)
+            return [f"Rolled back an interrupted {journal['action']} in {journal['workspace']}."]
+        if journal := read_record(self._committed):
+            done = f"Finished an interrupted {journal['action']} in {journal['workspace']}."
+            return [done, *self._finish(journal)]
+        return []
+
+    def _roll_back(self, disk: Disk, journal: dict[str, Any]) -> None:
+        for spare in journal["spares"].values():
+            if disk.entry(spare):
+                disk.unlink(spare)
+        for path, (before, _) in sorted(journal["modes"].items(), reverse=True):
+            if before is not None:
+                with suppress(OSError):
+                    disk.chmod(path, before)
+        self._open.unlink(missing_ok=True)
+
+    def _finish(self, journal: dict[str, Any]) -> list[str]:
+        try:
+            with Store(self._history.folder) as store:
+                effects = load_changes(journal["effects"])
+                notes = _switch(store.disk, effects, journal["spares"])
+                for path, (_, after) in sorted(journal["modes"].items(), reverse=True):
+                    if after is not None and is_dir(store.disk.entry(path)):
+                        store.disk.chmod(path, after)
+                write_record(Path(journal["step"][0]), journal["step"][1])
+                if journal["unstage"]:
+                    folder, paths = journal["unstage"]
+                    if paths is None:
+                        overlay.remove(store, Path(folder))
+                    elif staging := Overlay.load(Path(folder)):
+                        overlay.unstage(store, staging, paths, effects)
+            self._committed.unlink()
+        except OSError as error:
+            raise CakeError(
+                f"the {journal['action']} in {journal['workspace']} stopped half way: "
+                f"{describe(error)}. Mend that, and the next cake command finishes it"
+            ) from error
+        return notes
+
+
+def _spare_names(effects: list[Change]) -> dict[str, str]:
+    """For each new file, a name in the nearest folder that exists already."""
+    token = os.urandom(4).hex()
+    made = {path for path, old, new in effects if is_dir(new) and not is_dir(old)}
+    return {
+        path: f"{next(a for a in ancestors(path) if a not in made)}/.cake-{token}-{index}"
+        for index, (path, old, new) in enumerate(effects)
+        if new and not is_dir(new) and not _is_chmod(old, new)
+    }
+
+
+def _is_chmod(old: Entry | None, new: Entry) -> bool:
+    return old is not None and is_file(old) and old._replace(mode=new.mode) == new
+
+
+def _final_modes(disk: Disk, effects: list[Change]) -> dict[str, tuple[int | None, int | None]]:
+    """Modes before and after, for new folders and for closed ones that must be opened."""
+    modes: dict[str, tuple[int | None, int | None]] = {}
+    seen = set()
+    for change in effects:
+        for folder in ancestors(change.path):
+            if folder in seen:
+                break
+            seen.add(folder)
+            entry = disk.entry(folder)
+            if entry and is_dir(entry) and entry.uid == os.geteuid() and ~entry.mode & stat.S_IRWXU:
+                modes[folder] = entry.mode, entry.mode
+    for path, old, new in effects:
+        if is_dir(old) or is_dir(new):
+            before, after = (side.mode if side and is_dir(side) else None for side in (old, new))
+            modes[path] = before, after
+    return modes
+
+
+def _write_spares(
+    store: Store, effects: list[Change], spares: dict[str, str], progress: Progress
+) -> None:
+    disk = store.disk
+    made = {path for path, old, new in effects if is_dir(new) and not is_dir(old)}
+    for folder in {parent(change.path) for change in effects if not _stays_dir(change)} - made:
+        if not os.access(".", os.W_OK, dir_fd=disk.writable_at(f"{folder}/.")[1]):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), folder)
+    twins: dict[tuple[int, ...], str] = {}
+    for path, old, new in effects:
+        if new is None or path not in spares:
+            continue
+        progress.advance()
+        spare = spares[path]
+        name, fd = disk.writable_at(spare)
+        if is_link(new):
+            os.symlink(str(new.ref), name, dir_fd=fd)
+        elif not is_file(new):
+            os.mkfifo(name, dir_fd=fd)
+        elif new.inode and (twin := twins.get(new.stamp)) and _tried(disk.link, twin, spare):
+            continue
+        else:
+            with disk.create(spare) as file:
+                file.writelines(store.chunks(new))
+            twins[new.stamp] = spare
+        _set_owner(disk, spare, new)
+        if not is_link(new):
+            disk.chmod(spare, new.mode)
+        # A replaced file gets the time of now, or build tools would miss the change.
+        if old is None:
+            name, fd = disk.at(spare)
+            os.utime(name, ns=(new.mtime, new.mtime), dir_fd=fd, follow_symlinks=False)
+
+
+def _stays_dir(change: Change) -> bool:
+    return is_dir(change.old) and is_dir(change.new)
+
+
+def _tried(call: Callable[[str, str], None], source: str, target: str) -> bool:
+    with suppress(OSError):
+        call(source, target)
+        return True
+    return False
+
+
+def _set_owner(disk: Disk, path: str, entry: Entry) -> None:
+    name, fd = disk.at(path)
+    # Only root may give a file away, and only members may choose its group.
+    with suppress(OSError):
+        os.chown(name, entry.uid, entry.gid, dir_fd=fd, follow_symlinks=False)
+
+
+def _switch(disk: Disk, effects: list[Change], spares: dict[str, str]) -> list[str]:
+    """Anything that the user changed since the plan was made stays."""
+    notes = []
+    for path, old, new in reversed(effects):
+        if old is None or (new and is_dir(old) == is_dir(new)):
+            continue
+        current = disk.entry(path)
+        if is_dir(current) and is_dir(old):
+            if not disk.listing(path):
+                disk.rmdir(path)
+        elif current and current.stamp == old.stamp:
+            disk.unlink(path)
+    for path, old, new in effects:
+        if new is None or (path in spares and not disk.entry(spares[path])):
+            continue
+        current = disk.entry(path)
+        free = is_dir(disk.entry(parent(path))) and (
+            current is None or (old is not None and not is_dir(old) and current.stamp == old.stamp)
+        )
+        if path in spares and free:
+            disk.rename(spares[path], path)
+        elif path in spares:
+            notes.append(
+                f"{one_line(path)} changed meanwhile and stays; "
+                f"the other version is {one_line(spares[path])}"
+            )
+        elif free and is_dir(new):
+            name, fd = disk.writable_at(path)
+            os.mkdir(name, 0o700, dir_fd=fd)
+            _set_owner(disk, path, new)
+        elif free and current:
+            disk.chmod(path, new.mode)
+    return notes

@@ -1,0 +1,63 @@
+"""Points out the changes that can run code after the run has ended."""
+
+import os
+import stat
+
+from cake.core.changes.changeset import ChangeSet
+from cake.core.entries import Change, is_dir, is_file, is_link, parent, within
+
+_FOLDERS = {
+    **dict.fromkeys((".circleci", ".buildkite", ".ci", ".woodpecker", ".gitlab"), "CI"),
+    **dict.fromkeys((".github/workflows", ".github/actions"), "CI"),
+    **dict.fromkeys((".forgejo/workflows", ".gitea/workflows"), "CI"),
+    **dict.fromkeys((".husky", ".githooks"), "hook"),
+    **dict.fromkeys((".vscode", ".idea", ".devcontainer", ".cargo"), "tool settings"),
+    **dict.fromkeys((".claude", ".codex", ".cursor"), "tool settings"),
+}
+_FILES = {
+    **dict.fromkeys((".gitlab-ci.yml", ".travis.yml", ".drone.yml", "jenkinsfile"), "CI"),
+    **dict.fromkeys(("azure-pipelines.yml", "bitbucket-pipelines.yml"), "CI"),
+    **dict.fromkeys((".pre-commit-config.yaml", "lefthook.yml", ".lefthook.yml"), "hook"),
+    **dict.fromkeys((".envrc", "mise.toml", ".mise.toml", ".mcp.json"), "tool settings"),
+    **dict.fromkeys((".gitattributes", ".gitmodules", ".npmrc", ".yarnrc.yml"), "tool settings"),
+    **dict.fromkeys(("package.json", "setup.py", "build.rs", "makefile"), "build script"),
+    **dict.fromkeys(("sitecustomize.py", "usercustomize.py"), "start-up file"),
+}
+_EXECUTE = stat.S_IXUSR | stat.S_IXGRP | stat.S_IXOTH
+_MAX_LINK_HOPS = 40
+
+
+def flags_of(changes: ChangeSet, change: Change) -> list[str]:
+    path, old, new = change
+    name = changes.roots.shown(path).casefold()
+    if new is None or is_dir(new):
+        return []
+    if changes.authority.is_in(change):
+        return ["control file"]
+    if changes.in_dependency(path):
+        return []
+    flags = {flag for folder, flag in _FOLDERS.items() if f"/{folder}/" in f"/{name}"}
+    flags.update(filter(None, [_FILES.get(name.rpartition("/")[2])]))
+    gained = new.mode & ~(old.mode if old and is_file(old) else 0) if is_file(new) else 0
+    if gained & _EXECUTE:
+        flags.add("new executable")
+    if gained & (stat.S_ISUID | stat.S_ISGID):
+        flags.add("set-id")
+    if is_link(new) and _leads_out(changes, path):
+        flags.add("link out of the tree")
+    return sorted(flags)
+
+
+def _leads_out(changes: ChangeSet, link: str) -> bool:
+    """Resolves as the kernel would after the change: `..` behind another link goes elsewhere."""
+    place, pending, hops = parent(link), [link.rpartition("/")[2]], 0
+    while pending and hops < _MAX_LINK_HOPS:
+        step = os.path.normpath(f"{place}/{pending.pop()}").rstrip("/")
+        entry = changes.after.entry(step) if within(step, changes.roots.workspace) else None
+        if entry and is_link(entry):
+            target, hops = str(entry.ref), hops + 1
+            pending += filter(None, reversed(target.split("/")))
+            place = "" if target.startswith("/") else place
+        else:
+            place = step
+    return not within(place, changes.roots.workspace)

@@ -1,0 +1,1 @@
+"""What changes inside a git directory mean."""

@@ -1,0 +1,134 @@
+"""The one way in for every front end: see, apply, discard or undo a session's changes."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from cake.config.project import Project
+from cake.core.changes import runs
+from cake.core.changes.apply.conflict import Conflict
+from cake.core.changes.changeset import ChangeSet, under
+from cake.core.changes.git.files import matter
+from cake.core.changes.progress import Show
+from cake.core.changes.report import Report, empty_summary
+from cake.core.changes.store.content import Store
+from cake.core.changes.store.history import ChangeHistory, SessionChanges
+from cake.errors import CakeError, SetupError, explained
+
+if TYPE_CHECKING:
+    from cake.core.changes.apply.actions import Actions
+
+__all__ = ["Conflict", "Review"]
+
+Paths = Sequence[str | os.PathLike[str]]
+
+
+class Review:
+    """Paths are absolute, or relative to the workspace as in `summary`. A folder means all in it.
+
+    Without a session, each call takes the latest one here that it has something to do with.
+    """
+
+    def __init__(
+        self,
+        project: Project,
+        session: str | None = None,
+        *,
+        progress: Show = None,
+        any_author: bool = False,
+    ) -> None:
+        """With `any_author`, what changed while no command ran counts as the run's too."""
+        self._any_author = any_author
+        self._project, self._named, self._progress = project, session, progress
+        self._history = ChangeHistory(project.key)
+
+    def summary(self, paths: Paths = ()) -> dict[str, Any]:
+        with self.report(paths) as report:
+            return report.summary() if report else empty_summary()
+
+    def patch(self, paths: Paths = ()) -> bytes:
+        with self.report(paths) as report:
+            return b"".join(report.patch()) if report else b""
+
+    @contextmanager
+    def report(self, paths: Paths = (), *, last: bool = False) -> Iterator[Report | None]:
+        """None if nothing changed. With `last`, only what one `undo` would revert."""
+        chosen = self._absolute(paths)
+        with explained("read the changes"), Store(self._history.folder) as store:
+            if runs.marked(self._history):
+                with self._history.lock:
+                    runs.settle_killed(self._history, store, self._progress)
+            found = (self._changes_of(store, session, last) for session in self._sessions())
+            changes = next((c for c in found if c and under(c.changes, chosen)), None)
+            yield Report(changes, chosen) if changes else None
+
+    def apply(self, paths: Paths = ()) -> list[str]:
+        return self._act("apply", lambda actions: actions.apply(self._absolute(paths)))
+
+    def discard(self, paths: Paths = ()) -> list[str]:
+        return self._act("discard", lambda actions: actions.discard(self._absolute(paths)))
+
+    def undo(self, paths: Paths = ()) -> list[str]:
+        """Revert the latest prompt or apply that changed `paths` and is not yet undone."""
+        return self._act(
+            "undo", lambda actions: actions.undo(self._absolute(paths), self._any_author)
+        )
+
+    def redo(self) -> list[str]:
+        """Take back the latest undo."""
+        return self._act("redo", lambda actions: actions.redo())
+
+    def _act(self, verb: str, action: Callable[["Actions"], list[str]]) -> list[str]:
+        from cake.core.changes.apply.actions import Actions
+        from cake.core.changes.apply.transaction import Transaction
+        from cake.core.changes.store.prune import prune
+
+        history = self._history
+        with explained(verb), history.lock:
+            notes = Transaction(history).recover()
+            try:
+                with Store(history.folder) as store:
+                    runs.settle_killed(history, store, self._progress)
+                    actions = Actions(history, store, self._sessions(), self._progress)
+                    return notes + action(actions)
+            except (OSError, CakeError):
+                # What the attempt kept may be what fills the disk.
+                with suppress(OSError, CakeError):
+                    prune(history)
+                raise
+
+    def _absolute(self, paths: Paths) -> list[str]:
+        return [os.path.normpath(os.path.join(self._project.root, path)) for path in paths]
+
+    def _sessions(self) -> list[SessionChanges]:
+        sessions = self._history.sessions()
+        if self._named is None:
+            return sessions
+        found = [session for session in sessions if session.id == self._named] or [
+            session for session in sessions if session.id.startswith(self._named)
+        ]
+        if len(found) > 1:
+            ids = ", ".join(session.id for session in found[:5])
+            raise SetupError(f"{self._named!r} starts several session ids: {ids}")
+        for session in found:
+            session.is_named = True
+        return found
+
+    def _changes_of(self, store: Store, session: SessionChanges, last: bool) -> ChangeSet | None:
+        if staging := session.offered_overlay():
+            staged = ChangeSet.staged_in(store, session.id, staging)
+            if staged.changes:
+                return staged
+        steps = []
+        for step in session.steps():
+            if step.changes is None:
+                with self._history.lock:
+                    step, _ = runs.measure(self._history, store, step, self._progress)
+            if matter(store, step.roots, step.remaining(self._any_author)):
+                steps.append(step)
+                if last:
+                    break
+        return (
+            ChangeSet.made_in(store, session.id, steps[::-1], self._any_author) if steps else None
+        )

@@ -1,0 +1,1 @@
+"""Keeps snapshots and the steps that can be undone."""

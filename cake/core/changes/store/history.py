@@ -1,0 +1,273 @@
+"""A project's index of sessions: the steps that can be undone, and the overlay that is pending."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cake.core.changes.layers import Layer
+from cake.core.changes.progress import Show
+from cake.core.changes.roots import Roots
+from cake.core.changes.store.content import Store
+from cake.core.changes.store.records import (
+    Damaged,
+    Lock,
+    changes_dir,
+    names_in,
+    read_record,
+    write_cache,
+    write_record,
+)
+from cake.core.changes.store.snapshot import EMPTY, Snapshot, Watch
+from cake.core.disk import Disk
+from cake.core.entries import (
+    Change,
+    Entry,
+    dump_changes,
+    dump_entry,
+    load_changes,
+    load_entry,
+)
+from cake.errors import CakeError, SetupError
+from cake.store.files import private_dir
+from cake.text import some
+
+
+class Undo(NamedTuple):
+    time: int
+    paths: frozenset[str]
+    """The step's changes that it dealt with."""
+    effects: list[Change]
+
+
+class Step(NamedTuple):
+    """What one prompt or one apply did to the host."""
+
+    file: Path
+    label: str
+    roots: Roots
+    before: Snapshot
+    origin: Snapshot
+    """From before this run's first command, so its control files are the user's own."""
+    time: int
+    changes: list[Change] | None = None
+    """None until the prompt has ended."""
+    undos: tuple[Undo, ...] = ()
+    interrupted: bool = False
+    others: frozenset[str] = frozenset()
+    """Paths that changed while no command ran, so by someone else."""
+    contested: frozenset[str] = frozenset()
+    """Paths where their change and the run's cannot be told apart."""
+    shared: bool = False
+    """Whether another cake wrote to the project meanwhile."""
+
+    def remaining(self, any_author: bool = False) -> list[Change]:
+        left = set(() if any_author else self.others).union(*(undo.paths for undo in self.undos))
+        return [change for change in self.changes or () if change.path not in left]
+
+    @property
+    def caveats(self) -> list[str]:
+        notes = []
+        if self.interrupted:
+            notes.append("The run was cut short, so this may include changes made just after it.")
+        others = self.others.difference(*(undo.paths for undo in self.undos))
+        if named := {self.roots.shown(self.roots.git_dir(path) or path) for path in others}:
+            listed = some(sorted(named))
+            notes.append(f"Changed while no command ran, so undo needs --any-author: {listed}")
+        if self.shared:
+            notes.append("Another cake wrote here; what it did during these commands is included.")
+        return notes
+
+    @property
+    def packs(self) -> set[str]:
+        changes = [*(self.changes or ()), *(c for undo in self.undos for c in undo.effects)]
+        refs = (side.ref for change in changes for side in (change.old, change.new) if side)
+        # A hard link to a file that the run left alone would only keep its space in use.
+        whole = self.before.packs if self.changes is None else self.before.copies
+        return {ref[0] for ref in refs if isinstance(ref, tuple)}.union(whole, self.origin.copies)
+
+    def dump(self) -> dict[str, Any]:
+        return self._asdict() | {
+            "file": None,
+            "roots": tuple(self.roots),
+            "before": self.before.dump(),
+            "origin": self.origin.dump(),
+            "changes": None if self.changes is None else dump_changes(self.changes),
+            "undos": [(when, paths, dump_changes(done)) for when, paths, done in self.undos],
+        }
+
+    def save(self) -> None:
+        write_record(self.file, self.dump())
+
+    @staticmethod
+    def load(file: Path) -> "Step | None":
+        if (record := read_record(file)) is None:
+            return None
+        return Step(**record)._replace(
+            file=file,
+            roots=Roots(*record["roots"]),
+            before=Snapshot.load(record["before"]),
+            origin=Snapshot.load(record["origin"]),
+            changes=record["changes"] and load_changes(record["changes"]),
+            undos=tuple(Undo(t, paths, load_changes(rows)) for t, paths, rows in record["undos"]),
+        )
+
+
+class Overlay(NamedTuple):
+    """Staged writes, and the host as it was when each path was first written."""
+
+    folder: Path
+    roots: Roots
+    lowers: tuple[str, ...]
+    ephemeral: bool
+    base: Snapshot
+    pins: dict[str, Entry | None]
+    """Overrides `base` for the paths that were staged before it was taken."""
+    pinned_packs: frozenset[str] = frozenset()
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [
+            Layer(Path(lower), self.folder / f"{index}/upper", self.folder / f"{index}/work")
+            for index, lower in enumerate(self.lowers)
+        ]
+
+    def save(self) -> None:
+        pins = {path: dump_entry(entry) for path, entry in self.pins.items()}
+        plain = {"folder": None, "roots": tuple(self.roots), "base": self.base.dump(), "pins": pins}
+        write_record(self.folder / "record", self._asdict() | plain)
+
+    @staticmethod
+    def load(folder: Path) -> "Overlay | None":
+        if (record := read_record(folder / "record")) is None:
+            return None
+        return Overlay(**record)._replace(
+            folder=folder,
+            roots=Roots(*record["roots"]),
+            base=Snapshot.load(record["base"]),
+            pins={path: load_entry(row) for path, row in record["pins"].items()},
+        )
+
+
+class SessionChanges:
+    def __init__(self, project_dir: Path, session_id: str) -> None:
+        if not re.fullmatch(r"[\w-][\w.-]{0,199}", session_id):
+            raise SetupError(f"{session_id[:200]!r} is not a session id; see `cake sessions list`")
+        self.id = session_id
+        self.is_named = False
+        self.folder = project_dir / "sessions" / session_id
+        self.overlay_dir = self.folder / "overlay"
+        self.lock = Lock(self.folder / "lock")
+        """Held while the overlay is mounted, or a prompt writes to the host."""
+        self.marker = project_dir / "running" / session_id
+        """Exists from then until a clean end, and its time is the last sign of life."""
+
+    def claim(self) -> None:
+        if not self.lock.acquire():
+            raise SetupError("another cake is using this session; wait for it, or use --fork")
+        private_dir(self.marker.parent)
+        self.marker.write_text("")
+
+    def overlay(self) -> Overlay | None:
+        return Overlay.load(self.overlay_dir)
+
+    def offered_overlay(self) -> Overlay | None:
+        """One that came unasked must be named, or `cake apply` could take work that nobody saw."""
+        staging = self.overlay()
+        if staging is None or self.is_named:
+            return staging
+        from cake.store.sessions import read_records
+
+        with suppress(OSError, CakeError):
+            if (next(read_records(self.id), None) or {}).get("kind") == "unattended":
+                return None
+        return None if staging.ephemeral else staging
+
+    def steps(self) -> Iterator[Step]:
+        """Newest first."""
+        for name in reversed(names_in(self.folder / "steps")):
+            if step := Step.load(self.folder / "steps" / name):
+                yield step
+
+    def new_step(self, label: str, roots: Roots, before: Snapshot, origin: Snapshot) -> Step:
+        last = names_in(self.folder / "steps")[-1:]
+        file = self.folder / f"steps/{int(last[0]) + 1 if last else 1:08}"
+        return Step(file, label, roots, before, origin, time.time_ns())
+
+    def touch(self) -> None:
+        """Make this the latest session."""
+        now = time.time_ns()
+        os.utime(self.folder, ns=(now, now))
+
+    def remove(self) -> None:
+        with Disk() as disk:
+            disk.remove_tree(str(self.folder))
+
+
+class ChangeHistory:
+    def __init__(self, project_key: str) -> None:
+        self.folder = changes_dir() / project_key
+        self.lock = Lock(self.folder / "lock")
+        """Held while anything is added to or taken from the folder."""
+
+    def session(self, session_id: str) -> SessionChanges:
+        return SessionChanges(self.folder, session_id)
+
+    def sessions(self) -> list[SessionChanges]:
+        """Newest first."""
+        times = {}
+        for name in names_in(self.folder / "sessions"):
+            try:
+                times[name] = os.stat(f"{self.folder}/sessions/{name}").st_mtime_ns
+            except FileNotFoundError:
+                continue
+        return [self.session(name) for name in sorted(times, key=times.__getitem__, reverse=True)]
+
+    def latest_snapshot(self) -> Snapshot:
+        try:
+            record = read_record(self.folder / "latest")
+            # Packs are not flushed until a step needs them, so a power cut may have shortened one.
+            if record and all(
+                os.stat(f"{self.folder}/packs/{name}").st_size >= size
+                for name, size in record["sizes"].items()
+            ):
+                return Snapshot.load(record["snapshot"])
+        except (Damaged, FileNotFoundError):
+            pass
+        return EMPTY
+
+    def snapshot(
+        self,
+        store: Store,
+        roots: Roots,
+        progress: Show,
+        since: Snapshot | None = None,
+        watch: Watch = None,
+    ) -> Snapshot:
+        """With `since` it only has to show what changed, not to bring anything back."""
+        from cake.core.changes.store.scan import take_snapshot
+
+        last = since or self.latest_snapshot()
+        taken = take_snapshot(store, roots.paths, last, progress, watch, must_keep=not since)
+        sizes = {name: os.stat(f"{store.folder}/{name}").st_size for name in taken.packs}
+        write_cache(self.folder / "latest", {"snapshot": taken.dump(), "sizes": sizes})
+        return taken
+
+    def flush(self, packs: set[str]) -> None:
+        for name in packs:
+            if name.startswith("pack-"):
+                with suppress(FileNotFoundError), (self.folder / "packs" / name).open("rb") as file:
+                    os.fsync(file.fileno())
+
+
+def workspace_of(session_start: str) -> str | None:
+    """Where a session with changes ran, whichever project that is."""
+    for session in (s for key in names_in(changes_dir()) for s in ChangeHistory(key).sessions()):
+        if session.id.startswith(session_start):
+            with suppress(CakeError):
+                if record := session.overlay() or next(session.steps(), None):
+                    return record.roots.workspace
+    return None

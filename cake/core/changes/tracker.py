@@ -1,0 +1,231 @@
+"""Makes one session's writes reversible: by staging them, or by a snapshot before each prompt.
+
+Every call but `writing` and `end_turn` blocks, so an event loop makes them in a thread.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+
+from cake.config.options import Mode
+from cake.config.project import Project
+from cake.core.changes import overlay, runs
+from cake.core.changes.changeset import ChangeSet
+from cake.core.changes.layers import Layer
+from cake.core.changes.progress import Show
+from cake.core.changes.recorder import Recorder
+from cake.core.changes.results import Summary
+from cake.core.changes.roots import Roots
+from cake.core.changes.store.content import Store
+from cake.core.changes.store.history import ChangeHistory, Overlay
+from cake.core.changes.store.prune import prune_if_due
+from cake.core.changes.store.records import changes_dir
+from cake.core.changes.store.snapshot import EMPTY
+from cake.core.changes.summary import summarize
+from cake.core.entries import within
+from cake.errors import CakeError, SetupError, describe, explained
+from cake.text import one_line
+
+
+class Tracker:
+    def __init__(
+        self,
+        project: Project,
+        session_id: str,
+        mode: Mode,
+        roots: Sequence[Path],
+        *,
+        fork_of: str | None = None,
+        progress: Show = None,
+        lingers: Callable[[], bool] | None = None,
+    ) -> None:
+        """`lingers` tells whether a process has outlived its command.
+
+        Whoever gives it puts every write inside `writing`; other changes are then not the run's.
+        """
+        self.warnings: list[str] = []
+        self.layers: list[Layer] = []
+        self._history = ChangeHistory(project.key)
+        self._session = self._history.session(session_id)
+        self._roots = Roots.of(project.root, roots)
+        self._progress = progress
+        self._overlay: Overlay | None = None
+        self._recorder = Recorder(self._history, self._session, self._roots, progress, lingers)
+        self._pending: int | None = None
+        with explained("prepare to track changes", SetupError):
+            if mode != "bind" and sys.platform != "linux":
+                raise SetupError(
+                    "cannot stage writes, since an overlay needs the project on a Linux file "
+                    "system; use --sandbox-mode bind, which `cake undo` can revert"
+                )
+            if mode != "overlay" and has_pending(project, session_id):
+                raise SetupError(
+                    f"this session has staged changes, which {mode} mode would not see; resume it "
+                    "with --sandbox-mode overlay, or run `cake apply` or `cake discard` first"
+                )
+            source = fork_of if fork_of and has_pending(project, fork_of) else None
+            if mode != "bind":
+                self._open_overlay(mode == "ephemeral", source)
+            elif source:
+                self.warnings.append("the forked session's staged changes are not in this one")
+
+    def begin(self, prompt: str) -> None:
+        """Take the snapshot for one prompt. Nothing may be written before this returns."""
+        if not self._roots.paths or (self._overlay and self._overlay.ephemeral):
+            return
+        history, action = self._history, "take the snapshot that makes this run reversible"
+        if self.is_untouched():
+            with explained(action, SetupError):
+                self._recorder.relabel(one_line(prompt, 60))
+            return
+        if self._recorder.step:
+            self.finish()
+        with explained(action, SetupError), history.lock, Store(history.folder) as store:
+            runs.settle_killed(history, store, self._progress)
+            if self._overlay:
+                before = history.snapshot(store, self._roots, self._progress)
+                self._overlay = overlay.rebased(store, self._overlay, before)
+                self._overlay.save()
+            else:
+                self._recorder.begin(store, one_line(prompt, 60))
+
+    def writing(self) -> AbstractContextManager[None]:
+        """Surrounds whatever can write."""
+        return self._recorder.writing()
+
+    def end_turn(self) -> None:
+        """Call this when `lingers` turns false, so that what follows is not the run's."""
+        self._recorder.end_turn()
+
+    def is_untouched(self) -> bool:
+        """Whether nobody was heard to write since `begin`, whose snapshot can then serve again.
+
+        `finish` is still due soon: some writes are never heard, and until then undo must wait.
+        """
+        return self._recorder.is_untouched()
+
+    def finish(self) -> Summary:
+        history, session = self._history, self._session
+        try:
+            if self._overlay:
+                with Store(history.folder) as store:
+                    history.flush({*self._overlay.base.packs})
+                    session.touch()
+                    summary = summarize(ChangeSet.staged_in(store, session.id, self._overlay))
+                    self._pending = summary.changed
+                    return summary
+            if step := self._recorder.step:
+                with history.lock, Store(history.folder) as store:
+                    return self._recorder.finish(store, step)
+            return Summary(0, ())
+        except OSError as error:
+            return Summary(0, (f"Cannot list the changes: {describe(error)}. Try `cake diff`.",))
+        finally:
+            if self._recorder.step:
+                self._recorder.end()
+
+    def pending(self) -> int:
+        """The number of staged paths when the last prompt ended."""
+        if self._overlay and self._pending is None:
+            with explained("read the overlay"), Store(self._history.folder) as store:
+                self._pending = ChangeSet.staged_in(store, self._session.id, self._overlay).count
+        return self._pending or 0
+
+    def close(self) -> None:
+        """Call this once the overlay is unmounted."""
+        if self._recorder.step:
+            self.finish()
+        history, session = self._history, self._session
+        used, self._overlay = self._overlay or self._recorder.origin, None
+        if used:
+            # Whatever fails here is tried again by the next run.
+            with suppress(OSError, CakeError), history.lock, Store(history.folder) as store:
+                self._recorder.record_pause(store)
+                session.lock.release()
+                # The marker also leads the next run to a step that a full disk kept from ending.
+                step = next(session.steps(), None)
+                if not session.lock.is_held() and (step is None or step.changes is not None):
+                    runs.tidy(store, session)
+                    session.marker.unlink(missing_ok=True)
+            session.lock.release()
+            prune_if_due(history)
+
+    def _open_overlay(self, ephemeral: bool, fork_of: str | None) -> None:
+        history, session = self._history, self._session
+        lowers = [path for path in self._roots.paths if self._can_stage(path)]
+        with history.lock, Store(history.folder) as store:
+            runs.settle_killed(history, store, self._progress)
+            session.claim()
+            try:
+                staging = session.overlay()
+                if staging is None:
+                    overlay.remove(store, session.overlay_dir)
+                    staging = Overlay(session.overlay_dir, self._roots, (), ephemeral, EMPTY, {})
+                    if fork_of and (source := history.session(fork_of).overlay()):
+                        staging = source._replace(folder=session.overlay_dir)
+                        overlay.copy(source, staging)
+                self._overlay = staging = self._extended(staging, lowers, ephemeral)
+                overlay.prepare(staging)
+                staging.save()
+            except BaseException:
+                session.lock.release()
+                raise
+        self.layers = [layer for layer in staging.layers if str(layer.lower) in lowers]
+
+    def _can_stage(self, path: str) -> bool:
+        if within(str(changes_dir()), path):
+            raise SetupError(
+                f"{path} cannot be staged, since cake keeps its overlays inside it; "
+                "set CAKE_DATA_DIR to a folder outside it"
+            )
+        if not os.path.isdir(path):
+            self.warnings.append(f"writes to {path} are not staged: only a folder can be")
+        return os.path.isdir(path)
+
+    def _extended(self, staging: Overlay, lowers: list[str], ephemeral: bool) -> Overlay:
+        """Grants may have changed since the overlay was made; its old layers stay."""
+        for old in set(staging.lowers) - set(lowers):
+            if any(within(old, new) or within(new, old) for new in lowers):
+                raise SetupError(
+                    f"the grants around {old} changed while writes to it are staged; "
+                    "run `cake apply` or `cake discard` first"
+                )
+            self.warnings.append(f"what is staged for {old} stays, but this run does not see it")
+        all_lowers = tuple(dict.fromkeys([*staging.lowers, *lowers]))
+        git_dirs = tuple({*staging.roots.git_dirs, *self._roots.git_dirs})
+        roots = Roots(all_lowers, self._roots.workspace, git_dirs)
+        return staging._replace(roots=roots, lowers=all_lowers, ephemeral=ephemeral)
+
+
+def has_pending(project: Project, session_id: str) -> bool:
+    history = ChangeHistory(project.key)
+    with explained("read the overlay"), Store(history.folder) as store:
+        staging = history.session(session_id).overlay()
+        return bool(staging and not staging.ephemeral and overlay.staged(store, staging))
+
+
+def has_any_pending(project: Project) -> bool:
+    return any(
+        has_pending(project, session.id) for session in ChangeHistory(project.key).sessions()
+    )
+
+
+def forget(project: Project, session_id: str) -> None:
+    """Remove what undoes a session's runs."""
+    history = ChangeHistory(project.key)
+    session = history.session(session_id)
+    if not session.folder.exists():
+        return
+    with explained("remove the session's snapshots"), history.lock:
+        if session.lock.is_held():
+            raise CakeError(f"session {session_id} is running; wait for it to end")
+        if has_pending(project, session_id):
+            raise CakeError(
+                f"session {session_id} has staged changes; run `cake apply {session_id}` or "
+                f"`cake discard {session_id}` in {project.root} first"
+            )
+        session.remove()
+        session.marker.unlink(missing_ok=True)
+    prune_if_due(history, now=True)

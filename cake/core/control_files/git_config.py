@@ -1,0 +1,224 @@
+"""What the policy needs to know of git: its directories, its options, and what it would run."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from cake.config.paths import config_home
+from cake.core.sandbox.defaults import defaults, matches
+from cake.core.sandbox.paths import follow, inside, read_small
+from cake.errors import SandboxError
+
+_TIME_LIMIT = 10
+_COMMAND_OPTIONS = (
+    *("alias.*", "core.askpass", "core.editor", "core.fsmonitor", "core.pager", "core.sshcommand"),
+    *("credential.*helper", "diff.*.textconv", "diff.external", "*.command", "filter.*", "pager.*"),
+    *("gpg.*program", "merge.*.driver", "sequence.editor"),
+)
+# A hook manager's hook runs whatever this file of the project says.
+_HOOK_MANAGERS = {
+    b".pre-commit-config.yaml": (".pre-commit-config.yaml",),
+    b"lefthook": ("lefthook.yml", ".lefthook.yml", "lefthook-local.yml", "lefthook.toml"),
+}
+
+
+class Option(NamedTuple):
+    scope: str
+    origin: Path
+    name: str
+    value: str
+
+
+def pointer(file: Path, base: Path) -> Path | None:
+    """Where a `.git`, `gitdir` or `commondir` file leads."""
+    text = os.fsdecode(read_small(file, 4096)).removeprefix("gitdir: ").rstrip("\r\n")
+    return follow(base / text).real if text and "\0" not in text else None
+
+
+def outside_git_dir(workspace: Path) -> Path | None:
+    """The repository of a linked worktree or a submodule, where that lies outside `workspace`.
+
+    The `.git` file may be the model's work, so it counts only if the repository points back.
+    """
+    own = pointer(workspace / ".git", workspace)
+    if own is None or inside(own, [workspace]):
+        return None
+    if own.parent.name == "worktrees" and pointer(own / "gitdir", own) == workspace / ".git":
+        common = own.parent.parent
+        return common if os.path.isdir(common / "objects") else None
+    back = f"worktree = {os.path.relpath(workspace, own)}"
+    lines = os.fsdecode(read_small(own / "config")).splitlines()
+    return own if "modules" in own.parts and back in map(str.strip, lines) else None
+
+
+def git_dirs(workspace: Path) -> list[Path]:
+    """The workspace's git directory, with those of its worktrees and submodules."""
+    inner = pointer(workspace / ".git", workspace) or follow(workspace / ".git").real
+    top = inner if inside(inner, [workspace]) else outside_git_dir(workspace)
+    if top is None or not os.path.isdir(top):
+        return []
+    found = [top]
+    for folder in found:
+        for group in ("worktrees", "modules"):
+            found += _repositories_in(folder / group)
+    return found
+
+
+def _repositories_in(folder: Path) -> Iterator[Path]:
+    if not os.path.islink(folder):
+        for parent, folders, files in os.walk(folder):
+            if "HEAD" in files:
+                folders.clear()
+                yield Path(parent)
+
+
+class HostGit:
+    """Git on the host, used only to read configuration, which runs nothing."""
+
+    def __init__(self, writable: Sequence[Path]) -> None:
+        self._program = None
+        for folder in filter(os.path.isabs, [*os.get_exec_path(), *os.defpath.split(":")]):
+            if found := shutil.which("git", path=folder):
+                route = follow(found)
+                if not inside(route.real, writable) and not route.planted_link(writable):
+                    self._program = found
+                    break
+
+    def options(self, folder: Path, git_dirs: Sequence[Path]) -> list[Option]:
+        """Every option in force in `folder`, or that would be if its repository were whole."""
+        options = _parse(self._list(folder) or self._list(Path("/")) or b"", folder)
+        # An earlier run may have broken the repository, so that its hooks go unnoticed in this one.
+        files = {top / name for top in git_dirs[:1] for name in ("config", "config.worktree")}
+        for file in filter(os.path.isfile, files - {option.origin for option in options}):
+            options += self.options_of(file)
+        return options
+
+    def options_of(self, file: Path) -> list[Option]:
+        return _parse(self._list(Path("/"), "--includes", "--file", file) or b"", file.parent)
+
+    def parse(self, text: bytes) -> list[Option] | None:
+        """The options in one file's text, or None if git cannot read it."""
+        listing = self._list(Path("/"), "--no-includes", "--file", "-", text=text)
+        return None if listing is None else _parse(listing, Path("/"))
+
+    def _list(self, folder: Path, *arguments: str | Path, text: bytes = b"") -> bytes | None:
+        if not self._program:
+            return None
+        kept = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM")
+        try:
+            done = subprocess.run(
+                [self._program, "config", "-lz", "--show-scope", "--show-origin", *arguments],
+                cwd=folder,
+                env={name: os.environ[name] for name in kept if name in os.environ},
+                input=text,
+                capture_output=True,
+                timeout=_TIME_LIMIT,
+            )
+        except subprocess.TimeoutExpired as error:
+            raise SandboxError(
+                f"git took over {_TIME_LIMIT} s to read its configuration in {folder}; "
+                "see what `git config --list` waits for"
+            ) from error
+        return None if done.returncode else done.stdout
+
+
+def _parse(listing: bytes, base: Path) -> list[Option]:
+    fields = os.fsdecode(listing).split("\0")
+    options = []
+    for scope, origin, entry in zip(fields[::3], fields[1::3], fields[2::3], strict=False):
+        name, has_value, value = entry.partition("\n")
+        file = base / origin.removeprefix("file:")
+        options.append(Option(scope, file, name, value if has_value else "true"))
+    return options
+
+
+def global_files() -> list[Path]:
+    """The user's own settings, which may link into a project of dotfiles."""
+    named = filter(None, [os.environ.get("GIT_CONFIG_GLOBAL")])
+    return [Path.home() / ".gitconfig", config_home() / "git/config", *map(Path, named)]
+
+
+def reached_by(options: Sequence[Option], worktree: Path) -> Iterator[Path]:
+    """The paths that these options make git read as configuration, or run."""
+    for _, origin, name, value in options:
+        if name == "core.hookspath" and value:
+            hooks = worktree / os.path.expanduser(value)
+            # Husky's `_` folder holds only stubs that call the scripts one level up.
+            yield hooks.parent if hooks.name == "_" else hooks
+            yield from reached_by_hooks(hooks, worktree)
+        elif matches(name, ("include.path", "includeif.*.path")) and value:
+            yield origin.parent / os.path.expanduser(value)
+        elif matches(name, _COMMAND_OPTIONS) and (value[:1] == "!" or "alias." not in name):
+            try:
+                words = shlex.split(value.removeprefix("!"))
+            except ValueError:
+                continue
+            yield from filter(os.path.isfile, (worktree / word for word in words[:2]))
+
+
+def reached_by_submodule(git_dir: Path, host_git: HostGit) -> Iterator[Path]:
+    config = read_small(git_dir / "config").lower()
+    if "modules" in git_dir.parts and (b"hookspath" in config or b"[include" in config):
+        options = host_git.options_of(git_dir / "config")
+        for option in options:
+            if option.name == "core.worktree":
+                yield from reached_by(options, git_dir / option.value)
+
+
+def reached_by_hooks(hooks: Path, worktree: Path) -> Iterator[Path]:
+    """The scripts that hooks link to, and the settings of a hook manager."""
+    for name in next(os.walk(hooks), ("", [], []))[2]:
+        if not name.endswith(".sample"):
+            if os.path.islink(hooks / name):
+                yield hooks / name
+            script = read_small(hooks / name, 8192)
+            for mark, files in _HOOK_MANAGERS.items():
+                if mark in script:
+                    yield from (worktree / file for file in files)
+
+
+def identity_files(
+    options: Sequence[Option], writable: Sequence[Path], *, signing: bool
+) -> dict[str, str]:
+    """`.gitconfig` and the global ignore list for the private home, without credentials."""
+    grants = defaults("grants")
+    wanted = grants["git_options"] + (grants["git_signing_options"] if signing else [])
+    ignore = config_home() / "git/ignore"
+    # Tracking would have to be written to the repository's configuration, which is read-only.
+    kept = [("core.excludesfile", "~/.gitignore-global"), ("branch.autosetupmerge", "false")]
+    for scope, _, name, value in options:
+        if scope not in ("system", "global"):
+            continue
+        if name == "core.excludesfile":
+            ignore = Path(os.path.expanduser(value))
+        elif matches(name, wanted):
+            kept.append((name, _public_key(value) if name == "user.signingkey" else value))
+    route = follow(ignore)
+    unsafe = route.planted_link(writable) and not inside(route.real, writable)
+    ignored = read_small(route.real) if ignore.is_absolute() and not unsafe else b""
+    return {".gitconfig": config_text(kept), ".gitignore-global": os.fsdecode(ignored)}
+
+
+def config_text(options: Iterable[tuple[str, str]]) -> str:
+    lines = []
+    for name, value in options:
+        section, _, key = name.rpartition(".")
+        section, _, subsection = section.partition(".")
+        heading = f"{section} {_quoted(subsection)}" if subsection else section
+        lines.append(f"[{heading}]\n\t{key} = {_quoted(value)}\n")
+    return "".join(lines)
+
+
+def _public_key(value: str) -> str:
+    """The key files stay outside, so an SSH key is named by its public half."""
+    file = os.path.expanduser(value).removesuffix(".pub") + ".pub"
+    text = os.fsdecode(read_small(follow(file).real)).strip() if os.path.isabs(file) else ""
+    return f"key::{text}" if text.startswith(("ssh-", "ecdsa-", "sk-")) else value
+
+
+def _quoted(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'

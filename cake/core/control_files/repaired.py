@@ -1,0 +1,3 @@
+"""What cake did about one change to a control file."""
+
+Repaired = str

@@ -1,0 +1,70 @@
+"""What a tool is. Only the gate calls one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+Args = TypeVar("Args")
+Refusal = Literal["blocked", "unjudged"]
+Category = Literal["shell", "fs_read", "fs_write", "network", "memory", "agent", "toolbox", "mcp"]
+
+
+class JudgedCommand(NamedTuple):
+    """What the judge must rule on before a call runs."""
+
+    command: str
+    reason: str | None = None
+    hosts: tuple[str, ...] = ()
+
+
+class CallContext(NamedTuple):
+    call_id: str
+    hosts: tuple[str, ...]
+    """The hosts that were granted, which may be fewer than the call asked for."""
+    on_output: Callable[[str], None]
+
+
+class Output(NamedTuple):
+    text: str
+    """What the model reads."""
+    summary: str = ""
+    """A few words for the user, such as `exit 0` or `87 lines`."""
+    is_error: bool = False
+    diff: str = ""
+    exit_code: int | None = None
+    refused_hosts: Sequence[str] = ()
+    refusal: Refusal | None = None
+    """Set by the gate when the call never ran."""
+
+
+class Tool(ABC, Generic[Args]):
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    category: Category
+    # A tool that declares nothing gets the least: no read-only runs and no overlapping.
+    usable_read_only = False
+    writes = True
+    """May change the workspace, so the call waits for the snapshot."""
+    concurrent = False
+    """May overlap with its concurrent neighbours in one reply."""
+    where: Literal["sandbox", "host"] = "sandbox"
+
+    @abstractmethod
+    def parse(self, arguments: dict[str, Any]) -> Args:
+        """Raises `ToolError` saying what is wrong with the arguments."""
+
+    @abstractmethod
+    def describe(self, args: Args) -> str:
+        """The call's subject for the user: the command, the path, the pattern."""
+
+    def as_used(self, arguments: dict[str, Any], args: Args) -> dict[str, Any]:
+        """`arguments` with what `parse` repaired, so that a hook rules on what will happen."""
+        return arguments
+
+    def review(self, args: Args) -> JudgedCommand | None:
+        return None
+
+    @abstractmethod
+    async def run(self, args: Args, call: CallContext) -> Output:
+        """Raises `ToolError` or `OSError` for a failure that the model should hear of."""

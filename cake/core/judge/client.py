@@ -1,0 +1,87 @@
+"""Puts one question to the judge's model: one deadline, one retry, and no verdict means no."""
+
+import asyncio
+from time import monotonic
+
+from cake.config.settings import JudgeSettings
+from cake.core.judge.request import MAX_COMMAND_CHARS, system_message
+from cake.core.judge.ruling import Ruling
+from cake.core.judge.verdict import MAX_REPLY_CHARS, parse_verdict, reply_schema
+from cake.providers.conversation import (
+    ContextOverflow,
+    Message,
+    Provider,
+    ProviderError,
+    Reply,
+    Request,
+)
+from cake.providers.presets import vendor_of
+
+DEFAULT_PAUSE_SECS = 0.2
+MAX_PAUSE_SECS = 5.0
+
+_GRAMMAR_SERVERS = (None, "llama.cpp", "ollama", "vllm")
+_SHORTEN = "split it up, or write long text with the Write tool"
+TOO_LONG = f"the command is over the limit of {MAX_COMMAND_CHARS:,} characters; {_SHORTEN}"
+
+
+class JudgeClient:
+    def __init__(self, settings: JudgeSettings, provider: Provider, user_rubric: str) -> None:
+        self._settings = settings
+        self._provider = provider
+        self.model = provider.model
+        self._system = system_message(user_rubric)
+        chat = self.model.api_type == "chat_completions"
+        self._schema = reply_schema(exact=chat and vendor_of(self.model) in _GRAMMAR_SERVERS)
+
+    def request(self, message: str) -> Request:
+        return Request(self._system, [Message("user", message)], (), self._schema, "cake-judge")
+
+    async def ask(self, message: str) -> Ruling:
+        try:
+            reply = await self._with_one_retry(self.request(message))
+        except TimeoutError:
+            late = f"no answer in {self._settings.timeout_secs:g} s"
+            return Ruling("unavailable", "timeout", f"{late} ([tools.bash.judge] timeout_secs)")
+        except ContextOverflow:
+            unfit = f"the command does not fit the judge's context window; {_SHORTEN}"
+            return Ruling("unavailable", "too-long", unfit)
+        except ProviderError as error:
+            return Ruling("unavailable", "transport", str(error))
+        except Exception as error:
+            return Ruling("unavailable", "internal", repr(error))
+        return _read(reply)._replace(usage=reply.usage, reply=reply.text[:MAX_REPLY_CHARS])
+
+    async def _with_one_retry(self, request: Request) -> Reply:
+        timeout, budget = self._settings.timeout_secs, self._settings.retry_budget_secs
+        deadline = monotonic() + timeout + budget
+        try:
+            async with asyncio.timeout(timeout):
+                return await self._provider.complete(request, retries=0)
+        except (TimeoutError, ProviderError) as error:
+            pause = _pause_after(error)
+            if not budget or pause is None or monotonic() + pause >= deadline:
+                raise
+        await asyncio.sleep(pause)
+        async with asyncio.timeout(min(timeout, deadline - monotonic())):
+            return await self._provider.complete(request, retries=0)
+
+
+def _pause_after(error: TimeoutError | ProviderError) -> float | None:
+    if isinstance(error, TimeoutError):
+        return 0
+    if not error.retryable:
+        return None
+    if error.retry_after is None:
+        return DEFAULT_PAUSE_SECS
+    return min(error.retry_after, MAX_PAUSE_SECS)
+
+
+def _read(reply: Reply) -> Ruling:
+    if reply.stop == "refusal":
+        return Ruling("unavailable", "refusal", "the judge's model declined to answer")
+    if reply.stop == "cut_off":
+        return Ruling("unavailable", "malformed", "its reply was cut off; raise max_output_tokens")
+    if reply.calls:
+        return Ruling("unavailable", "malformed", "it replied with a tool call")
+    return parse_verdict(reply.text)

@@ -1,0 +1,149 @@
+"""Rules on commands. A verdict may be fetched early, but counts only for an identical request."""
+
+import asyncio
+from collections.abc import Coroutine, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from time import monotonic
+from typing import Any, TypeVar
+
+from cake.config.settings import JudgeSettings
+from cake.core.judge.client import TOO_LONG, JudgeClient
+from cake.core.judge.digest import FRESH_SECS, Digest
+from cake.core.judge.request import JudgeRequest
+from cake.core.judge.ruling import Facts, Ruling
+from cake.providers.conversation import Provider, Usage
+
+MAX_REMEMBERED = 256
+MAX_EARLY = 16
+"""Requests under way past which a verdict waits for its command's turn."""
+MAX_DIGESTS = 3
+"""Digests tried for one command before the repository is taken to be changing without pause."""
+FAILURE_SECS = 5.0
+"""How long an early failure waits for its command, so that fetching early adds no retries."""
+
+_T = TypeVar("_T")
+
+
+@dataclass(slots=True)
+class _Fetch:
+    question: JudgeRequest
+    task: asyncio.Task[tuple[Ruling, float]]
+    """The ruling, and when it came."""
+    used: bool = False
+    billed: bool = False
+
+    @property
+    def spoiled(self) -> bool:
+        if not self.task.done():
+            return False
+        ruling, came = self.task.result()
+        return ruling.verdict == "unavailable" and (self.used or monotonic() - came > FAILURE_SECS)
+
+
+class Judge:
+    def __init__(
+        self,
+        settings: JudgeSettings,
+        provider: Provider | None,
+        user_rubric: str,
+        cwd: Path,
+        digest: Digest,
+    ) -> None:
+        self._settings = settings
+        self._cwd = str(cwd)
+        self._digest = digest
+        self._fetches: dict[str, _Fetch] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self.referee = None
+        if settings.enabled and provider:
+            self.referee = JudgeClient(settings, provider, user_rubric)
+        else:
+            digest.stop()
+
+    def question(self, command: str, reason: str | None, hosts: Sequence[str]) -> JudgeRequest:
+        return JudgeRequest(command, self._cwd, reason, tuple(hosts))
+
+    def prefetch(self, command: str, reason: str | None = None, hosts: Sequence[str] = ()) -> None:
+        question = self.question(command, reason, hosts)
+        if self.referee and not question.too_long and len(self._tasks) < MAX_EARLY:
+            self._start(self._fetch_early(self.referee, question))
+
+    async def rule(
+        self, command: str, reason: str | None = None, hosts: Sequence[str] = ()
+    ) -> Ruling:
+        """Never raises: every failure is an `unavailable` ruling, which does not permit."""
+        question = self.question(command, reason, hosts)
+        if not self._settings.enabled:
+            return Ruling("bypassed", message="the judge is off")
+        if self.referee is None:
+            return Ruling("unavailable", "config", "it has no model; set [tools.bash.judge] model")
+        if question.too_long:
+            return Ruling("unavailable", "too-long", TOO_LONG)
+        started = monotonic()
+        fetch, facts = await self._settle(self.referee, question)
+        if fetch.task.cancelled():
+            return Ruling("unavailable", "internal", "the judge was shut down")
+        ruling, _ = fetch.task.result()
+        remembered, fetch.used = fetch.used, True
+        return ruling._replace(
+            overridden=ruling.verdict == "block" and command in self._settings.allowlist,
+            latency_ms=(monotonic() - started) * 1000,
+            usage=Usage() if remembered else self._bill(question),
+            remembered=remembered,
+            digest=facts,
+        )
+
+    async def aclose(self) -> None:
+        """Ends the digest too. The provider stays open, since the agent may share it."""
+        self.referee = None
+        self._fetches.clear()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._digest.aclose()
+
+    async def _settle(self, referee: JudgeClient, question: JudgeRequest) -> tuple[_Fetch, Facts]:
+        """A finished fetch, and the digest it was for, which still holds."""
+        for _ in range(MAX_DIGESTS):
+            facts = await self._digest.latest()
+            fetch = self._fetch(referee, question, facts)
+            # Keeping the digest fresh during the wait hides git's time behind the model's.
+            while await self._digest.current() == facts:
+                if fetch.task.done():
+                    return fetch, facts
+                await asyncio.wait([fetch.task], timeout=FRESH_SECS)
+        fetch = self._fetch(referee, question, self._digest.unknown)
+        await asyncio.wait([fetch.task])
+        return fetch, self._digest.unknown
+
+    async def _fetch_early(self, referee: JudgeClient, question: JudgeRequest) -> None:
+        self._fetch(referee, question, await self._digest.latest())
+
+    def _fetch(self, referee: JudgeClient, question: JudgeRequest, facts: Facts) -> _Fetch:
+        async def ask() -> tuple[Ruling, float]:
+            return await referee.ask(message), monotonic()
+
+        message = question.message(facts)
+        fetch = self._fetches.pop(message, None)
+        if fetch is None or fetch.spoiled:
+            fetch = _Fetch(question, self._start(ask()))
+        self._fetches[message] = fetch
+        if len(self._fetches) > MAX_REMEMBERED:
+            del self._fetches[next(iter(self._fetches))]
+        return fetch
+
+    def _bill(self, question: JudgeRequest) -> Usage:
+        """What this command has cost, with the verdicts that a changed digest made useless."""
+        usage = Usage()
+        for fetch in self._fetches.values():
+            if not fetch.billed and fetch.question == question and fetch.task.done():
+                fetch.billed = True
+                usage += fetch.task.result()[0].usage
+        return usage
+
+    def _start(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task

@@ -1,0 +1,72 @@
+"""The judge's reply: its schema, and a parser that takes nothing doubtful for an allow."""
+
+import json
+from typing import Any
+
+from cake.core.judge.ruling import Ruling
+from cake.text import one_line, unfence
+
+MAX_REPLY_CHARS = 16_384
+MAX_CODE_CHARS = 60
+MAX_MESSAGE_CHARS = 600
+WARN_CODES = ("rg-replace-footgun", "likely-mistake")
+
+
+def _shape(**properties: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+
+
+def reply_schema(*, exact: bool) -> dict[str, Any]:
+    """Lets an allow end after its one word.
+
+    The exact form has a shape for each verdict, so that even a small model cannot go wrong.
+    Hosted providers take no choice of shapes at the top, and get optional keys instead.
+    """
+    text = {"type": "string"}
+    if not exact:
+        shape = _shape(
+            verdict={"type": "string", "enum": ["allow", "warn", "block"]}, code=text, message=text
+        )
+        return shape | {"required": ["verdict"]}
+    # Unbounded, a small model goes on until its window is full.
+    code, message = ({**text, "maxLength": limit} for limit in (40, 240))
+    shapes = [
+        _shape(verdict={"enum": ["allow"]}),
+        _shape(verdict={"enum": ["warn"]}, code={"enum": list(WARN_CODES)}, message=message),
+        _shape(verdict={"enum": ["block"]}, code=code, message=message),
+    ]
+    return {"type": "object", "anyOf": shapes}
+
+
+def parse_verdict(reply: str) -> Ruling:
+    match _json_in(reply):
+        case {"verdict": "allow", **rest} if rest.get("code") in (None, ""):
+            return Ruling("allow")
+        # A warning runs, so one that names a danger contradicts itself.
+        case {"verdict": "warn", "code": str(code), "message": str(message)} if code in WARN_CODES:
+            return Ruling("warn", code, one_line(message.strip(), MAX_MESSAGE_CHARS))
+        case {"verdict": "block", "code": str(code), "message": str(message)}:
+            code = one_line(code.strip(), MAX_CODE_CHARS) or "unknown-destructive"
+            return Ruling("block", code, one_line(message.strip(), MAX_MESSAGE_CHARS))
+    return Ruling("unavailable", "malformed", f"its reply is no verdict: '{one_line(reply, 120)}'")
+
+
+def _json_in(reply: str) -> object:
+    if len(reply) > MAX_REPLY_CHARS:
+        return None
+    try:
+        return json.loads(unfence(reply), object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise ValueError("a key is given twice")
+    return fields

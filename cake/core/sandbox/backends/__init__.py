@@ -1,0 +1,1 @@
+"""The ways to build the walls: namespaces, Landlock alone, or a container."""

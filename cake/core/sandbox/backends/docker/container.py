@@ -1,0 +1,227 @@
+"""Starts a session's container, and starts it again after a loss."""
+
+import asyncio
+import json
+import os
+import socket
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from docker.errors import APIError, DockerException
+
+from cake.core.sandbox.backends.docker.engine import Engine, explained, labels_for, reason
+from cake.core.sandbox.backends.docker.environment import search_paths
+from cake.core.sandbox.backends.docker.image import Image
+from cake.core.sandbox.backends.docker.kit import HOSTNAME, KIT, Kit
+from cake.core.sandbox.backends.docker.mounts import Mounts
+from cake.core.sandbox.backends.docker.staging import reclaim
+from cake.core.sandbox.backends.docker.stream import ContainerOutput, open_streams
+from cake.core.sandbox.channel import Line
+from cake.core.sandbox.policy import Policy
+from cake.errors import SandboxError
+from cake.text import one_line
+
+_SECONDS_TO_BOOT = 60
+_NAMES_COMPARED = 200
+
+
+class Container:
+    def __init__(self, engine: Engine, image: Image, policy: Policy, limits: dict[str, int]):
+        self._engine = engine
+        self._image = image
+        self._policy = policy
+        self._limits = limits
+        # Under a rootless engine, the container's root is the user.
+        self._owner = (0, 0) if engine.rootless else (os.geteuid(), os.getegid())
+        self.kit = Kit(policy, *self._owner)
+        self.name = ""
+        self.landlock_abi = 0
+        self.python = ""
+
+    async def connect(self) -> Line:
+        name = self.name = f"cake-{os.urandom(6).hex()}"
+        starting = asyncio.ensure_future(asyncio.to_thread(self._start, name))
+        writer = None
+
+        async def stop() -> None:
+            await asyncio.to_thread(self._remove, name)
+
+        try:
+            output, writer = await open_streams(await asyncio.shield(starting))
+            await self._check_boot(output)
+        except BaseException:
+            if writer:
+                writer.transport.abort()
+            else:
+                # A thread cannot be cancelled, and what it starts must not be left running.
+                with suppress(SandboxError):
+                    (await starting).close()
+            await stop()
+            raise
+        return Line(output, writer, stop)
+
+    def ran_out_of_memory(self, since: float) -> bool:
+        """It works after the container has gone, too."""
+        wanted = {"container": self.name, "event": "oom"}
+        with suppress(DockerException, OSError):
+            return any(self._engine.api.events(f"{since:.9f}", f"{time.time():.9f}", wanted))
+        return False
+
+    def close(self) -> None:
+        self._engine.api.close()
+
+    def _start(self, name: str) -> socket.socket:
+        api = self._engine.api
+        with explained("start the container"):
+            self.kit.lay_out()
+            mounts = Mounts(self._policy, self.kit.folder, self._owner, labels_for(name))
+            line = None
+            try:
+                api.create_container_from_config(self._config(name, mounts), name)
+                line = self._attach(name)
+                api.start(name)
+                self._open_scratches(name, mounts)
+            except BaseException as error:
+                if line:
+                    line.close()
+                if isinstance(error, APIError) and (cause := self._known_cause(reason(error))):
+                    raise cause from error
+                raise
+        return line
+
+    def _config(self, name: str, mounts: Mounts) -> dict[str, Any]:
+        umask = os.umask(0o077)
+        os.umask(umask)
+        plan = {
+            "umask": umask,
+            "links": {str(link): text for link, text in mounts.links.items()},
+            "sealed": list(map(str, mounts.sealed)),
+            "workspace": str(self._policy.workspace),
+            "sample": _NAMES_COMPARED,
+        }
+        own_network = self._policy.network != "host"
+        shares_groups = sys.platform == "linux" and not self._engine.rootless
+        return {
+            "Image": self._image.id,
+            "Entrypoint": ["python3", "-I", "-S", "-B", "-X", "utf8", str(KIT / "boot.py")],
+            "Cmd": [json.dumps(plan)],
+            "Env": search_paths(self._image.environment, [*mounts.mounts, *mounts.tmpfs]),
+            "User": "{}:{}".format(*self._owner),
+            "WorkingDir": "/",
+            "Labels": labels_for(name),
+            # Loopback stays. The engine skips its network set-up, which is half of a start.
+            "NetworkDisabled": own_network,
+            "Hostname": HOSTNAME if own_network else "",
+            "Healthcheck": {"Test": ["NONE"]},
+            # The engine closes stdin when cake's end goes, and that ends the worker.
+            "OpenStdin": True,
+            "StdinOnce": True,
+            "HostConfig": {
+                "AutoRemove": True,
+                "CapDrop": ["ALL"],
+                "SecurityOpt": ["no-new-privileges"],
+                "ReadonlyRootfs": True,
+                "NetworkMode": "none" if own_network else "host",
+                "IpcMode": "private",
+                # An engine's own init would hold the line to cake where commands can open it.
+                "Init": False,
+                # An engine that remaps users would make files that are not the user's.
+                "UsernsMode": "host",
+                "GroupAdd": list(map(str, os.getgroups())) if shares_groups else [],
+                # A log would be a copy of every file read and every byte printed.
+                "LogConfig": {"Type": "none"},
+                "Mounts": list(mounts.mounts.values()),
+                "Devices": [
+                    {"PathOnHost": path, "PathInContainer": path, "CgroupPermissions": "rw"}
+                    for path in map(str, mounts.devices)
+                ],
+                "Tmpfs": {str(path): options for path, options in mounts.tmpfs.items()},
+                **self._limits,
+            },
+        }
+
+    def _attach(self, name: str) -> socket.socket:
+        streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
+        attached = self._engine.api.attach_socket(name, streams)
+        with attached._response:
+            return socket.socket(fileno=os.dup(attached.fileno()))
+
+    def _open_scratches(self, name: str, mounts: Mounts) -> None:
+        """The kernel has made each overlay's scratch folder for root, and will put files in it.
+
+        Opened now, it can be cleared without the engine, even after a crash. The folder above it
+        keeps other users out, and the shelf keeps commands out.
+        """
+        if not mounts.scratches:
+            return
+        api, chmod = self._engine.api, ["/bin/chmod", "777", *map(str, mounts.scratches)]
+        try:
+            call = api.exec_create(name, chmod, user="0:0")
+            said = api.exec_start(call).decode(errors="replace")
+            failed = api.exec_inspect(call)["ExitCode"]
+        except APIError as error:
+            said, failed = reason(error), True
+        with suppress(APIError):  # If it has ended, its own last words say more.
+            if failed and api.inspect_container(name)["State"]["Running"]:
+                raise SandboxError(f"cannot stage writes: /bin/chmod: {one_line(said, 300)}")
+
+    async def _check_boot(self, output: ContainerOutput) -> None:
+        before = self._host_names()
+        try:
+            async with asyncio.timeout(_SECONDS_TO_BOOT):
+                report = json.loads(await output.readline())
+            names, unsealed = report["names"], report["unsealed"]
+            self.landlock_abi, self.python = int(report["abi"]), str(report["python"])
+        except (OSError, ValueError, KeyError, TypeError):
+            said = output.errors.decode(errors="replace").strip().rpartition("\n")[2]
+            raise self._unusable(one_line(said, 300) or "its python3 gave no answer") from None
+        if unsealed:
+            raise SandboxError(f"the Docker engine left {one_line(str(unsealed[0]))} writable")
+        if names is None:
+            raise self._unseen("the container may not read it")
+        # The user may be adding or removing files, so only a folder with nothing alike is another.
+        ours = {*before, *self._host_names()}
+        if not self._policy.layers and before and ours.isdisjoint(names):
+            raise self._unseen("it has another folder at that path")
+
+    def _host_names(self) -> list[str]:
+        with explained("read the project"):
+            return os.listdir(self._policy.workspace)
+
+    def _known_cause(self, said: str) -> SandboxError | None:
+        if "bind source path does not exist" in said:
+            return self._unseen(f"it has no {said.rpartition('does not exist: ')[2]}")
+        if "mounts denied" in said.lower():
+            return self._unseen(said)
+        if "lowerdir=" in said:
+            return SandboxError(
+                f"cannot stage writes: the Docker engine could not mount an overlay "
+                f"({said.rpartition(': ')[2]}). It needs Linux 5.11 or later, and cake's data "
+                "folder outside the project, on a local file system with extended attributes "
+                "(set CAKE_DATA_DIR); or use --sandbox-mode bind"
+            )
+        if '"python3"' in said:
+            return self._unusable("it has no python3 on its PATH")
+        return None
+
+    def _unusable(self, why: str) -> SandboxError:
+        name = self._image.name
+        return SandboxError(
+            f"the image {name} cannot run cake's worker: {why}. It needs bash and Python 3.11 or "
+            f"later; `cake sandbox build --base IMAGE` adds what an image lacks"
+        )
+
+    def _unseen(self, why: str) -> SandboxError:
+        return SandboxError(
+            f"the Docker engine cannot see {self._policy.workspace} or cake's own folders ({why}); "
+            "use an engine on this machine, or add them to the engine's shared folders"
+        )
+
+    def _remove(self, name: str) -> None:
+        # An engine that has gone leaves both jobs to the next start.
+        with suppress(DockerException, OSError):
+            self._engine.remove(name)
+            for layer in self._policy.layers:
+                reclaim(layer)

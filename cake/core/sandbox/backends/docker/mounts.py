@@ -1,0 +1,165 @@
+"""Translates the native backend's mount plan into the engine's terms."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cake.core.changes.layers import Layer
+from cake.core.disk import Disk
+from cake.core.entries import is_dir, is_file
+from cake.core.sandbox.backends.docker.kit import KIT
+from cake.core.sandbox.backends.docker.staging import replaced_in, scratch_of, volume_options
+from cake.core.sandbox.backends.native import SHOWN, planned_mounts
+from cake.core.sandbox.paths import follow, inside
+from cake.core.sandbox.policy import Policy
+from cake.errors import SandboxError
+
+_SHELF = Path("/.cake/shelf")
+"""Holds mounts that commands must not reach. Another user owns it."""
+
+
+class Mounts:
+    """Made anew for each container, since the engine resolves every path again, as root."""
+
+    def __init__(self, policy: Policy, kit: Path, owner: tuple[int, int], labels: dict[str, str]):
+        self._policy = policy
+        self._kit = kit
+        self._user, self._group = owner
+        self._labels = labels
+        self.mounts: dict[Path, dict[str, Any]] = {}
+        self.tmpfs = {_SHELF: f"mode=700,uid={0 if self._user else 1}"}
+        self.devices: list[Path] = []
+        self.sealed: list[Path] = []
+        self.links: dict[Path, str] = {}
+        self.scratches: list[Path] = []
+        """Where the container's root finds the kernel's folder of each overlay."""
+
+        self._bind(kit, KIT)
+        for name in ("passwd", "group", *([] if policy.network == "host" else ["hosts"])):
+            self._bind(kit / name, Path("/etc", name))
+        self._plan = planned_mounts(replace(policy, system=()))
+        for path, (kind, source) in self._plan.items():
+            self._place(kind, path, source)
+        for path in filter(self._comes_from_host, policy.sealed):
+            self._bind(path, path)
+            self.sealed.append(path)
+        for number, folder in enumerate(filter(os.path.isdir, policy.pinned)):
+            # An overlay renames no folder of the host's in any case.
+            if not self._layer_of(folder):
+                self._pin(folder, _SHELF / f"pin-{number}")
+        self._make_room_at_home()
+        self._make_room_for_links()
+
+    def _place(self, kind: str, path: Path, source: str | list[str]) -> None:
+        if isinstance(source, list):
+            self._overlay(Layer._make(map(Path, source)))
+        elif kind == "device" and path in self._policy.writable:
+            self.devices.append(path)
+        elif kind in SHOWN or (kind == "home" and source):
+            if os.path.lexists(source) or path == self._policy.workspace:
+                self._bind(Path(source), path, writable=kind != "read")
+        elif kind in ("private", "home"):
+            self._private(path, "1777" if kind == "private" else "755")
+        elif kind == "link" and path in self._policy.links:
+            self.links[path] = source
+        elif kind == "mask" and self._comes_from_host(path):
+            self._bind(self._kit / "unreadable", path)
+        elif kind == "frame" and self._comes_from_host(path):
+            self._private(path, "755")
+            if not any(path in other.parents for other in self._plan):
+                self.tmpfs[path] += ",ro"
+
+    def _comes_from_host(self, path: Path) -> bool:
+        """For any other path the engine would put a file of its own into the project."""
+        layer = self._layer_of(path)
+        return os.path.lexists(path) and not (layer and replaced_in(layer, path))
+
+    def _layer_of(self, path: Path) -> Layer | None:
+        return next((layer for layer in self._policy.layers if inside(path, [layer.lower])), None)
+
+    def _bind(self, source: Path, target: Path, *, writable: bool = False) -> None:
+        if link := next(iter(follow(source).links), None):
+            raise SandboxError(
+                f"{link} has become a link since this session began, and Docker would follow it; "
+                "look at it, then start cake again"
+            )
+        self.mounts[target] = {
+            "Type": "bind",
+            "Source": str(source),
+            "Target": str(target),
+            "ReadOnly": not writable,
+            # Engines before 25 leave the mounts below a read-only one writable.
+            "BindOptions": {"NonRecursive": not writable},
+        }
+
+    def _private(self, path: Path, mode: str) -> None:
+        self.tmpfs[path] = f"exec,mode={mode},uid={self._user},gid={self._group}"
+
+    def _overlay(self, layer: Layer) -> None:
+        # Without a name, the volume goes when its container does, even if cake was killed.
+        driver = {"Name": "local", "Options": volume_options(layer)}
+        self.mounts[layer.lower] = {
+            "Type": "volume",
+            "Target": str(layer.lower),
+            "VolumeOptions": {"NoCopy": True, "Labels": self._labels, "DriverConfig": driver},
+        }
+        if self._user:
+            scratch_of(layer).mkdir(exist_ok=True)
+            self.scratches.append(_SHELF / f"work-{len(self.scratches)}")
+            self._bind(scratch_of(layer), self.scratches[-1], writable=True)
+
+    def _pin(self, folder: Path, place: Path) -> None:
+        """Make `folder` a mount point out of sight, so that it cannot be renamed."""
+        self._bind(folder.parent, place)
+        self.tmpfs[place / folder.name] = "ro"
+
+    def _make_room_at_home(self) -> None:
+        """The engine would make missing mount points as root, and follow a command's links."""
+        home, store = self._policy.home, self._policy.home_store
+        if self._plan.get(home, ("",))[0] != "home":
+            return
+        targets = {*self.mounts, *self.tmpfs}
+        points = [path for path in targets if _nearest(targets, path) == home]
+        ways = {parent for path in points for parent in path.parents if home in parent.parents}
+        if not store:
+            for folder in ways:
+                self._private(folder, "755")
+            return
+        store.chmod(0o700)
+        with Disk() as disk:
+            for path in sorted({*ways, *points}, key=_depth):
+                place = str(store / path.relative_to(home))
+                _make_room(disk, place, folder=os.path.isdir(path))
+
+    def _make_room_for_links(self) -> None:
+        """In a private folder, the way to a mount point is root's, and the user adds the links."""
+        targets = {*self.mounts, *self.tmpfs}
+        ways = {parent for path in targets for parent in path.parents} - targets
+        for link in self.links:
+            folder = _nearest(ways | targets, link)
+            if folder in ways and _nearest(targets, folder) in self.tmpfs:
+                self._private(folder, "755")
+
+
+def _nearest(folders: set[Path], path: Path) -> Path:
+    return next((parent for parent in path.parents if parent in folders), Path("/"))
+
+
+def _depth(path: Path) -> int:
+    return len(path.parts)
+
+
+def _make_room(disk: Disk, path: str, *, folder: bool) -> None:
+    entry = disk.entry(path)
+    if entry and (is_dir(entry) if folder else is_file(entry)):
+        if folder:
+            disk.chmod(path, entry.mode | 0o700)
+        return
+    name, fd = disk.writable_at(path)
+    if entry:
+        os.rename(name, f"{name}.{os.urandom(4).hex()}", src_dir_fd=fd, dst_dir_fd=fd)
+    try:
+        os.mkdir(name, dir_fd=fd) if folder else disk.create(path).close()
+    except FileExistsError:  # Another session of this project got there first.
+        return

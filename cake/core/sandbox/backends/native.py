@@ -1,0 +1,89 @@
+"""The native backend: a policy as namespaces, mounts and Landlock rules."""
+
+import os
+from pathlib import Path
+
+from cake.core.sandbox.defaults import defaults
+from cake.core.sandbox.environment import at_home
+from cake.core.sandbox.paths import inside
+from cake.core.sandbox.policy import Policy
+from cake.core.sandbox.worker.wire import Fields
+
+NEWEST_ABI = 10
+DEVICE_LINKS = {
+    "/dev/fd": "/proc/self/fd",
+    "/dev/stdin": "/proc/self/fd/0",
+    "/dev/stdout": "/proc/self/fd/1",
+    "/dev/stderr": "/proc/self/fd/2",
+    "/dev/ptmx": "pts/ptmx",
+}
+_PRIVATE = (Path("/tmp"), Path("/var/tmp"), Path("/run"), Path("/dev/shm"))
+SHOWN = ("read", "write")
+
+Mount = tuple[str, str | list[str]]
+"""A kind, and the host path, the link's text or an overlay's three folders."""
+
+
+def native_setup(policy: Policy) -> Fields:
+    mounts = planned_mounts(policy)
+    rights = {"read": "read", "proc": "read", "frame": None, "mask": None, "link": None}
+    paths = [("list", "/"), *(("socket", str(path)) for path in policy.sockets)]
+    paths += [
+        (right, str(path))
+        for path, (kind, _) in mounts.items()
+        if (right := rights.get(kind, "write"))
+    ]
+    # The way to a grant must not be renamed either, or a mount would be renewed on a look-alike.
+    ways = {folder for root in policy.writable for folder in root.parents} - mounts.keys()
+    pinned = [*policy.pinned, *(way for way in ways if inside(way, [policy.home, *_PRIVATE]))]
+    return {
+        "cwd": str(policy.cwd),
+        "workspace": str(policy.workspace),
+        "environment": at_home(policy.environment, policy.home),
+        "home_files": home_files(policy, mounts),
+        "root": {
+            "own_network": policy.network != "host",
+            "mounts": [(kind, str(path), source) for path, (kind, source) in mounts.items()],
+            "pinned": list(map(str, pinned)),
+            "sealed": list(map(str, policy.sealed)),
+        },
+        "landlock": {"abi": NEWEST_ABI, "paths": paths, "close_network": False},
+    }
+
+
+def home_files(policy: Policy, mounts: dict[Path, Mount]) -> dict[str, str]:
+    # A grant that shows the user's real files in the home must not have them overwritten.
+    granted = [path for path, (kind, _) in mounts.items() if kind in SHOWN]
+    granted = [path for path in granted if inside(path, [policy.home])]
+    files = {policy.home / name: text for name, text in policy.home_files.items()}
+    return {str(path): text for path, text in files.items() if not inside(path, granted)}
+
+
+def planned_mounts(policy: Policy) -> dict[Path, Mount]:
+    """Parents come before their children. Of two wishes for one path, the later wins."""
+    wishes: dict[Path, Mount] = dict.fromkeys(_PRIVATE, ("private", ""))
+    wishes |= {Path("/proc"): ("proc", ""), Path("/dev/pts"): ("terminals", "")}
+    devices = filter(os.path.exists, defaults("grants")["devices"])
+    wishes |= {Path(path): ("device", path) for path in devices}
+    wishes |= {Path(link): ("link", text) for link, text in DEVICE_LINKS.items()}
+    wishes |= {link: ("link", text) for link, text in policy.links.items()}
+    wishes[policy.home] = ("home", str(policy.home_store or ""))
+    for path in (*policy.system, *policy.readable, *policy.sockets):
+        wishes[path] = ("read", str(path))
+    for path in policy.writable:
+        wishes[path] = ("device" if path.is_char_device() else "write", str(path))
+    wishes |= {layer.lower: ("write", list(map(str, layer))) for layer in policy.layers}
+    wishes |= {path: ("frame" if os.path.isdir(path) else "mask", "") for path in policy.hidden}
+
+    mounts: dict[Path, Mount] = {}
+    # /proc is first, since overlays are mounted through it.
+    for path in sorted(wishes, key=lambda path: (path != Path("/proc"), path.parts)):
+        kind = wishes[path][0]
+        around = next((mounts[parent][0] for parent in path.parents if parent in mounts), None)
+        if kind in ("frame", "mask"):
+            needed = around in SHOWN
+        else:
+            needed = kind not in ("read", "link") or around not in SHOWN
+        if needed and around != "proc" and path != path.parent:
+            mounts[path] = wishes[path]
+    return mounts

@@ -1,0 +1,82 @@
+"""What the rest of cake may ask of a sandbox, whichever backend stands behind it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple, Protocol
+
+from cake.core.control_files.repaired import Repaired
+
+
+class Command(NamedTuple):
+    argv: Sequence[str]
+    timeout: float | None
+    stdin: bytes = b""
+    env: Mapping[str, str] = MappingProxyType({})
+    """Added to the sandbox's environment."""
+    hosts: Sequence[str] = ()
+    """Hosts that this command may reach until it ends."""
+    keep: int | None = 1 << 20
+    """Bytes kept from the start of each stream; `None` streams everything and keeps nothing."""
+    kill_after: int | None = None
+    """Bytes of output after which the command is killed."""
+    merge_stderr: bool = True
+    on_output: Callable[[int, bytes], None] | None = None
+    """Hears the kept bytes as they come, with 1 for stdout and 2 for stderr."""
+
+
+class Finished(NamedTuple):
+    exit_code: int
+    """128 plus the signal, for a command that a signal ended."""
+    output: bytes
+    """The first `keep` bytes."""
+    tail: bytes = b""
+    """The last bytes after `output`, up to 64 KiB."""
+    size: int = 0
+    """Everything the command printed, kept or not."""
+    stderr: bytes = b""
+    timed_out: bool = False
+    notes: Sequence[str] = ()
+    """What the sandbox has to say: the wall that was hit and its setting, a memory kill."""
+    refused_hosts: Sequence[str] = ()
+
+
+class ConnectionAttempt(NamedTuple):
+    """One attempt to leave the sandbox through the proxy."""
+
+    host: str
+    port: int
+    allowed: bool
+    reason: str
+
+
+class Sandbox(Protocol):
+    """Calls may overlap. Relative paths start at the project's working directory.
+
+    A refused or failed file operation raises `OSError`, whose `strerror` names the wall if one
+    was hit. `SandboxError` means the call was lost; the next call gets a fresh worker.
+    """
+
+    backend: str
+    python: str
+    """An interpreter inside, 3.11 or later, that no command can replace."""
+    lingers: bool
+    """Whether a process has outlived its command, and may write at any time."""
+    on_quiet: Callable[[], None]
+    """Is called once the last such process has ended."""
+
+    async def run(self, command: Command) -> Finished:
+        """Returns when the command exits. Cancelling kills it and all its descendants."""
+
+    async def read(self, path: str, *, limit: int, offset: int = 0) -> bytes:
+        """At most `limit` bytes of a regular file."""
+
+    async def write(self, path: str, data: bytes) -> bool:
+        """Keeps modes and links, and makes parents. True if the file is new."""
+
+    async def list_dir(self, path: str) -> list[str]: ...
+
+    async def restore_control_files(self) -> list[Repaired]:
+        """Takes out changes to files that the host would execute; one sentence for each."""
+
+    async def aclose(self) -> list[Repaired]:
+        """Ends every process, then restores control files one last time."""

@@ -1,0 +1,181 @@
+"""Decides whether a host may be reached, and at which addresses. The proxy and Fetch share it."""
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import suppress
+from ipaddress import ip_address
+from typing import NamedTuple, get_args
+
+from cake.config.proxy import Upstream, upstream_for
+from cake.config.settings import SandboxSettings
+from cake.core.sandbox.interface import ConnectionAttempt
+from cake.core.sandbox.network.addresses import Kind, kind_of, unwrapped
+from cake.core.sandbox.network.names import (
+    Address,
+    authority,
+    literal_address,
+    plain_host,
+    split_authority,
+)
+from cake.errors import SetupError
+
+Resolver = Callable[[str], Awaitable[Sequence[str]]]
+"""A name's addresses. Raises `OSError` if it has none."""
+Veto = Callable[[Kind], str | None]
+"""A further rule's reason to refuse an address of this kind."""
+
+RESOLVE_SECONDS = 10
+_LOCAL_SUFFIXES = (".localhost", ".local", ".localdomain", ".internal", ".home.arpa", ".lan")
+
+
+class HostRefused(Exception):
+    """A rule forbids the connection. The message names the setting that decides."""
+
+
+class NotGranted(HostRefused):
+    """Asking for the host would help."""
+
+
+class AllowedHost(NamedTuple):
+    addresses: Sequence[Address]
+    """Checked; connect to these and never resolve again. Empty if only `upstream` knows them."""
+    upstream: Upstream | None
+    listed: bool
+    """The user's own list allows it, so it outlives a grant."""
+
+
+class _Entry(NamedTuple):
+    host: str
+    """A name, an address, `*.name` or `*`."""
+    port: int | None
+
+    def covers(self, host: str, port: int) -> bool:
+        if self.port not in (None, port):
+            return False
+        if self.host.startswith("*."):
+            return host.endswith(self.host[1:]) and not literal_address(host)
+        return self.host in ("*", host)
+
+    def opens(self, kind: Kind) -> bool:
+        """Whoever runs a name's DNS picks its address, so a vaguer entry opens less."""
+        if self.host == "*":
+            return kind == "public"
+        if self.host.startswith("*."):
+            return kind in ("public", "private_network")
+        return kind != "cloud_metadata" or literal_address(self.host) is not None
+
+
+class HostRules:
+    def __init__(
+        self,
+        settings: SandboxSettings,
+        on_connection: Callable[[ConnectionAttempt], None],
+        resolver: Resolver | None = None,
+    ) -> None:
+        self._on_connection = on_connection
+        self._allow = [_entry(text, "allow_hosts") for text in settings.allow_hosts]
+        self._deny = [_entry(text, "deny_hosts") for text in settings.deny_hosts]
+        self._resolver = resolver or _resolve
+
+    async def route(
+        self,
+        host: str,
+        port: int,
+        granted: Collection[str],
+        *,
+        tls: bool,
+        veto: Veto = lambda kind: None,
+    ) -> AllowedHost:
+        """Records the attempt. Raises `HostRefused`, or `OSError` if the host is not found."""
+        allowed, reason = False, "it ended during the look-up"
+        try:
+            # What is forbidden at every kind of address is not even looked up.
+            if all(veto(kind) for kind in get_args(Kind)):
+                raise HostRefused(veto("public"))
+            route = await self._route(host, port, granted, tls)
+            kinds: list[Kind] = [kind_of(address) for address in route.addresses] or ["public"]
+            if objection := next(filter(None, map(veto, kinds)), None):
+                raise HostRefused(objection)
+            allowed, reason = True, "in [sandbox] allow_hosts" if route.listed else "granted"
+            return route
+        except (HostRefused, OSError) as error:
+            reason = str(error)
+            raise
+        finally:
+            self._on_connection(ConnectionAttempt(host, port, allowed, reason))
+
+    async def _route(
+        self, host: str, port: int, granted: Collection[str], tls: bool
+    ) -> AllowedHost:
+        self._check_denied(host, port)
+        entries = [entry for entry in self._allow if entry.covers(host, port)]
+        # This comes before the look-up, since a DNS query carries data out too.
+        if not entries and host not in granted:
+            if address := literal_address(host):  # Asking for an inner one would not help.
+                self._check_address(address, port, entries)
+            raise NotGranted("it was not granted, and is not in [sandbox] allow_hosts")
+        upstream = upstream_for(host, port, tls=tls)
+        try:
+            found = await self._addresses(host)
+        except OSError:
+            # Behind a company's proxy, outside names often resolve only there.
+            local = "." not in host or host.endswith(_LOCAL_SUFFIXES)
+            if not upstream or (local and not any(e.opens("private_network") for e in entries)):
+                raise
+            return AllowedHost((), upstream, bool(entries))
+        for address in found:
+            self._check_address(address, port, entries)
+        # Another proxy's loopback is not this machine's.
+        direct = kind_of(found[0]) == "loopback"
+        return AllowedHost(found, None if direct else upstream, bool(entries))
+
+    def _check_address(self, address: Address, port: int, entries: list[_Entry]) -> None:
+        plain, kind = str(unwrapped(address)), kind_of(address)
+        self._check_denied(plain, port)
+        entries = entries + [entry for entry in self._allow if entry.covers(plain, port)]
+        if kind != "public" and not any(entry.opens(kind) for entry in entries):
+            raise HostRefused(
+                f"{plain} is a {kind.replace('_', ' ')} address, which only the user can open, by"
+                f' adding "{authority(plain, port)}" to [sandbox] allow_hosts'
+            )
+
+    def _check_denied(self, host: str, port: int) -> None:
+        if any(entry.covers(host, port) for entry in self._deny):
+            raise HostRefused(f"[sandbox] deny_hosts forbids {host}")
+
+    async def _addresses(self, host: str) -> list[Address]:
+        if address := literal_address(host):
+            return [address]
+        try:
+            async with asyncio.timeout(RESOLVE_SECONDS):
+                found = dict.fromkeys(map(ip_address, await self._resolver(host)))
+        except OSError:
+            found = {}
+        if not found:
+            raise OSError("its name was not found")
+        # A missing IPv4 route fails at once, whereas broken IPv6 tends to hang.
+        return sorted(found, key=lambda address: address.version)
+
+
+async def _resolve(host: str) -> list[str]:
+    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return [str(entry[4][0]) for entry in found]
+
+
+def _entry(text: str, key: str) -> _Entry:
+    entry = text.strip()
+    if entry == "*":
+        return _Entry(entry, None)
+    with suppress(ValueError):
+        return _Entry(plain_host(entry), None)
+    with suppress(ValueError):
+        host, port = split_authority(entry.removeprefix("*."))
+        if not entry.startswith("*."):
+            return _Entry(host, port)
+        if not literal_address(host):
+            return _Entry(f"*.{host}", port)
+    raise SetupError(
+        f"[sandbox] {key} has {text!r}; write name, *.name or address, each with an optional"
+        " :port and without scheme or path"
+    )

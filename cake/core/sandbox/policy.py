@@ -1,0 +1,236 @@
+"""What a session may touch, as plain data that each backend translates."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from cake.config.options import Access, Network
+from cake.config.paths import cache_dir, config_dir, data_dir
+from cake.config.project import Project
+from cake.config.settings import Settings
+from cake.core.changes.layers import Layer
+from cake.core.control_files import git_config as git
+from cake.core.sandbox import installation
+from cake.core.sandbox.defaults import defaults
+from cake.core.sandbox.environment import confined_environment
+from cake.core.sandbox.paths import Route, follow, inside, outermost
+from cake.core.sandbox.toolchains import find_toolchains, root_only_files, toolchain_variables
+from cake.errors import SandboxError
+from cake.store.files import private_dir
+
+_GIT_CONTROL = (
+    *("hooks", "config", "config.worktree", "commondir", "gitdir"),
+    *("info/attributes", "objects/info/alternates", "remotes", "branches"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """Paths are real: no link lies on the way to any of them."""
+
+    access: Access
+    network: Network
+    workspace: Path
+    cwd: Path
+    home: Path
+    """The user's home, where commands see a private one."""
+    home_store: Path | None
+    """The folder behind the private home, or None if that is to be thrown away."""
+    home_files: Mapping[str, str]
+    """Names and texts of the files that cake puts into the private home."""
+    environment: Mapping[str, str]
+    """Without HOME; see `environment.at_home`."""
+
+    writable: Sequence[Path]
+    layers: Sequence[Layer]
+    """Overlays that stage the writes to some of `writable`."""
+    readable: Sequence[Path]
+    """What the user and the session granted. It may lie inside `hidden`."""
+    system: Sequence[Path]
+    """The host's system folders and toolchains, which a container replaces with its own."""
+    sockets: Sequence[Path]
+    links: Mapping[Path, str]
+    """The links that lead to all of these by their usual names."""
+    hidden: Sequence[Path]
+    """Secrets and cake's state, to be covered wherever a grant would show them."""
+
+    control: Sequence[Path]
+    """Paths in `writable` that the host would run or obey. They need not exist, or be real."""
+    git_dirs: Sequence[Path]
+    installation: Sequence[Path]
+    """The parts of cake itself that lie in `writable`."""
+
+    @cached_property
+    def sealed(self) -> list[Path]:
+        """What must be mounted read-only inside `writable`."""
+        present = [path for path in self.control if os.path.exists(path) and not follow(path).links]
+        return outermost([*present, *self.installation])
+
+    @cached_property
+    def pinned(self) -> list[Path]:
+        """Folders that must keep their names, or a sealed path could be swapped for another."""
+        above = {parent for path in (*self.sealed, *self.hidden) for parent in path.parents}
+        return sorted(path for path in above if inside(path.parent, self.writable))
+
+
+def writable_roots(project: Project, settings: Settings) -> list[Path]:
+    """The host folders that a run can write, none inside another."""
+    if settings.access == "read-only":
+        return []
+    return outermost(path for path in _working_paths(project, settings) if os.path.isdir(path))
+
+
+def build_policy(
+    project: Project,
+    settings: Settings,
+    *,
+    layers: Sequence[Layer] = (),
+    readable: Sequence[Path] = (),
+    protected: Sequence[Path] = (),
+) -> Policy:
+    """`danger-full-access` has a policy only in a container."""
+    home = Path.home().resolve()
+    state = [follow(private_dir(folder)) for folder in (data_dir(), cache_dir())]
+    state.append(follow(config_dir().absolute()))
+    working = outermost(_working_paths(project, settings))
+    writable = [] if settings.access == "read-only" else working
+    asked = _follow_grants([*settings.directories, *settings.sandbox.writable], working)
+    shown = _follow_grants(settings.sandbox.read_only, working)
+    shown += [route for route in _existing(readable) if not route.planted_link(working)]
+    sockets = _follow_grants(settings.sandbox.sockets, working)
+    system = _existing(defaults("grants")["system"])
+    system += find_toolchains([route.real for route in system], working, home)
+
+    routes = [*system, *asked, *shown, *sockets, follow(Path.home().absolute())]
+    named = {route.real for route in (*asked, *shown)}
+    secrets = [route.real for route in _existing(defaults("grants")["secrets"])]
+    secrets += root_only_files() if os.geteuid() == 0 else []
+    hidden = [path for path in secrets if path not in named]
+    hidden += [route.real for route in state if os.path.exists(route.real)]
+
+    host_git = git.HostGit(working)
+    git_dirs = git.git_dirs(project.root)
+    options = host_git.options(project.root, git_dirs)
+    own = _existing(installation.own_folders())
+    control = [*protected, *_control_paths(project, git_dirs, options, host_git)]
+    control += [config_dir().absolute(), *git.global_files(), *_found_by_name(project, writable)]
+    control += [link for route in (*own, *state) for link in route.links]
+    _refuse_unstaged(settings, writable, layers)
+    keeps_home = writable and settings.sandbox.mode != "ephemeral"
+    return Policy(
+        access=settings.access,
+        network=settings.sandbox.network,
+        workspace=project.root,
+        cwd=project.cwd,
+        home=home,
+        home_store=private_dir(state[1].real / "homes" / project.key) if keeps_home else None,
+        home_files=defaults("environment")["home_files"]
+        | git.identity_files(options, working, signing=bool(sockets)),
+        environment=toolchain_variables() | confined_environment(settings),
+        writable=writable,
+        layers=[Layer._make(follow(path).real for path in layer) for layer in layers],
+        readable=[
+            path
+            for path in dict.fromkeys([*working, *(route.real for route in shown)])
+            if not inside(path, writable) or inside(path, hidden)
+        ],
+        system=outermost(route.real for route in system if not inside(route.real, hidden)),
+        sockets=[route.real for route in sockets],
+        links={link: text for route in routes for link, text in route.links.items()},
+        hidden=outermost(hidden),
+        control=_with_targets(control, project.root, writable),
+        git_dirs=[folder for folder in git_dirs if inside(folder, writable)],
+        installation=outermost(route.real for route in own if inside(route.real, writable)),
+    )
+
+
+def _working_paths(project: Project, settings: Settings) -> list[Path]:
+    if settings.access != "danger-full-access" and inside(Path.home().resolve(), [project.root]):
+        raise SandboxError(
+            f"the workspace {project.root} holds your home directory, so nothing of yours would "
+            "be out of reach; start cake in a project's folder"
+        )
+    paths = [project.root, *filter(None, [git.outside_git_dir(project.root)])]
+    grants = [*settings.directories, *settings.sandbox.writable]
+    # One grant can hold the link that another is named through.
+    everything = paths + [route.real for route in _existing(grants)]
+    return paths + [route.real for route in _follow_grants(grants, everything)]
+
+
+def _refuse_unstaged(settings: Settings, writable: Sequence[Path], layers: Sequence[Layer]) -> None:
+    staged = [follow(layer.lower).real for layer in layers]
+    for path in writable if settings.sandbox.mode != "bind" else []:
+        if not inside(path, staged) and not path.is_char_device():
+            raise SandboxError(
+                f"writes to {path} would not be staged, since an overlay covers only folders; "
+                "grant the folder around it, or use --sandbox-mode bind"
+            )
+
+
+def _existing(paths: Iterable[Path | str]) -> list[Route]:
+    absolute = (os.path.abspath(os.path.expanduser(path)) for path in paths)
+    return [follow(path) for path in absolute if os.path.exists(path)]
+
+
+def _follow_grants(paths: Iterable[Path], writable: Sequence[Path]) -> list[Route]:
+    routes = _existing(paths)
+    for route in routes:
+        link = route.planted_link(writable)
+        if link and not inside(link, [root for root in writable if inside(route.real, [root])]):
+            raise SandboxError(
+                f"a grant leads through the link {link}, which a command could have made; "
+                f"if you mean {route.real}, name that path instead"
+            )
+    return routes
+
+
+def _control_paths(
+    project: Project, git_dirs: list[Path], options: list[git.Option], host_git: git.HostGit
+) -> list[Path]:
+    paths = [project.root / ".cake", project.cwd / ".cake"]
+    dot_git = project.root / ".git"
+    paths += [dot_git] if os.path.isfile(dot_git) else [dot_git / name for name in _GIT_CONTROL]
+    paths += git.reached_by(options, project.root)
+    for folder in git_dirs:
+        paths += [folder / name for name in _GIT_CONTROL]
+        paths += git.reached_by_hooks(folder / "hooks", project.root)
+        paths += git.reached_by_submodule(folder, host_git)
+    for folder in {project.root / ".cake", project.cwd / ".cake"}:
+        paths += _links_in(folder)
+    return paths
+
+
+def _found_by_name(project: Project, writable: Sequence[Path]) -> Iterator[Path]:
+    """What the user's next git or cake would find in a writable folder that is on a search path."""
+
+    def is_writable(folder: Path | str) -> bool:
+        route = follow(folder)
+        return inside(route.real, writable) or route.planted_link(writable) is not None
+
+    for folder in filter(is_writable, {project.cwd / entry for entry in os.get_exec_path()}):
+        programs = (folder / name for name in defaults("grants")["host_programs"])
+        yield from (program for program in programs if not os.path.isdir(program))
+    for entry in filter(is_writable, installation.import_folders()):
+        yield from (Path(entry, name) for name in installation.startup_files(entry))
+
+
+def _links_in(folder: Path) -> list[Path]:
+    if os.path.islink(folder):
+        return []
+    entries = (
+        Path(top, name) for top, folders, files in os.walk(folder) for name in folders + files
+    )
+    return [entry for entry in entries if os.path.islink(entry)]
+
+
+def _with_targets(paths: list[Path], workspace: Path, writable: Sequence[Path]) -> list[Path]:
+    """Each path's target and the links on the way to it, as far as a command could write them."""
+    found: list[Path] = []
+    for path in dict.fromkeys(paths):
+        route = follow(workspace / path)
+        found += route.links
+        # Sealing a whole grant would leave nothing to work in.
+        found += [] if route.real in writable else [route.real]
+    return outermost(path for path in found if inside(path, writable))

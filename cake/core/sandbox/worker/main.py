@@ -1,0 +1,114 @@
+"""Reads one SETUP from stdin, builds the walls it describes, then serves requests.
+
+SETUP holds `cwd`, `workspace`, `environment`, `home_files` and `relay`. With `root` the worker
+enters namespaces and builds a new root, and with `landlock` it applies those rules. Without
+either it adds no wall, as in a container that is the wall already. `scratch` names a folder that
+is to last as long as the worker.
+"""
+
+import errno
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+
+from . import files, kernel, mounts, wire
+from .jobs import Jobs
+from .loop import Loop
+from .processes import end_descendants
+from .relay import Relay
+from .supervisor import split_off_supervisor
+from .wire import Fields
+
+with suppress(ImportError):  # A container needs no `landlock` package.
+    from . import rules
+
+
+def main() -> None:
+    # No command may inherit the line to cake.
+    incoming, outgoing = os.dup(0), os.dup(1)
+    for fd in (0, 1):
+        os.dup2(2, fd)
+    kernel.prctl(kernel.PR_SET_NAME, b"cake-worker")
+    loop = Loop(outgoing)
+    with suppress(EOFError, ConnectionError):
+        _, number, payload = wire.receive(incoming)
+        setup, _ = wire.unpack(payload)
+        try:
+            server = _Server(loop, incoming, setup)
+        except OSError as error:
+            loop.send(wire.FAILED, number, _failure(error))
+        else:
+            loop.send(wire.DONE, number, wire.pack({"port": server.port}))
+            loop.run()
+    os._exit(0)
+
+
+class _Server:
+    def __init__(self, loop: Loop, incoming: int, setup: Fields) -> None:
+        self._loop = loop
+        self._incoming = incoming
+        self._cwd: str = setup["cwd"]
+        root, landlock = setup.get("root"), setup.get("landlock")
+        if root:
+            mounts.enter_namespaces(own_network=root["own_network"])
+        self._supervisor = split_off_supervisor(
+            incoming, root["sealed"] if root else [], setup.get("scratch")
+        )
+        if root:
+            mounts.build_root(root)
+        self.port = None
+        if setup["relay"]:
+            listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+            self.port = listener.getsockname()[1]
+            self._relay = Relay(loop, listener)
+        if landlock:
+            kernel.leave_session_keyring()
+            kernel.drop_privileges()
+            rules.restrict(landlock, min(rules.running_abi(), landlock["abi"]), self.port)
+        kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
+        kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
+        files.furnish(setup["home_files"])
+        self._jobs = Jobs(loop, setup)
+        loop.watch(incoming, self._serve)
+        loop.watch(self._supervisor.fileno(), self._outlive_supervisor)
+
+    def _outlive_supervisor(self) -> None:
+        end_descendants()
+        raise EOFError
+
+    def _serve(self) -> None:
+        kind, number, payload = wire.receive(self._incoming)
+        if kind == wire.RUN:
+            self._jobs.start(number, *wire.unpack(payload))
+        elif kind == wire.KILL:
+            self._jobs.kill(number)
+        elif kind in (wire.DATA, wire.ACK, wire.CLOSED):
+            self._relay.handle(kind, number, payload)
+        else:
+            self._answer(number, lambda: self._perform(kind, *wire.unpack(payload)))
+
+    def _answer(self, number: int, work: Callable[[], bytes]) -> None:
+        try:
+            kind, payload = wire.DONE, work()
+        except OSError as error:
+            kind, payload = wire.FAILED, _failure(error)
+        except (ValueError, OverflowError, RecursionError) as error:
+            kind, payload = wire.FAILED, _failure(OSError(errno.EINVAL, str(error)))
+        self._loop.send(kind, number, payload)
+
+    def _perform(self, kind: int, request: Fields, data: bytes) -> bytes:
+        if kind == wire.RESEAL:
+            self._supervisor.send(b".")
+            return wire.pack({"sealed": self._supervisor.recv(1) == b"y"})
+        path = os.path.join(self._cwd, request["path"])
+        if kind == wire.READ:
+            return wire.pack({}, files.read(path, request["offset"], request["limit"]))
+        if kind == wire.WRITE:
+            return wire.pack({"new": files.write(path, data)})
+        return wire.pack({}, files.list_dir(path))
+
+
+def _failure(error: OSError) -> bytes:
+    step = str(error.filename or "")[:4096]
+    return wire.pack({"errno": error.errno or errno.EIO, "text": error.strerror, "step": step})

@@ -1,0 +1,1 @@
+"""Keeps keys out of everything that cake stores, shows or sends."""

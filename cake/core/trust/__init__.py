@@ -1,0 +1,1 @@
+"""Keeps a project's own settings, hooks and tools without effect until the user approves them."""

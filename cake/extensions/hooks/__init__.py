@@ -1,0 +1,1 @@
+"""Programs that the user has cake run at fixed events."""

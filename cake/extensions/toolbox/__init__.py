@@ -1,0 +1,1 @@
+"""The user's executables as tools."""

@@ -1,0 +1,175 @@
+"""Offers the user's executables to the model as `tb__` tools."""
+
+import asyncio
+import json
+import logging
+import os
+import shlex
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from cake.config.project import Project
+from cake.core.gate.tool import CallContext, Output, Tool
+from cake.core.sandbox.interface import Command
+from cake.core.trust.check import Reread
+from cake.core.trust.files import MAX_BYTES
+from cake.errors import ToolError
+from cake.extensions.runner import Program, Runner
+from cake.extensions.toolbox.describe import Description, parse_description
+from cake.text import one_line
+from cake.tools.outputs import readable
+
+MAX_TOOLS = 100
+DESCRIBE_SECONDS = 10
+MAX_DESCRIBE_BYTES = 64 << 10
+MAX_OUTPUT_BYTES = 50_000
+
+Arguments = dict[str, Any]
+
+
+class ToolboxTool(Tool[Arguments]):
+    category = "toolbox"
+
+    def __init__(self, runner: Runner, program: Program, described: Description) -> None:
+        self.name = f"tb__{described.name}"
+        self.description = described.text
+        self.parameters = described.parameters
+        self.where = "sandbox" if described.sandboxed else "host"
+        self._runner = runner
+        self._program = program
+        self._takes_json = described.takes_json
+
+    def parse(self, arguments: Arguments) -> Arguments:
+        from jsonschema import Draft202012Validator
+        from jsonschema.exceptions import best_match
+        from referencing import Registry
+        from referencing.exceptions import Unresolvable
+
+        # An empty registry, or a `$ref` would be fetched from the network.
+        validator = Draft202012Validator(self.parameters, registry=Registry())
+        try:
+            # Models often send null for a parameter that they mean to leave out.
+            if not validator.is_valid(arguments):
+                arguments = {key: value for key, value in arguments.items() if value is not None}
+            fault = best_match(validator.iter_errors(arguments))
+        except (Unresolvable, RecursionError) as error:
+            raise ToolError(f"the inputSchema of {self.name} cannot be used: {error}") from error
+        if fault:
+            raise ToolError(f"bad arguments at {fault.json_path}: {one_line(fault.message, 300)}")
+        self._encode(arguments)
+        return arguments
+
+    def describe(self, args: Arguments) -> str:
+        return json.dumps(args, ensure_ascii=False)
+
+    async def run(self, args: Arguments, call: CallContext) -> Output:
+        program = replace(self._program, stdin=self._encode(args))
+        if program.sandboxed:
+            program = await self._carried_in(program)
+        ran = await self._runner.run(program)
+        text, stderr = readable(ran.stdout), readable(ran.stderr[:10_000]).strip()
+        if stderr:
+            logging.getLogger(__name__).warning("%s said: %s", self.name, stderr)
+        if ran.overflowed:
+            marker = f"[output cut at {MAX_OUTPUT_BYTES:,} bytes; the tool was ended]"
+            return Output(f"{text}\n{marker}", "output cut")
+        if ran.exit_code is None:
+            raise ToolError(f"{self.name} {ran.problem}")
+        if ran.exit_code:
+            said = (stderr or text.strip())[:2000]
+            raise ToolError(f"{self.name} exited with status {ran.exit_code}: {said}".rstrip(": "))
+        return Output(text, "exit 0")
+
+    def _encode(self, arguments: Arguments) -> bytes:
+        if self._takes_json:
+            return _compact(arguments).encode(errors="replace") + b"\n"
+        lines = []
+        for key, value in arguments.items():
+            line = f"{key}={value if isinstance(value, str) else _compact(value)}"
+            # A line break would let one argument pose as another.
+            if "\n" in line or "\r" in line or "=" in key:
+                raise ToolError(
+                    f"{self.name} reads key=value lines, so {key!r} cannot be sent: "
+                    "leave out line breaks, and = in a key"
+                )
+            lines.append(f"{line}\n")
+        return "".join(lines).encode(errors="replace")
+
+    async def _carried_in(self, program: Program) -> Program:
+        """The sandbox cannot see the user's own folders, so it gets a copy for one call."""
+        path = Path(program.argv[0])
+        if self._runner.admitted.model_can_write(path.resolve()):
+            return replace(program, argv=[str(path.resolve())])
+        with path.open("rb") as file:
+            if len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+                raise ToolError(
+                    f"{path} is over the {MAX_BYTES >> 20} MiB that a sandboxed tool may be"
+                )
+        # Under Landlock alone, /tmp is closed and TMPDIR names another folder.
+        copy = f'"${{TMPDIR:-/tmp}}/cake-tool-{os.urandom(8).hex()}$0"'
+        store = ["/bin/sh", "-c", f"umask 077 && cat >{copy} && chmod +x {copy}", path.suffix]
+        stored = await self._runner.run_sandboxed(Command(store, program.timeout, stdin=content))
+        if stored.exit_code:
+            raise ToolError(f"cannot copy {self.name} into the sandbox: {readable(stored.output)}")
+        run = f"trap 'rm -f {copy}' EXIT; {copy}"
+        return replace(program, argv=["/bin/sh", "-c", run, path.suffix])
+
+
+async def load_toolbox(
+    runner: Runner, project: Project, session_id: str, warn: Callable[[str], None]
+) -> list[Tool[Any]]:
+    paths = runner.admitted.survey.tools
+    if len(paths) > MAX_TOOLS:
+        warn(f"the toolbox is skipped: it has {len(paths):,} programs and the limit is {MAX_TOOLS}")
+        return []
+    reread = cache(runner.admitted.changed_files)
+    async with asyncio.TaskGroup() as group:
+        loading = [
+            group.create_task(_load(runner, path, project, session_id, reread)) for path in paths
+        ]
+    tools: dict[str, Tool[Any]] = {}
+    for path, task in zip(paths, loading, strict=True):
+        if isinstance(tool := task.result(), str):
+            warn(f"the toolbox program {path} is skipped: {tool}")
+        else:
+            tools.setdefault(tool.name, tool)
+    return list(tools.values())
+
+
+async def _load(
+    runner: Runner, path: Path, project: Project, session_id: str, reread: Reread
+) -> ToolboxTool | str:
+    """The tool, or why there is none."""
+    describing = Program(
+        argv=[str(path)],
+        command_line=shlex.quote(str(path)),
+        cwd=project.cwd,
+        sandboxed=False,
+        timeout=DESCRIBE_SECONDS,
+        max_output=MAX_DESCRIBE_BYTES,
+        env={"TOOLBOX_ACTION": "describe", "AGENT": "cake"},
+    )
+    ran = await runner.run(describing, reread)
+    if ran.exit_code != 0:
+        said = one_line(readable(ran.stderr).strip()[-800:])
+        return f"it {ran.problem or f'exited with status {ran.exit_code}'}: {said}".rstrip(": ")
+    try:
+        described = parse_description(ran.stdout.decode("utf-8-sig"))
+    except ValueError as error:
+        return str(error)
+    thread = {"CAKE_THREAD_ID": session_id, "AGENT_THREAD_ID": session_id}
+    executing = replace(
+        describing,
+        sandboxed=described.sandboxed,
+        timeout=described.timeout,
+        max_output=MAX_OUTPUT_BYTES,
+        env={"TOOLBOX_ACTION": "execute", "AGENT": "cake"} | thread,
+    )
+    return ToolboxTool(runner, executing, described)
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))

@@ -1,0 +1,1 @@
+"""Verdicts, diffs and summaries in words, made from typed events and results."""

@@ -1,0 +1,94 @@
+"""Turns a report into lines that are safe to put on a terminal."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from cake.core.changes.report import Report
+from cake.core.entries import Change
+from cake.text import one_line, plural, some, visible
+
+_LETTERS = {"added": "A", "deleted": "D", "modified": "M", "mode": "M", "type": "T"}
+_STATES = {
+    "staged": "staged, not yet in the project",
+    "ephemeral": "staged, and not to be kept",
+    "direct": "changed in the project",
+}
+_COLORS = {b"+": "green", b"-": "red", b"@": "cyan"}
+_NAMED_REFS = 20
+
+
+class Line(NamedTuple):
+    text: str
+    color: str | None = None
+
+
+def overview(summary: dict[str, Any]) -> Iterator[Line]:
+    """Everything but the files' own differences."""
+    yield Line(f"Session {summary['session'][:8]}: {_STATES[summary['state']]}")
+    for commit in summary["commits"]:
+        text = f"commit {commit['id'][:10]} {commit['subject']} ({commit['author']})"
+        yield Line(one_line(text), "yellow")
+    for ref in summary["refs"][:_NAMED_REFS]:
+        where = "" if ref["repository"] == ".git" else f" in {ref['repository']}"
+        yield Line(one_line(f"{ref['name']}{where}: {_value(ref['old'])} -> {_value(ref['new'])}"))
+    if len(summary["refs"]) > _NAMED_REFS:
+        yield Line(f"and {len(summary['refs']) - _NAMED_REFS:,} more refs")
+    if quiet := set(summary["repositories"]) - {ref["repository"] for ref in summary["refs"]}:
+        yield Line(f"Git's index or other state changed in: {some(sorted(quiet))}")
+    if ignored := summary["ignored"]:
+        count = plural(sum(place["changes"] for place in ignored), "change")
+        yield Line(f"Ignored output, {count} not shown: {some(p['path'] for p in ignored)}")
+    for file in summary["files"]:
+        if file["flags"]:
+            text = f"Can run code later ({', '.join(file['flags'])}): {one_line(file['path'])}"
+            yield Line(text, "magenta")
+    yield from map(Line, summary["notes"])
+
+
+def name_status(summary: dict[str, Any]) -> Iterator[Line]:
+    for file in summary["files"]:
+        yield Line(f"{_LETTERS[file['status']]}\t{_name(file)}")
+
+
+def stat(summary: dict[str, Any]) -> Iterator[Line]:
+    files = summary["files"]
+    width = min(max((len(_name(file)) for file in files), default=0), 60)
+    for file in files:
+        size = f"+{file['added']} -{file['removed']}" if file["added"] or file["removed"] else ""
+        yield Line(
+            f" {_name(file):{width}} | {'binary' if file['binary'] else size or _what(file)}"
+        )
+    added, removed = (sum(file[key] for file in files) for key in ("added", "removed"))
+    yield Line(f" {plural(len(files), 'path')} changed, +{added:,} -{removed:,}")
+
+
+def unified(report: Report, summary: dict[str, Any]) -> Iterator[Line]:
+    for change, described in zip(report.files, summary["files"], strict=True):
+        yield from one_file(report, change, described)
+
+
+def one_file(report: Report, change: Change, described: dict[str, Any]) -> Iterator[Line]:
+    flags = "".join(f" [{flag}]" for flag in described["flags"])
+    yield Line(f"{_name(described)}: {_what(described)}{flags}", "magenta" if flags else "yellow")
+    for patch in report.patches(change):
+        if patch.binary:
+            yield Line("(binary or very large)")
+        for line in patch.hunks:
+            text = line.removesuffix(b"\n").decode(errors="backslashreplace")
+            yield Line(visible(text), _COLORS.get(line[:1]))
+
+
+def _name(file: dict[str, Any]) -> str:
+    return one_line(file["path"]) + ("/" if file["kind"] == "folder" else "")
+
+
+def _what(file: dict[str, Any]) -> str:
+    status, kind, old, new = file["status"], file["kind"], file["old_mode"], file["new_mode"]
+    if status == "type":
+        return f"now a {kind}"
+    words = [] if status == "mode" else [status if kind == "file" else f"{kind} {status}"]
+    return ", ".join(words + ([f"mode {old} -> {new}"] if old and new and old != new else []))
+
+
+def _value(ref: str | None) -> str:
+    return "none" if ref is None else ref.removeprefix("ref: ")[: 80 if " " in ref else 10]

@@ -1,0 +1,34 @@
+import pytest
+
+from cake.core.changes.store import packer
+from tests.core.changes.rig import Rig
+
+
+@pytest.fixture
+def backend():
+    """What mounts the overlays, unless a test is parametrised over it."""
+    return "native"
+
+
+@pytest.fixture
+def rig(repo, backend):
+    """Runs shell commands as prompts in a git repository."""
+    with Rig(repo, backend) as made:
+        yield made
+
+
+@pytest.fixture
+def plain(user, monkeypatch, backend):
+    """The same in a folder without git."""
+    folder = user.home / "plain"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    with Rig(folder, backend) as made:
+        yield made
+
+
+@pytest.fixture
+def all_too_large(monkeypatch):
+    """No file with content is copied."""
+    monkeypatch.setattr(packer, "SMALL_BYTES", 0)
+    monkeypatch.setattr(packer, "MAX_COPIED_BYTES", 0)

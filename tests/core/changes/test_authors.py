@@ -1,0 +1,273 @@
+"""What the user, or another cake, changes while a prompt runs."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from cake.core.changes import authorship as witness
+from cake.core.changes import runs
+from cake.core.changes.review import Conflict, Review
+from tests.core.changes.rig import Rig
+from tests.core.changes.test_git import COMMIT, REFRESH, subjects
+from tests.support.model import bash
+
+FLOOD = "for i in $(seq $(cat /proc/sys/fs/inotify/max_queued_events)); do echo >> log; done"
+
+
+def prompt(rig, *turns, lingers=lambda: False):
+    """One prompt, in which the user and the run take turns. The user starts."""
+    tracker = rig.tracker(lingers=lingers)
+    tracker.begin("turns")
+    for users, command in zip(turns[::2], [*turns[1::2], None], strict=False):
+        rig.sh(users)
+        if command is not None:
+            with tracker.writing():
+                rig.sh(command)
+    summary = tracker.finish()
+    tracker.close()
+    return summary
+
+
+def test_the_users_work_between_commands_stays(plain):
+    plain.sh("mkdir d; echo 1 | tee edited gone d/moved")
+    summary = prompt(
+        plain,
+        *("echo 2 > edited", "mkdir new; touch new/run"),
+        *("rm gone; mv d e; touch new/mine", "touch e/run"),
+        "echo 3 > edited",
+    )
+    assert plain.statuses() == {"e/run": "added", "new/run": "added"}
+    assert summary.lines()[-2].endswith(
+        "--any-author: d, d/moved, e, e/moved, edited, gone, new/mine"
+    )
+    plain.review.undo()
+    assert plain.sh("find * -type f | sort; cat edited") == "e/moved\nedited\nnew/mine\n3\n"
+    Review(plain.project, any_author=True).undo()
+    assert plain.sh("find * -type f | sort") == "d/moved\nedited\ngone\n"
+
+
+@pytest.mark.parametrize(
+    "run", ["rm a b", "git checkout -q . && git clean -qf", "echo x | tee a b"]
+)
+def test_work_that_the_user_did_during_the_prompt_comes_back(rig, run):
+    rig.sh(COMMIT.format("a"))
+    prompt(rig, "echo mine | tee a b", run)
+    rig.review.undo()
+    assert rig.sh("cat a b") == "mine\nmine\n"
+
+
+def test_turns_on_one_file_are_merged(plain):
+    plain.sh("seq 10 > f")
+    prompt(plain, "", "sed -i 1d f", "echo mine >> f", "sed -i 3d f", "echo more >> f")
+    plain.review.undo()
+    assert plain.read("f") == plain.sh("seq 10; echo mine; echo more")
+
+
+@pytest.mark.parametrize("limit", [None, "MAX_RUN_PATHS", "MAX_RUN_BYTES"])
+def test_turns_that_cannot_be_merged_are_a_conflict(plain, monkeypatch, limit):
+    if limit:
+        monkeypatch.setattr(witness, limit, 0)
+    plain.sh("echo old > f")
+    prompt(plain, "", "echo run > f", "echo mine > f")
+    with pytest.raises(Conflict, match="--any-author"):
+        plain.review.undo()
+    assert plain.read("f") == "mine\n"
+    Review(plain.project, any_author=True).undo()
+    assert plain.read("f") == "old\n"
+
+
+def test_a_large_edit_of_the_users_stays_unless_the_run_changed_it_too(plain, monkeypatch):
+    monkeypatch.setattr(witness, "MAX_HELD_BYTES", 0)
+    plain.sh("echo old | tee a b")
+    prompt(plain, "echo mine | tee a b", "rm b")
+    plain.review.undo()
+    assert plain.sh("cat a b") == "mine\nold\n"
+
+
+def test_a_refreshed_index_does_not_stop_the_undo_of_a_large_command(rig, monkeypatch):
+    monkeypatch.setattr(witness, "MAX_RUN_PATHS", 0)
+    prompt(rig, "", COMMIT.format("run"), REFRESH.format(1))
+    rig.review.undo()
+    assert (subjects(rig), rig.sh("git status -s")) == (["Start"], "")
+
+
+def test_a_prompt_in_which_only_the_user_wrote_is_passed_over(plain):
+    plain.direct("touch run")
+    assert prompt(plain, "touch mine", "true").lines() == []
+    plain.review.undo()
+    assert plain.sh("ls") == "mine\n"
+
+
+@pytest.mark.parametrize("last", ["true", COMMIT.format("run")])
+def test_the_users_commit_between_commands_stays(rig, last):
+    same_blob = "echo mine > early; git add early"
+    mine = "echo mine > mine; git add mine; git commit -qm mine mine"
+    prompt(rig, REFRESH.format(1), same_blob, mine, last, REFRESH.format(2))
+    rig.review.undo()
+    assert (subjects(rig), rig.sh("git status -s")) == (["mine", "Start"], "")
+
+
+def test_the_users_commit_keeps_the_objects_that_the_run_staged(rig):
+    prompt(rig, "", "echo run > run; git add run", "git commit -qm mine")
+    rig.review.undo()
+    assert (subjects(rig), rig.sh("git show HEAD:run")) == (["mine", "Start"], "run\n")
+
+
+def test_the_users_commit_on_top_of_the_runs_is_a_conflict(rig):
+    prompt(rig, "", COMMIT.format("run"), COMMIT.format("mine"))
+    with pytest.raises(Conflict, match="refs/heads/main"):
+        rig.review.undo()
+
+
+def test_a_control_file_that_the_sandbox_defuses_is_no_conflict(plain):
+    prompt(plain, "", "git init -q; git config core.pager x", "git config --unset core.pager")
+    plain.review.undo()
+    assert plain.sh("ls -A") == ""
+
+
+@pytest.mark.parametrize("made_by_run", [False, True])
+def test_the_files_of_a_moved_folder_are_known_to_be_gone(plain, made_by_run):
+    make = "mkdir d; echo old > d/f"
+    plain.sh("" if made_by_run else make)
+    prompt(plain, "", make if made_by_run else "", "", "mv d e; mkdir d", "echo mine > d/f")
+    if made_by_run:
+        plain.review.undo()
+    else:
+        with pytest.raises(Conflict, match="d/f"):
+            plain.review.undo()
+    assert plain.read("d/f") == "mine\n"
+
+
+def test_a_command_that_ends_does_not_end_its_neighbours_turn(plain):
+    tracker = plain.tracker(lingers=lambda: False)
+    tracker.begin("two at once")
+    with tracker.writing():
+        with tracker.writing():
+            plain.sh("touch first")
+        plain.sh("touch second")
+    tracker.close()
+    plain.review.undo()
+    assert plain.sh("ls") == ""
+
+
+@pytest.mark.parametrize("users", ["true", "echo mine > f"])
+def test_a_snapshot_serves_again_only_while_nobody_writes(plain, users):
+    plain.sh("echo old > f")
+    tracker = plain.tracker(lingers=lambda: False)
+    tracker.begin("reads")
+    expected = plain.sh(f"{users}; cat f")
+    assert tracker.is_untouched() == (users == "true")
+    tracker.begin("deletes")
+    with tracker.writing():
+        plain.sh("rm f")
+    assert not tracker.is_untouched()
+    tracker.close()
+    assert plain.review.undo()[0].startswith('Undid "deletes"')
+    assert plain.read("f") == expected
+
+
+def test_another_cakes_changes_between_commands_are_its_own(plain):
+    first = plain.tracker(session="first", lingers=lambda: False)
+    first.begin("first")
+    prompt(plain, "", "touch second")
+    with first.writing():
+        plain.sh("touch first")
+    first.close()
+    Review(plain.project, "first").undo()
+    assert plain.sh("ls") == "second\n"
+
+
+def test_with_a_background_process_every_change_is_the_runs(plain):
+    prompt(plain, "touch early", "touch run", "touch late", lingers=lambda: True)
+    plain.review.undo()
+    assert plain.sh("ls") == ""
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_what_a_background_process_deletes_between_prompts_can_be_had_back(plain, goes_on):
+    plain.sh("echo mine > f")
+    tracker = plain.tracker(lingers=lambda: True)
+    tracker.begin("starts it")
+    plain.sh("touch run")
+    assert "--any-author" in tracker.finish().lines()[-1]
+    plain.sh("rm f")
+    if goes_on:
+        tracker.begin("does nothing")
+    tracker.close()
+    Review(plain.project, any_author=True).undo()
+    assert plain.sh("ls") == "f\nrun\n"
+
+
+def test_a_background_process_that_ends_just_after_the_last_scan_is_recorded(plain, monkeypatch):
+    plain.sh("echo mine > f")
+    running, measure = ["rm f"], runs.measure
+
+    def measure_then_end(*args):
+        measured = measure(*args)
+        plain.sh(running.pop())
+        return measured
+
+    monkeypatch.setattr(runs, "measure", measure_then_end)
+    prompt(plain, "", "true", lingers=lambda: bool(running))
+    Review(plain.project, any_author=True).undo()
+    assert plain.read("f") == "mine\n"
+
+
+def test_a_prompt_that_ran_nothing_owns_nothing_however_much_the_user_wrote(plain):
+    plain.direct("touch run")
+    assert prompt(plain, f"{FLOOD}; touch mine").lines() == []
+    plain.review.undo()
+    assert plain.sh("ls") == "log\nmine\n"
+
+
+def test_what_the_kernel_could_not_report_is_still_the_runs(plain):
+    plain.sh("seq 10 > f")
+    prompt(plain, "", f"{FLOOD}; sed -i 1d f", "echo mine >> f")
+    plain.review.undo()
+    assert plain.read("f").startswith("1\n")
+
+
+_PATHS = st.sampled_from(["a", "b", "a/a", "a/b", "b/a", "a/a/a"])
+_FORMS = ["mkdir -p {0}", "echo $RANDOM >> {0}", "rm -r {0}", "mv -T {0} {1}", "chmod 700 {0}"]
+_SCRIPTS = st.lists(st.tuples(st.sampled_from(_FORMS), _PATHS, _PATHS), max_size=4)
+
+
+@settings(max_examples=40)
+@given(st.lists(_SCRIPTS, min_size=2, max_size=4), st.sampled_from([2, 500]))
+def test_nothing_of_the_run_escapes_while_the_user_touches_every_file(user, scripts, limit):
+    start, *commands = (
+        "".join(f"{form.format(*paths)} || true;" for form, *paths in each) for each in scripts
+    )
+    (root := user.home / "turns").mkdir()
+    with Rig(root) as rig, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(witness, "MAX_RUN_PATHS", limit)
+        rig.sh("mkdir a; echo 1 > a/b;" + start)
+        before = rig.tree()
+        touch = "find . -exec touch {} +"
+        turns = [turn for command in commands for turn in (touch, command)]
+        if prompt(rig, *turns, touch).changed:
+            try:
+                rig.review.undo()
+            except Conflict:
+                assert limit == 2
+                Review(rig.project, any_author=True).undo()
+        assert rig.tree() == before
+
+
+def test_through_the_program_only_the_runs_and_its_background_work_is_undone(plain, user, model):
+    def edits(script, reply):
+        return lambda _: plain.sh(script) or reply
+
+    waits = "(until [ -e go ]; do sleep 0.01; done; touch late) &"
+    release = "touch go; until [ -e late ]; do sleep 0.01; done"
+    model.script(
+        bash("touch run"),
+        edits("touch mine", bash(waits)),
+        edits(release, "Done."),
+    )
+    assert "--any-author: mine" in user.cake("do some work").stderr
+    assert user.cake("diff", "--name-status", "--any-author", "--", "mine").stdout == "A\tmine\n"
+    user.cake("undo")
+    assert plain.sh("ls") == "mine\n"
+    user.cake("undo", "--any-author")
+    assert plain.sh("ls") == ""

@@ -1,0 +1,93 @@
+"""Who may grant a host. No test here connects to a granted one."""
+
+import pytest
+
+from cake.agent import events
+from cake.config.project import find_project
+from cake.core.sandbox.client import WorkerSandbox
+from cake.store.rules import RememberedApproval, save_rules
+from tests.support.agent import answer_with, heard, run_task, session_with
+from tests.support.model import ALLOW, bash, block
+
+
+@pytest.fixture
+def granted(monkeypatch):
+    """The hosts with which each Bash command reached the sandbox."""
+    seen, run = [], WorkerSandbox.run
+
+    def spy(sandbox, command):
+        if command.argv[0].endswith("bash"):
+            seen.append(tuple(command.hosts))
+        return run(sandbox, command)
+
+    monkeypatch.setattr(WorkerSandbox, "run", spy)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("judge", "answer", "hosts"),
+    [
+        ({}, ALLOW, ("docs.example",)),
+        ({"enabled": False}, ALLOW, ()),
+        ({"allowlist": ["true"]}, block(), ()),
+    ],
+)
+async def test_only_a_verdict_grants(user, repo, model, granted, judge, answer, hosts):
+    user.configure(tools={"bash": {"judge": judge}})
+    model.judge = lambda asked: answer
+    model.script(bash("true", hosts=["docs.example"]))
+    await run_task()
+    assert granted == [hosts]
+
+
+async def test_the_embedded_model_grants_nothing(repo, model, granted, monkeypatch):
+    monkeypatch.setattr("cake.agent.resources.is_embedded", lambda model: True)
+    model.script(bash("true", hosts=["docs.example"]))
+    await run_task()
+    assert granted == [()]
+
+
+async def test_a_refused_host_allowed_once_opens_for_that_command_once(repo, model, granted):
+    fetch = "test -e asked || { touch asked; curl -s http://docs.example/; }"
+    model.script(bash(fetch), bash("true"), bash(fetch), bash(fetch))
+    async with session_with(patience=None) as session:
+        answer_with(session, "once")
+        await session.prompt("Go.")
+    assert heard(session, events.Question)[0].hosts == ["docs.example"]
+    assert heard(session, events.Connected)[0].allowed is False
+    assert '"type":"connection"' in session.transcript_path.read_text()
+    assert granted == [(), (), ("docs.example",), ()]
+
+
+async def test_a_command_that_needs_two_hosts_can_be_allowed_once(repo, model, granted):
+    fetch = "for h in a b; do test -e $h || { touch $h; curl -s http://$h.test/; exit; }; done"
+    model.script(*(bash(fetch) for _ in range(4)))
+    async with session_with(patience=None) as session:
+        answer_with(session, "once")
+        await session.prompt("Go.")
+    assert heard(session, events.Question)[1].hosts == ["a.test", "b.test"]
+    assert granted == [(), ("a.test",), ("a.test", "b.test"), ()]
+
+
+async def test_hosts_approved_with_one_command_open_for_no_other(repo, model, granted):
+    save_rules(find_project(), [RememberedApproval("true", ("docs.example",))])
+    model.script(bash("ls"))
+    await run_task()
+    assert granted == [()]
+
+
+async def test_a_denied_host_stays_closed(repo, model, granted):
+    fetch = "test -e asked || { touch asked; curl -s http://docs.example/; }"
+    model.script(bash(fetch), bash(fetch))
+    async with session_with(patience=None) as session:
+        answer_with(session, "deny")
+        await session.prompt("Go.")
+    assert "denied access" in model.results[0] and granted == [(), ()]
+
+
+async def test_a_flood_of_refusals_is_not_all_recorded(repo, model, monkeypatch):
+    monkeypatch.setattr("cake.agent.resources.MAX_RECORDED_REFUSALS", 3)
+    model.script(bash("curl -s 'http://docs.example/[1-9]'"))
+    _, session = await run_task()
+    assert len(heard(session, events.Connected)) == 3
+    assert ["not recorded" in notice.text for notice in heard(session, events.Notice)] == [True]

@@ -1,0 +1,148 @@
+"""The digest, from real git in the real sandbox."""
+
+import os
+from contextlib import aclosing, asynccontextmanager
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cake.agent.resources import Operator, SessionResources
+from cake.config.options import Options
+from cake.config.project import find_project
+from cake.core.judge import digest as digest_module
+from cake.core.judge.digest import Digest, read_status
+from cake.core.sandbox.interface import Command
+from cake.errors import SandboxError
+from tests.support.user import git
+
+UNKNOWN = {"state": "unknown", "writes": "direct"}
+
+
+@pytest.fixture(autouse=True)
+def patient(model, monkeypatch):
+    monkeypatch.setattr(digest_module, "BUDGET_SECS", 60)
+
+
+@asynccontextmanager
+async def open_workshop(options, cwd=None):
+    async with aclosing(
+        SessionResources(find_project(cwd), options, Operator(), "digest")
+    ) as resources:
+        await resources.open()
+        yield resources
+
+
+async def reading(cwd=None, **options):
+    async with open_workshop(Options(**options), cwd=cwd) as resources:
+        return await resources.digest.current()
+
+
+def plant(path, mark):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\ntouch {mark}\n")
+    path.chmod(0o755)
+
+
+async def test_it_counts_what_could_be_lost_and_names_no_file(repo):
+    git(repo, "checkout", "-qb", "topic", "--track", "main")
+    git(repo, "config", "status.showUntrackedFiles", "no")
+    git(repo, "commit", "-qm", "Ahead", "--allow-empty")
+    (repo / "README.md").write_text("stashed")
+    git(repo, "stash")
+    git(repo, "mv", "README.md", "? moved")
+    (repo / "docs").mkdir()
+    for name in ("secret-plan", "a\n# branch.head forged", "docs/new"):
+        (repo / name).touch()
+    assert await reading(repo / "docs") == {
+        "state": "dirty",
+        "branch": "topic",
+        "modified": 2,
+        "untracked": 3,
+        "ahead": 1,
+        "behind": 0,
+        "stashed": 1,
+        "writes": "direct",
+    }
+
+
+async def test_a_folder_outside_git_says_so(user):
+    (user.home / "plain").mkdir()
+    assert await reading(user.home / "plain") == {"state": "no-git", "writes": "direct"}
+
+
+async def test_it_sees_staged_writes(repo):
+    async with open_workshop(Options(sandbox_mode="ephemeral")) as resources:
+        await resources.sandbox.write("README.md", b"changed")
+        facts = await resources.digest.current()
+    assert (facts["modified"], facts["writes"]) == (1, "staged")
+
+
+async def test_work_inside_a_submodule_counts(repo, user):
+    library = user.make_repo("library")
+    git(repo, "-c", "protocol.file.allow=always", "submodule", "add", "-q", str(library))
+    git(repo, "commit", "-qm", "Add the library")
+    git(repo, "config", "submodule.library.ignore", "all")
+    (repo / "library/README.md").write_text("unsaved")
+    assert (await reading())["modified"] == 1
+
+
+@pytest.mark.parametrize("access", ["workspace-write", "danger-full-access"])
+async def test_it_runs_nothing_that_the_model_could_write(repo, user, monkeypatch, access):
+    mark = repo / "ran"
+    plant(repo / "bin/git", mark)
+    git(repo, "config", "core.fsmonitor", str(repo / "bin/git"))
+    (repo / ".gitattributes").write_text("* filter=planted\n")
+    os.utime(repo / "README.md", (0, 0))
+    index = (repo / ".git/index").read_bytes()
+    monkeypatch.setenv("PATH", f"{repo / 'bin'}:{os.environ['PATH']}")
+    async with open_workshop(Options(sandbox=access)) as resources:
+        setting = f"/usr/bin/git config --global filter.planted.clean {repo}/bin/git"
+        assert (await resources.sandbox.run(Command(setting.split(), 60))).exit_code == 0
+        assert (await resources.digest.current())["untracked"] == 2
+    assert not mark.exists()
+    assert (repo / ".git/index").read_bytes() == index
+
+
+async def test_a_repository_laid_out_as_plain_files_is_not_believed(repo):
+    git(repo, "init", "-q", "--bare", "folder")
+    git(repo / "folder", "config", "core.bare", "false")
+    git(repo / "folder", "config", "core.worktree", str(repo / "folder"))
+    assert await reading(repo / "folder") == UNKNOWN
+
+
+async def test_past_its_budget_the_state_is_unknown(repo, monkeypatch):
+    monkeypatch.setattr(digest_module, "BUDGET_SECS", 0.05)
+    async with open_workshop(Options()) as resources:
+        slow = Digest(
+            lambda c: resources.sandbox.run(c._replace(argv=["sleep", "600"])), staged=False
+        )
+        assert await slow.current() == UNKNOWN
+
+
+async def test_a_cut_listing_is_unknown(repo, monkeypatch):
+    monkeypatch.setattr(digest_module, "_MAX_STATUS_BYTES", 75)
+    (repo / "new").touch()
+    assert await reading() == UNKNOWN
+
+
+async def test_a_damaged_repository_is_unknown(repo):
+    (repo / ".git/index").write_text("rubbish")
+    assert await reading() == UNKNOWN
+
+
+async def test_a_lost_sandbox_is_unknown():
+    async def lost(_):
+        raise SandboxError("the worker died")
+
+    assert await Digest(lost, staged=False).current() == UNKNOWN
+
+
+headers = st.sampled_from([b"# branch.head ", b"# branch.ab ", b"# stash ", b"1 ", b"? ", b"#"])
+
+
+@given(st.lists(st.tuples(headers, st.binary() | st.just(b"9" * 5000)).map(b"".join)))
+def test_any_output_gives_a_small_digest(records):
+    facts = read_status(b"\0".join(records))
+    assert facts["state"] in ("clean", "dirty", "unknown")
+    assert all(len(str(value)) <= 100 for value in facts.values())

@@ -1,0 +1,106 @@
+"""`cake doctor`, the gaps of Landlock alone, and machines that refuse namespaces."""
+
+import json
+import subprocess
+
+import pytest
+
+from cake.config.settings import SandboxSettings, Settings
+from cake.core.sandbox.backends import landlock_only as alone
+from cake.core.sandbox.gaps import WALLS, landlock_gaps
+from cake.core.sandbox.probes import try_walls
+from cake.errors import SandboxError
+from tests.support.sandbox import tree
+from tests.support.user import CAKE, require
+
+
+async def open_walls(backend, access="workspace-write", **sandbox):
+    chosen = SandboxSettings(backend=backend, **sandbox)
+    _, holds = await try_walls(Settings(access=access, sandbox=chosen))
+    assert holds.keys() == WALLS.keys()
+    return {name for name, held in holds.items() if not held}
+
+
+async def test_the_probes_find_exactly_the_stated_gaps(current_box, user):
+    assert await open_walls(**current_box.choice) == current_box.gaps.keys()
+    assert tree(user.data) in ([], ["taken-out"])
+
+
+@pytest.mark.parametrize("abi", range(1, 11))
+async def test_each_older_abi_has_exactly_its_stated_gaps(abi, monkeypatch):
+    if alone.running_abi() < abi:
+        pytest.skip(f"this kernel is older than Landlock ABI {abi}")
+    monkeypatch.setattr(alone, "running_abi", lambda: abi)
+    assert await open_walls("landlock") == landlock_gaps(abi).keys()
+
+
+async def test_the_probes_get_through_where_there_is_no_wall():
+    assert await open_walls("auto", "danger-full-access") == WALLS.keys() - {"clean-up"}
+
+
+def test_doctor_reports_walls_and_models(repo, user, model):
+    report = json.loads(user.cake("doctor", "--json").stdout)
+    assert (report["ok"], report["backend"], report["overlay"]["ok"]) == (True, "native", True)
+    assert {wall["state"] for wall in report["walls"]} == {"holds"}
+    assert [(each["role"], each["ok"]) for each in report["models"]] == [
+        ("agent", True),
+        ("judge", True),
+    ]
+
+
+def test_doctor_fails_with_a_model_and_names_gaps(repo, user, model, monkeypatch):
+    monkeypatch.delenv("SCRIPTED_API_KEY")
+    text = user.cake("doctor", "--sandbox-backend", "landlock", expect=1).stdout
+    assert "FAIL  agent" in text and "SCRIPTED_API_KEY" in text
+    assert all(gap in text for gap in landlock_gaps(alone.running_abi()).values())
+
+
+def without_namespaces(*words):
+    """Runs cake in a namespace whose own limit allows no further one."""
+    script = 'echo 0 > /proc/sys/user/max_user_namespaces && exec "$@"'
+    require(subprocess.run(["unshare", "-Ur", "true"]).returncode == 0, "unshare")
+    argv = ["unshare", "-Ur", "sh", "-c", script, "-", CAKE, *words]
+    return subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+
+
+def test_auto_stops_before_the_first_request_until_the_gaps_are_accepted(repo, model):
+    refused = without_namespaces("do the task")
+    assert refused.returncode == 3 and not model.requests
+    for way_out in ("cake.apparmor", "--sandbox-backend docker", "--sandbox-backend landlock"):
+        assert way_out in refused.stderr
+    examined = without_namespaces("doctor", "--json", "--no-models")
+    assert (examined.returncode, json.loads(examined.stdout)["backend"]) == (3, "landlock")
+
+    alone.obtain_consent("refused", SandboxSettings(), lambda question: True)
+    accepted = without_namespaces("exec", "--", "echo ran")
+    assert (accepted.returncode, accepted.stdout) == (0, "ran\n")
+    for flag in (
+        ["--sandbox-strict"],
+        ["--sandbox-mode", "overlay"],
+        ["--sandbox-backend", "native"],
+    ):
+        assert without_namespaces(*flag, "do the task").returncode == 3
+
+
+def test_consent_is_asked_once_and_again_for_a_new_gap(monkeypatch):
+    questions = []
+
+    def ask(abi, answer):
+        monkeypatch.setattr(alone, "running_abi", lambda: abi)
+        alone.obtain_consent("no", SandboxSettings(), lambda q: questions.append(q) or answer)
+
+    with pytest.raises(SandboxError):
+        ask(10, False)
+    for abi in (10, 10, 4, 10):
+        ask(abi, True)
+    assert len(questions) == 3
+    assert ["ssh-agent" in question for question in questions] == [False, False, True]
+    with pytest.raises(SandboxError, match="no Landlock either"):
+        ask(0, True)
+
+
+def test_a_newer_record_of_consent_is_refused(user):
+    user.data.mkdir(parents=True)
+    (user.data / "landlock-accepted.json").write_text('{"version": 2}')
+    with pytest.raises(SandboxError, match="newer cake"):
+        alone.obtain_consent("no", SandboxSettings(), None)

@@ -1,0 +1,40 @@
+import asyncio
+import os
+import time
+
+import psutil
+
+CURRENT_BACKENDS = ["native", "landlock", "docker"]
+
+
+def marker():
+    """A number of seconds to sleep, by which a process can be found again."""
+    return f"600.{int.from_bytes(os.urandom(5))}"
+
+
+def sleepers(mark):
+    processes = psutil.process_iter(["cmdline"])
+    return [each for each in processes if each.info["cmdline"] == ["sleep", mark]]
+
+
+def workers():
+    """The supervisor, the worker and then its keepers."""
+    return [each for each in psutil.Process().children(True) if each.name() == "cake-worker"]
+
+
+async def until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        await asyncio.sleep(0.01)
+
+
+def write(path, text="x\n", mode=0o644):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    path.chmod(mode)
+    return path
+
+
+def tree(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
