@@ -7,6 +7,8 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
+from cake.core.gate.tool import Refusal
+
 Json = dict[str, Any]
 
 
@@ -97,6 +99,9 @@ class ToolFinished(NamedTuple):
     summary: str
     is_error: bool
     diff: str = ""
+    exit_code: int | None = None
+    refusal: Refusal | None = None
+    """Set when the call never ran."""
 
 
 class Verdict(NamedTuple):

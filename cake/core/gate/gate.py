@@ -101,8 +101,19 @@ class Gate:
                 output = self._failed(original, error)
             await self._follow_up(call, output)
             output = output._replace(text=_join(output.text, *call.notes))
-        summary, failed = output.summary, output.is_error
-        emit(ToolFinished(call_id, name, subject, where, summary, failed, output.diff))
+        emit(
+            ToolFinished(
+                call_id,
+                name,
+                subject,
+                where,
+                output.summary,
+                output.is_error,
+                output.diff,
+                output.exit_code,
+                output.refusal,
+            )
+        )
         return output
 
     async def _execute(self, call: Checked) -> Output:
