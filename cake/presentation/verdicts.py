@@ -1,0 +1,46 @@
+"""The judge's verdicts, and the questions that follow from them, in words."""
+
+from cake.agent.events import Question, Verdict
+from cake.text import one_line
+
+_OUTCOMES = {
+    "allow": "allowed",
+    "warn": "warned",
+    "block": "blocked",
+    "unavailable": "judge unavailable",
+    "bypassed": "NOT JUDGED",
+}
+_HEADINGS = {
+    "block": "The judge blocked this command",
+    "unavailable": "The judge is unavailable, so this command has not been judged",
+    "host": "This command was refused a host",
+}
+
+
+def stops(verdict: Verdict) -> bool:
+    """Whether the command runs only if the user allows it."""
+    return verdict.verdict in ("block", "unavailable") and not verdict.overridden
+
+
+def verdict_outcome(verdict: Verdict, *, approved: bool = False) -> str:
+    """A few words. With `approved`, the user has allowed the command."""
+    outcome = _OUTCOMES[verdict.verdict]
+    if verdict.overridden:
+        return f"{outcome}, but on the allowlist"
+    return f"{outcome}, you allowed it" if approved and stops(verdict) else outcome
+
+
+def verdict_line(verdict: Verdict) -> str:
+    """The outcome, how long the judge took, and its message."""
+    if verdict.verdict == "bypassed":
+        return verdict_outcome(verdict)
+    why = f": {one_line(verdict.message, 400)}" if verdict.message else ""
+    return f"{verdict_outcome(verdict)} ({verdict.latency_ms / 1000:.2f} s){why}"
+
+
+def question_heading(question: Question) -> str:
+    return _HEADINGS[question.kind]
+
+
+def question_title(question: Question) -> str:
+    return "Let it connect?" if question.kind == "host" else "Run it anyway?"
