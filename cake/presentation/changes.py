@@ -5,6 +5,7 @@ With `slash`, advice names slash commands, since shell commands cannot touch an 
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from cake.core.changes.results import Revision, Summary
 from cake.core.changes.review import Review
@@ -15,6 +16,11 @@ _SHELL_ADVICE = re.compile(r"\bcake (diff|apply|discard|undo) [0-9a-f]{8}(?![\w-
 
 def summary_lines(summary: Summary, *, slash: bool = False) -> list[str]:
     return [_styled(line, slash) for line in summary.sentences]
+
+
+def changes_json(review: Review, paths: Sequence[str] = ()) -> dict[str, Any]:
+    """What `cake diff --json` prints."""
+    return review.summary(paths)
 
 
 def revise(
