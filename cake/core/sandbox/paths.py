@@ -1,11 +1,11 @@
 """Follows paths on the host without trusting a link that the model could have made."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from cake.config.links import trace
+from cake.config.links import ResolvedPath, trace
 
 
 class Route(NamedTuple):
@@ -17,6 +17,11 @@ class Route(NamedTuple):
         """A link in a writable folder, which leads wherever an earlier run wanted."""
         roots = list(writable)
         return next((link for link in self.links if inside(link, roots)), None)
+
+
+def planted_link(path: ResolvedPath, writable: Sequence[Path]) -> Path | None:
+    """A link on the way that lies in a writable folder, so leads wherever an earlier run wanted."""
+    return next((link for link in path.links if inside(link, writable)), None)
 
 
 def inside(path: Path, folders: Iterable[Path]) -> bool:

@@ -62,8 +62,12 @@ class Policy:
     installation: Sequence[Path]
     """The parts of cake itself that lie in `writable`."""
 
-    @cached_property
+    @property
     def sealed(self) -> list[Path]:
+        return self.read_only_mounts
+
+    @cached_property
+    def read_only_mounts(self) -> list[Path]:
         """What must be mounted read-only inside `writable`."""
         present = [path for path in self.control if os.path.exists(path) and not follow(path).links]
         return outermost([*present, *self.installation])
