@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cake.core.sandbox.interface import Command, Finished
-from cake.core.trust.check import Reread, TrustedConfig
+from cake.core.trust.config import Reread, TrustedConfig
 from cake.errors import CakeError
 from cake.extensions.environment import blame_guards, host_environment
 from cake.extensions.host import run_on_host
@@ -44,7 +44,7 @@ class Ran(NamedTuple):
 
 
 class Runner(NamedTuple):
-    admitted: TrustedConfig
+    trusted: TrustedConfig
     run_sandboxed: RunSandboxed
 
     async def run(self, program: Program, reread: Reread | None = None) -> Ran:
@@ -105,13 +105,13 @@ class Runner(NamedTuple):
                 with script.open("rb") as file:
                     if re.match(rb"#!.*\r\n", file.readline(256)):
                         return f"({script} has CRLF line ends; save it with LF)"
-        why = blame_guards(said, self.admitted)
+        why = blame_guards(said, self.trusted)
         return why and f'({why}, or mark it "sandboxed": true)'
 
     async def _start(self, program: Program, command: Command, reread: Reread | None) -> Finished:
         if program.sandboxed:
             return await self.run_sandboxed(command)
-        self.admitted.recheck(
+        self.trusted.recheck(
             program.command_line, program.cwd, from_project=program.from_project, reread=reread
         )
-        return await run_on_host(command, program.cwd, host_environment(self.admitted))
+        return await run_on_host(command, program.cwd, host_environment(self.trusted))

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 from cake.config.options import Options
 from cake.config.project import Project
 from cake.core.gate.tool import Tool
-from cake.core.trust.check import TrustedConfig
+from cake.core.trust.config import TrustedConfig
 
 if TYPE_CHECKING:
     from cake.extensions.runner import RunSandboxed
 
 
 async def load_extension_tools(
-    admitted: TrustedConfig,
+    trusted: TrustedConfig,
     project: Project,
     options: Options,
     *,
@@ -26,30 +26,30 @@ async def load_extension_tools(
     stack: AsyncExitStack,
 ) -> list[Tool[Any]]:
     """Toolbox tools, then MCP tools. Closing `stack` stops the servers."""
-    if options.no_tools or admitted.settings.access == "read-only":
+    if options.no_tools or trusted.settings.access == "read-only":
         return []
     loading: list[asyncio.Task[list[Tool[Any]]]] = []
     async with asyncio.TaskGroup() as group:
-        if admitted.survey.tools and _wanted(admitted, "toolbox", "tb__"):
+        if trusted.scan.tools and _wanted(trusted, "toolbox", "tb__"):
             from cake.extensions.runner import Runner
             from cake.extensions.toolbox.tool import load_toolbox
 
-            runner = Runner(admitted, run_sandboxed)
+            runner = Runner(trusted, run_sandboxed)
             loading.append(group.create_task(load_toolbox(runner, project, session_id, warn)))
-        if admitted.survey.servers and _wanted(admitted, "mcp", "mcp__"):
+        if trusted.scan.servers and _wanted(trusted, "mcp", "mcp__"):
             # Only the SDK's second version, which cake needs, has this package.
             if find_spec("mcp_types"):
                 from cake.extensions.mcp.client import load_servers
 
-                loading.append(group.create_task(load_servers(admitted, session_id, warn, stack)))
+                loading.append(group.create_task(load_servers(trusted, session_id, warn, stack)))
             else:
                 warn("the servers in mcp.json are skipped; reinstall cake with its `mcp` extra")
     return [tool for task in loading for tool in task.result()]
 
 
-def _wanted(admitted: TrustedConfig, category: str, prefix: str) -> bool:
+def _wanted(trusted: TrustedConfig, category: str, prefix: str) -> bool:
     """Whether `[tools]` could offer any of them. Otherwise their programs are not even started."""
-    rules = admitted.settings.tools
+    rules = trusted.settings.tools
     return category not in rules.exclude_categories and (
         (rules.include is None and rules.include_categories is None)
         or category in (rules.include_categories or ())

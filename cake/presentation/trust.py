@@ -3,10 +3,11 @@
 import difflib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from cake.config.layers import SettingsLayer
 from cake.config.settings import ModelSettings
+from cake.core.trust.config import AskTrust
 from cake.core.trust.record import TrustChange
 from cake.core.trust.scan import TrustScan
 from cake.text import one_line
@@ -32,24 +33,33 @@ _ALARMS = {
 }
 
 
-def question(survey: TrustScan, changes: list[TrustChange]) -> str:
-    root = one_line(str(survey.covered.project.root))
-    return f"{root} has files that need your approval.\n\n{review(survey, changes)}\nTrust them?"
+def trust_asker(confirm: Callable[[str], bool] | None) -> AskTrust | None:
+    """For `load_trusted`: words the question, and puts it through `confirm`."""
+    if confirm is None:
+        return None
+
+    def ask(scan: TrustScan, changes: list[TrustChange]) -> bool:
+        root = one_line(str(scan.files.project.root))
+        return confirm(
+            f"{root} has files that need your approval.\n\n{review(scan, changes)}\nTrust them?"
+        )
+
+    return ask
 
 
-def review(survey: TrustScan, changes: list[TrustChange]) -> str:
-    root = survey.covered.project.root
+def review(scan: TrustScan, changes: list[TrustChange]) -> str:
+    root = scan.files.project.root
     marks = {change.name: change.what for change in changes}
-    names = sorted({str(path.relative_to(root)) for path in survey.covered.entries} | set(marks))
-    own = survey.project_settings
+    names = sorted({str(path.relative_to(root)) for path in scan.files.entries} | set(marks))
+    own = scan.project_settings
     layers = own.layers if own else []
     # The weightiest part comes last, next to the question.
     sections = {
-        "Warnings": [*survey.warnings, *(own.warnings if own else ())],
-        "Files": [f"{marks.get(name, 'approved'):9}{name}{_role(name, survey)}" for name in names],
+        "Warnings": [*scan.warnings, *(own.warnings if own else ())],
+        "Files": [f"{marks.get(name, 'approved'):9}{name}{_role(name, scan)}" for name in names],
         "Changes since your last approval": [line for each in changes for line in _diff(each)],
         "Settings": [line for layer in layers for line in _settings(layer)],
-        **_programs(survey),
+        **_programs(scan),
     }
     # One line each, so that no value can pose as a heading or hide the ones after it.
     return "\n".join(
@@ -59,9 +69,9 @@ def review(survey: TrustScan, changes: list[TrustChange]) -> str:
     )
 
 
-def _role(name: str, survey: TrustScan) -> str:
-    project = survey.covered.project
-    entry = survey.covered.entries.get(path := project.root / name)
+def _role(name: str, scan: TrustScan) -> str:
+    project = scan.files.project
+    entry = scan.files.entries.get(path := project.root / name)
     if entry and entry.kind == "link":
         return f" -> {os.fsdecode(entry.data)}"
     return "  <- replaces the model's instructions" * (path == project.cake_dir / "system.md")
@@ -84,18 +94,18 @@ def _settings(layer: SettingsLayer) -> Iterator[str]:
             yield f"{prefix}{key} = {shown}" + (f"  <- {meaning}" if meaning else "")
 
 
-def _programs(survey: TrustScan) -> dict[str, list[str]]:
+def _programs(scan: TrustScan) -> dict[str, list[str]]:
     outside: list[str] = []
     inside: list[str] = []
-    for hook in survey.hooks:
-        if survey.needs_trust(hook):
+    for hook in scan.hooks:
+        if scan.needs_trust(hook):
             whose = "hook" if hook.from_project else "your own hook"
             line = f"{whose} on {hook.event}: {hook.command_line}"
             (inside if hook.sandboxed else outside).append(line)
-    for server in survey.servers:
-        if survey.needs_trust(server):
+    for server in scan.servers:
+        if scan.needs_trust(server):
             outside.append(f"MCP server {server.name!r}: {server.summary}")
-    outside += [f"toolbox tool: {path}" for path in survey.workspace_tools]
+    outside += [f"toolbox tool: {path}" for path in scan.workspace_tools]
     return {
         "Runs OUTSIDE the sandbox, with all your rights": outside,
         "Runs inside the sandbox": inside,

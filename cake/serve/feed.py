@@ -20,7 +20,7 @@ from cake.agent.events import TRANSIENT, Event, to_record
 from cake.config.paths import cache_dir
 from cake.serve.refusals import BadRequest
 from cake.store.files import private_dir
-from cake.store.sessions import session_path
+from cake.store.sessions import record_line, session_path
 
 MAX_SPOOL_BYTES = 64 << 20
 KEEP_ALIVE_SECONDS = 15
@@ -64,9 +64,7 @@ class EventFeed:
 
     def hear(self, event: Event) -> None:
         if spool := self._spool:
-            record = json.dumps(to_record(event), separators=(",", ":"))
-            for secret in self._secrets:
-                record = record.replace(secret, "[key]")
+            record = record_line(to_record(event), self._secrets)
             try:
                 self._append(spool, record, stored=not isinstance(event, TRANSIENT))
             except OSError:

@@ -18,8 +18,9 @@ from cake.agent.start import open_session_in
 from cake.client.registry import Instance, claim, publish
 from cake.config.options import Mode, Options
 from cake.config.project import Project, find_project
-from cake.core.trust.check import admit
+from cake.core.trust.config import load_trusted
 from cake.errors import CakeError, SetupError
+from cake.presentation.trust import trust_asker
 from cake.serve.app import make_app
 from cake.serve.heartbeat import Heartbeat
 from cake.serve.limits import SessionLimits, can_stage
@@ -100,10 +101,10 @@ def _listen(port: int) -> socket.socket:
 async def _open_pool(
     project: Project, options: Options, operator: Operator, limits: PoolLimits
 ) -> Pool:
-    admitted = admit(project, options, operator.confirm)
-    settings = admitted.settings
+    trusted = load_trusted(project, options, trust_asker(operator.confirm))
+    settings = trusted.settings
     # Only staged sessions can work side by side, so that is the default where it can be had.
-    chosen = "sandbox.mode" in admitted.origins or not can_stage(settings)
+    chosen = "sandbox.mode" in trusted.origins or not can_stage(settings)
     mode: Mode = settings.sandbox.mode if chosen else "overlay"
     ceiling = SessionLimits(access=settings.access, mode=mode, network=settings.sandbox.network)
     said: set[str] = set()

@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 
 from pydantic import BaseModel
 
-from cake.errors import SetupError, explained
+from cake.errors import CakeError, SetupError, explained
 from cake.store.files import write_private
 
 
@@ -15,10 +15,11 @@ class Stored(BaseModel):
 
     VERSION: ClassVar[int] = 1
     WHEN_DAMAGED: ClassVar[str] = "repair or delete it"
+    DISK_ERROR: ClassVar[type[CakeError]] = CakeError
 
     @classmethod
     def load(cls, path: Path) -> Self | None:
-        with explained(f"read {path.name}"):
+        with explained(f"read {path.name}", cls.DISK_ERROR):
             try:
                 fields = json.loads(path.read_bytes())
                 if fields["version"] > cls.VERSION:
@@ -31,5 +32,5 @@ class Stored(BaseModel):
 
     def save(self, path: Path) -> None:
         fields = {"version": self.VERSION, **self.model_dump()}
-        with explained(f"write {path.name}"):
+        with explained(f"write {path.name}", self.DISK_ERROR):
             write_private(path, json.dumps(fields, indent=1).encode())

@@ -1,15 +1,13 @@
 """Approvals that the user asked cake to remember for a project, kept outside the repository."""
 
-import json
 from pathlib import Path
 from typing import NamedTuple
 
+from pydantic import field_serializer
+
 from cake.config.paths import data_dir
 from cake.config.project import Project
-from cake.errors import SetupError
-from cake.store.files import write_private
-
-FORMAT_VERSION = 1
+from cake.store.records import Stored
 
 
 class RememberedApproval(NamedTuple):
@@ -25,25 +23,24 @@ class RememberedApproval(NamedTuple):
         return f"command {self.command}" + (f" (reaching {hosts})" if hosts else "")
 
 
+class _RulesFile(Stored):
+    WHEN_DAMAGED = "delete it to forget its approvals"
+
+    rules: list[RememberedApproval]
+
+    @field_serializer("rules")
+    def _as_objects(self, rules: list[RememberedApproval]) -> list[dict[str, object]]:
+        return [rule._asdict() for rule in rules]
+
+
 def _path(project: Project) -> Path:
     return data_dir() / "rules" / f"{project.key}.json"
 
 
 def load_rules(project: Project) -> list[RememberedApproval]:
-    path = _path(project)
-    try:
-        stored = json.loads(path.read_bytes())
-        if stored["version"] != FORMAT_VERSION:
-            raise SetupError(f"{path} was written by a newer cake; upgrade, or delete it")
-        return [
-            RememberedApproval(rule["command"], tuple(rule["hosts"])) for rule in stored["rules"]
-        ]
-    except FileNotFoundError:
-        return []
-    except (ValueError, KeyError, TypeError) as error:
-        raise SetupError(f"{path} is damaged; delete it to forget its approvals") from error
+    stored = _RulesFile.load(_path(project))
+    return stored.rules if stored else []
 
 
 def save_rules(project: Project, rules: list[RememberedApproval]) -> None:
-    stored = {"version": FORMAT_VERSION, "rules": [rule._asdict() for rule in rules]}
-    write_private(_path(project), json.dumps(stored, indent=1).encode())
+    _RulesFile(rules=rules).save(_path(project))

@@ -6,12 +6,14 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cake.config.options import LATEST
 from cake.config.paths import data_dir
 from cake.config.project import Project
+from cake.core.secrets.keys import redact
 from cake.errors import CakeError, SetupError
 from cake.store.files import private_dir
 
@@ -107,8 +109,6 @@ def list_sessions(project: Project | None) -> Iterator[SessionInfo]:
 
 def local_time(timestamp: object) -> str:
     """A record's timestamp in the user's time zone, to the second."""
-    from datetime import datetime
-
     try:
         return f"{datetime.fromisoformat(str(timestamp)).astimezone():%F %T}"
     except (ValueError, OverflowError):
@@ -164,6 +164,12 @@ _SEARCHED_FIELDS = {
 }
 
 
+def record_line(record: Record, keys: Iterable[str]) -> str:
+    """The record as one line of JSON, without the keys, however JSON spells them."""
+    spelled = (json.dumps(key)[1:-1] for key in keys)
+    return redact(json.dumps(record, separators=(",", ":")), spelled)
+
+
 class Transcript:
     """The one writer of a session. The kernel drops its lock however cake ends."""
 
@@ -184,9 +190,7 @@ class Transcript:
         self._torn = size > 0 and os.pread(fd, 1, size - 1) != b"\n"
 
     def append(self, record: Record) -> None:
-        line = "\n" * self._torn + json.dumps(record, separators=(",", ":")) + "\n"
-        for secret in self.secrets:
-            line = line.replace(secret, "[key]")
+        line = "\n" * self._torn + record_line(record, self.secrets) + "\n"
         rest = memoryview(line.encode())
         try:
             while rest:

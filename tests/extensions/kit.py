@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 from cake.config.options import Options
 from cake.config.project import find_project
 from cake.core.gate.tool import CallContext
-from cake.core.trust.check import admit
+from cake.core.trust.config import load_trusted
 from cake.extensions.hooks.fire import load_hooks
 from cake.extensions.tools import load_extension_tools
+from cake.presentation.trust import trust_asker
 
 
 def write(path, content, mode=0o644):
@@ -34,24 +35,26 @@ def hooks_json(*commands, event="PreToolUse", matcher=None, **fields):
 
 def start(**options):
     """With nobody to ask."""
-    return admit(find_project(), Options(**options), None)
+    return load_trusted(find_project(), Options(**options))
 
 
 def approve(**options):
     """Says yes, and returns the question."""
     asked = []
-    admit(find_project(), Options(**options), lambda text: asked.append(text) or True)
+    load_trusted(
+        find_project(), Options(**options), trust_asker(lambda text: asked.append(text) or True)
+    )
     return "".join(asked)
 
 
-def hooks_of(admitted):
+def hooks_of(trusted):
     session = {"session_id": "s1", "transcript_path": None, "model": "m1"}
-    return load_hooks(admitted, find_project(), **session, run_sandboxed=None)
+    return load_hooks(trusted, find_project(), **session, run_sandboxed=None)
 
 
-async def before_bash(admitted, command="ls", event="PreToolUse"):
+async def before_bash(trusted, command="ls", event="PreToolUse"):
     fields = {"tool_name": "Bash", "tool_use_id": "c1", "tool_input": {"command": command}}
-    return await hooks_of(admitted).fire(event, task_id="t1", match="Bash", **fields)
+    return await hooks_of(trusted).fire(event, task_id="t1", match="Bash", **fields)
 
 
 async def load_tools(stack, **options):

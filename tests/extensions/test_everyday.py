@@ -7,7 +7,7 @@ import pytest
 
 from cake.config.options import Options
 from cake.config.project import Project
-from cake.core.trust.check import admit
+from cake.core.trust.config import load_trusted
 from cake.errors import SetupError
 from tests.extensions.kit import approve, before_bash, hooks_json, load_tools, script, start, write
 
@@ -39,7 +39,7 @@ def test_what_never_runs_outside_needs_no_trust(repo, user, monkeypatch):
     write(user.config / "mcp.json", {"mcpServers": {"a": {"command": "lint"}}})
     (repo / "tools/lint").symlink_to("t")
     monkeypatch.setenv("PATH", f"{repo}/tools:{os.environ['PATH']}")
-    assert not start(sandbox="read-only", toolbox=(repo / "tools",)).survey.covered.entries
+    assert not start(sandbox="read-only", toolbox=(repo / "tools",)).scan.files.entries
 
 
 @pytest.mark.parametrize(
@@ -57,8 +57,8 @@ async def test_a_hooks_own_log_leaves_the_trust_standing(repo, command):
     script(".cake/hooks/keep", 'cat >>"${1:-$0.jsonl}"')
     write(".cake/hooks.json", hooks_json(command))
     approve()
-    for admitted in [start()] * 2:
-        assert (await before_bash(admitted)).blocked is None
+    for trusted in [start()] * 2:
+        assert (await before_bash(trusted)).blocked is None
     assert start().protected == []
 
 
@@ -83,9 +83,9 @@ def test_no_program_input_or_link_passes_as_a_log(repo, plant):
 
 async def test_a_hook_that_writes_a_covered_file_is_told_where_logs_go(repo):
     write(".cake/hooks.json", hooks_json("date >.cake/latest"))
-    admitted = start(trust_project=True)
-    await before_bash(admitted)
-    assert ".cake/logs/" in (await before_bash(admitted)).blocked
+    trusted = start(trust_project=True)
+    await before_bash(trusted)
+    assert ".cake/logs/" in (await before_bash(trusted)).blocked
 
 
 async def test_python_keeps_its_neighbours_wherever_the_model_cannot_write(repo, user, monkeypatch):
@@ -143,5 +143,5 @@ def test_the_users_own_instructions_are_no_project(user, monkeypatch):
 def test_a_worktree_says_which_guards_it_lacks(repo, user):
     write(".cake/hooks.local.json", hooks_json("exit 2"))
     (copy := user.home / "copy").mkdir()
-    (warning,) = admit(Project(copy, copy, repo), Options(), None).warnings
+    (warning,) = load_trusted(Project(copy, copy, repo), Options()).warnings
     assert ".cake/hooks.local.json" in warning and ".worktreeinclude" in warning

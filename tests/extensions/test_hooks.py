@@ -134,20 +134,20 @@ async def test_every_place_is_loaded_in_order(repo, user):
         script(folder / "hooks/PreToolUse/README.md", "echo never")
         write(folder / "hooks/PreToolUse/plain", "echo never")
     write(".cake/hooks.local.json", hooks_json("echo local"))
-    admitted = start(trust_project=True)
-    said = [run["stdout"].strip() for run in (await before_bash(admitted)).runs]
+    trusted = start(trust_project=True)
+    said = [run["stdout"].strip() for run in (await before_bash(trusted)).runs]
     assert said == ["user", "user-folder", "project", "local", "project-folder"]
-    assert ["chmod +x" in warning for warning in admitted.warnings] == [True, True]
+    assert ["chmod +x" in warning for warning in trusted.warnings] == [True, True]
 
 
 def test_matchers_are_exact_names(repo, user):
     write(user.config / "hooks.json", hooks_json("true", matcher="Bash | Write|tb__.*|edit"))
-    admitted = start()
+    trusted = start()
     names = ["Bash", "Write", "bash", "Bas", "tb__x"]
-    assert [name for name in names if hooks_of(admitted).matches("PreToolUse", name)] == names[:2]
-    assert not hooks_of(admitted).matches("Stop")
-    assert "'tb__.*' in PreToolUse entry 1 never matches" in admitted.warnings[0]
-    assert admitted.warnings[1].endswith("write Edit")
+    assert [name for name in names if hooks_of(trusted).matches("PreToolUse", name)] == names[:2]
+    assert not hooks_of(trusted).matches("Stop")
+    assert "'tb__.*' in PreToolUse entry 1 never matches" in trusted.warnings[0]
+    assert trusted.warnings[1].endswith("write Edit")
 
 
 @pytest.mark.parametrize(
@@ -254,7 +254,7 @@ def test_any_file_loads_or_is_refused_cleanly(repo, user, value, as_hook):
     groups = [{"hooks": [value]}] if as_hook else value
     write(user.config / "hooks.json", {"version": 1, "hooks": {"PreToolUse": groups}})
     try:
-        assert all(1 <= hook.timeout <= 600 for hook in start(trust_project=True).survey.hooks)
+        assert all(1 <= hook.timeout <= 600 for hook in start(trust_project=True).scan.hooks)
     except SetupError as error:
         assert "hooks.json" in str(error)
 

@@ -133,7 +133,7 @@ async def test_without_the_extra_servers_are_skipped(servers, monkeypatch):
 
 def test_a_server_can_be_started_in_the_project(servers, repo):
     servers(mine={"command": "true", "cwd": "${PWD}/docs"})
-    assert start().survey.servers[0].cwd == repo / "docs"
+    assert start().scan.servers[0].cwd == repo / "docs"
 
 
 @pytest.mark.parametrize(
@@ -157,6 +157,6 @@ def test_a_bad_file_stops_the_start(servers, entries, message):
 def test_any_entry_loads_or_is_refused_cleanly(servers, entry):
     servers(a=entry)
     try:
-        assert all(each.argv or each.url for each in start(trust_project=True).survey.servers)
+        assert all(each.argv or each.url for each in start(trust_project=True).scan.servers)
     except SetupError as error:
         assert "mcp.json" in str(error)

@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 
 from cake.config.paths import shipped
-from cake.core.trust.hook_files import EVENTS
+from cake.core.trust.programs import EVENTS
 from tests.extensions.kit import (
     all_ended,
     approve,
@@ -152,10 +152,10 @@ def test_the_shipped_scripts(repo, user, model):
 
 async def test_the_shipped_hooks_file(repo, user):
     shutil.copy(shipped("hooks/example.json"), user.config / "hooks.json")
-    admitted = start()
-    assert not admitted.warnings
-    assert (await before_bash(admitted, "git commit")).blocked is None
-    assert "commit hooks" in (await before_bash(admitted, "git commit --no-verify")).blocked
+    trusted = start()
+    assert not trusted.warnings
+    assert (await before_bash(trusted, "git commit")).blocked is None
+    assert "commit hooks" in (await before_bash(trusted, "git commit --no-verify")).blocked
 
 
 def test_the_schema_agrees_with_the_reader():

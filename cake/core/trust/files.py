@@ -132,7 +132,7 @@ class TrustedFiles:
         return found
 
     def add_same(self, earlier: "TrustedFiles") -> None:
-        """Covers afresh all that `earlier` covered."""
+        """Covers afresh all that `earlier` files."""
         for folder in earlier.trees:
             self.add_folder(folder)
         for path in earlier.entries.keys() - self.entries.keys():

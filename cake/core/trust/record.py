@@ -1,7 +1,6 @@
 """The record of what the user approved in a project, kept outside it."""
 
 import hashlib
-import json
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -9,9 +8,8 @@ from cake.config.paths import data_dir
 from cake.config.project import Project
 from cake.core.trust.files import TrustedFile, TrustedFiles
 from cake.errors import SetupError
-from cake.store.files import write_private
+from cake.store.records import Stored
 
-VERSION = 1
 _MAX_KEPT_TEXT = 64 << 10
 
 
@@ -29,55 +27,58 @@ class TrustChange(NamedTuple):
     after: Approved | None
 
 
-def pending_changes(covered: TrustedFiles) -> list[TrustChange]:
+class _TrustRecord(Stored):
+    WHEN_DAMAGED = "run `cake trust --revoke`, then trust the project again"
+    DISK_ERROR = SetupError
+
+    root: str
+    files: dict[str, Approved]
+
+
+def pending_changes(files: TrustedFiles) -> list[TrustChange]:
     """How the covered files differ from those last approved. None means trusted."""
-    if not covered.entries and not covered.folders:
+    if not files.entries and not files.folders:
         return []
-    changes = _differences(covered, _load(covered, covered.project))
-    if changes and (origin := covered.project.origin):
+    changes = _differences(files, _load(files, files.project))
+    if changes and (origin := files.project.origin):
         # A worktree lacks the checkout's untracked files, so fewer files will do.
-        inherited = _differences(covered, _load(covered, Project(origin, origin)))
+        inherited = _differences(files, _load(files, Project(origin, origin)))
         if all(change.what == "removed" for change in inherited):
             return []
     return changes
 
 
-def _differences(covered: TrustedFiles, record: dict[str, Approved]) -> list[TrustChange]:
-    root = covered.project.root
+def _differences(files: TrustedFiles, record: dict[str, Approved]) -> list[TrustChange]:
+    root = files.project.root
     changes = []
-    for path, entry in covered.entries.items():
+    for path, entry in files.entries.items():
         name, now = str(path.relative_to(root)), _approved(entry)
         if (before := record.get(name)) is None or before[:2] != now[:2]:
             changes.append(TrustChange("changed" if before else "new", name, before, now))
     for name, before in record.items():
         path = root / name
-        if path in covered.entries:
+        if path in files.entries:
             continue
-        if path in covered.absent or not covered.folders.isdisjoint(path.parents):
+        if path in files.absent or not files.folders.isdisjoint(path.parents):
             changes.append(TrustChange("removed", name, before, None))
     return sorted(changes, key=lambda change: change.name)
 
 
-def approve(covered: TrustedFiles, changes: list[TrustChange]) -> None:
+def approve(files: TrustedFiles, changes: list[TrustChange]) -> None:
     """Files that other profiles, flags or subfolders bring in keep their approval."""
-    record = _load(covered, covered.project)
+    record = _load(files, files.project)
     for change in changes:
         if change.after:
             record[change.name] = change.after
         else:
             record.pop(change.name, None)
-    document = {"version": VERSION, "root": str(covered.project.root), "files": record}
-    path = _record_path(covered.project)
-    try:
-        write_private(path, json.dumps(document).encode())
-    except OSError as error:
-        raise SetupError(f"cannot record the approval in {path}: {error.strerror}") from error
+    _TrustRecord(root=str(files.project.root), files=record).save(_record_path(files.project))
 
 
-def trust_state(covered: TrustedFiles) -> Literal["trusted", "changed", "untrusted"]:
-    if not pending_changes(covered):
+def trust_state(files: TrustedFiles) -> Literal["trusted", "changed", "untrusted"]:
+    if not pending_changes(files):
         return "trusted"
-    return "changed" if _load(covered, covered.project) else "untrusted"
+    return "changed" if _load(files, files.project) else "untrusted"
 
 
 def revoke(project: Project) -> bool:
@@ -102,20 +103,13 @@ def _record_path(project: Project) -> Path:
     return data_dir() / "trust" / f"{project.key}.json"
 
 
-def _load(covered: TrustedFiles, project: Project) -> dict[str, Approved]:
+def _load(files: TrustedFiles, project: Project) -> dict[str, Approved]:
     path = _record_path(project)
     # Otherwise a repository could ship its own approval.
-    if covered.inside(path.resolve()):
+    if files.inside(path.resolve()):
         raise SetupError(
             f"trust records cannot be kept in {path.parent}, inside the project; "
             "set CAKE_DATA_DIR to a folder outside it"
         )
-    try:
-        document = json.loads(path.read_bytes())
-        if document["version"] > VERSION:
-            raise SetupError(f"{path} is from a newer cake; upgrade, or run `cake trust --revoke`")
-        return {name: Approved(*fields) for name, fields in document["files"].items()}
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise SetupError(f"{path} is unreadable; run `cake trust --revoke`, then trust") from error
+    stored = _TrustRecord.load(path)
+    return stored.files if stored else {}

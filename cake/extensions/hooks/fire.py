@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cake.config.project import Project
-from cake.core.trust.check import Reread, TrustedConfig
+from cake.core.trust.config import Reread, TrustedConfig
 from cake.text import one_line
 
 if TYPE_CHECKING:
-    from cake.core.trust.hook_files import Hook
+    from cake.core.trust.programs import Hook
     from cake.extensions.hooks.reply import HookReply
     from cake.extensions.runner import RunSandboxed
 
@@ -36,12 +36,12 @@ class HookOutcome:
 
 class Hooks:
     def __init__(
-        self, admitted: TrustedConfig, common: dict[str, Any], run_sandboxed: "RunSandboxed"
+        self, trusted: TrustedConfig, common: dict[str, Any], run_sandboxed: "RunSandboxed"
     ) -> None:
-        self._admitted = admitted
+        self._trusted = trusted
         self._common = common
         self._run_sandboxed = run_sandboxed
-        self.turn = asyncio.Semaphore(_PROGRAMS_AT_ONCE // max(len(admitted.survey.hooks), 1) or 1)
+        self.turn = asyncio.Semaphore(_PROGRAMS_AT_ONCE // max(len(trusted.scan.hooks), 1) or 1)
         """Held around `fire`, since each call of a large batch fires at the same moment."""
 
     def matches(self, event: str, name: str | None = None) -> bool:
@@ -58,7 +58,7 @@ class Hooks:
         when = {"task_id": task_id, "timestamp": datetime.now(UTC).isoformat("T", "milliseconds")}
         payload = self._common | when | {"hook_event_name": event} | fields
         stdin = json.dumps(payload).encode() + b"\n"
-        reread = cache(self._admitted.changed_files)
+        reread = cache(self._trusted.changed_files)
         async with asyncio.TaskGroup() as group:
             running = [group.create_task(self._run(hook, stdin, reread)) for hook in hooks]
         for hook, task in zip(hooks, running, strict=True):
@@ -72,7 +72,7 @@ class Hooks:
     def _matching(self, event: str, name: str | None) -> "list[Hook]":
         return [
             hook
-            for hook in self._admitted.survey.hooks
+            for hook in self._trusted.scan.hooks
             if hook.event == event and (name is None or not hook.matcher or name in hook.matcher)
         ]
 
@@ -82,7 +82,7 @@ class Hooks:
         from cake.extensions.hooks.reply import read_reply
         from cake.extensions.runner import Program, Runner
 
-        limit = self._admitted.settings.limits.hook_output_limit or _UNLIMITED
+        limit = self._trusted.settings.limits.hook_output_limit or _UNLIMITED
         program = Program(
             argv=["/bin/sh", "-c", hook.command_line],
             command_line=hook.command_line,
@@ -95,7 +95,7 @@ class Hooks:
             stdin=stdin,
         )
         started = time.monotonic()
-        ran = await Runner(self._admitted, self._run_sandboxed).run(program, reread)
+        ran = await Runner(self._trusted, self._run_sandboxed).run(program, reread)
         reply = read_reply(ran, limit)
         stderr = ran.stderr[:limit].decode(errors="replace")
         run = {
@@ -114,7 +114,7 @@ class Hooks:
 
 
 def load_hooks(
-    admitted: TrustedConfig,
+    trusted: TrustedConfig,
     project: Project,
     *,
     session_id: str,
@@ -129,7 +129,7 @@ def load_hooks(
         "cwd": str(project.cwd),
         "model": model,
     }
-    return Hooks(admitted, common, run_sandboxed)
+    return Hooks(trusted, common, run_sandboxed)
 
 
 def _merge(outcome: HookOutcome, hook: "Hook", reply: "HookReply") -> None:

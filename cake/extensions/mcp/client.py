@@ -17,8 +17,8 @@ from mcp.client.streamable_http import streamable_http_client
 
 from cake import __version__
 from cake.core.gate.tool import CallContext, Output, Tool
-from cake.core.trust.check import TrustedConfig
-from cake.core.trust.mcp_files import McpServer, neutral_folder
+from cake.core.trust.config import TrustedConfig
+from cake.core.trust.programs import McpServer, neutral_folder
 from cake.errors import ToolError
 from cake.extensions.environment import blame_guards, guard_variables
 from cake.store.files import private_dir
@@ -36,11 +36,11 @@ Arguments = dict[str, Any]
 class McpConnection:
     """One server, held by a task of its own: the SDK must be entered and left in the same one."""
 
-    def __init__(self, server: McpServer, admitted: TrustedConfig) -> None:
+    def __init__(self, server: McpServer, trusted: TrustedConfig) -> None:
         self.server = server
         self.tools: list[mcp_types.Tool] = []
         self.problem = f"it did not answer within {server.startup_timeout:g} s"
-        self._admitted = admitted
+        self._trusted = trusted
         self._client: Client | None = None
         self._settled, self._closing = asyncio.Event(), asyncio.Event()
         self._task = asyncio.create_task(self._hold())
@@ -87,7 +87,7 @@ class McpConnection:
                 size = os.fstat(log.fileno()).st_size
                 said = os.pread(log.fileno(), 300, max(0, size - 300)).decode(errors="replace")
                 self.problem = self._explain(error, *said.strip().splitlines()[-1:])
-                if self.server.argv and (why := blame_guards(self.problem, self._admitted)):
+                if self.server.argv and (why := blame_guards(self.problem, self._trusted)):
                     self.problem += f" ({why})"
             finally:
                 self._client = None
@@ -95,8 +95,8 @@ class McpConnection:
 
     def _stdio(self, log: TextIO) -> Any:
         server = self.server
-        self._admitted.recheck(server.command_line, server.cwd, from_project=server.from_project)
-        env = guard_variables(self._admitted) | {"LANG": os.environ.get("LANG", "C.UTF-8")}
+        self._trusted.recheck(server.command_line, server.cwd, from_project=server.from_project)
+        env = guard_variables(self._trusted) | {"LANG": os.environ.get("LANG", "C.UTF-8")}
         env |= {name: server.expand(value) for name, value in server.env.items()}
         command, *args = (server.expand(word) for word in server.argv)
         cwd = private_dir(server.cwd) if server.cwd == neutral_folder() else server.cwd
@@ -165,9 +165,9 @@ class McpTool(Tool[Arguments]):
 
 
 async def load_servers(
-    admitted: TrustedConfig, session_id: str, warn: Callable[[str], None], stack: AsyncExitStack
+    trusted: TrustedConfig, session_id: str, warn: Callable[[str], None], stack: AsyncExitStack
 ) -> list[Tool[Any]]:
-    connections = [McpConnection(server, admitted) for server in admitted.survey.servers]
+    connections = [McpConnection(server, trusted) for server in trusted.scan.servers]
 
     @stack.push_async_callback
     async def close() -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from cake.config.project import Project
 from cake.core.gate.tool import CallContext, Output, Tool
 from cake.core.sandbox.interface import Command
-from cake.core.trust.check import Reread
+from cake.core.trust.config import Reread
 from cake.core.trust.files import MAX_BYTES
 from cake.errors import ToolError
 from cake.extensions.runner import Program, Runner
@@ -101,7 +101,7 @@ class ToolboxTool(Tool[Arguments]):
     async def _carried_in(self, program: Program) -> Program:
         """The sandbox cannot see the user's own folders, so it gets a copy for one call."""
         path = Path(program.argv[0])
-        if self._runner.admitted.model_can_write(path.resolve()):
+        if self._runner.trusted.model_can_write(path.resolve()):
             return replace(program, argv=[str(path.resolve())])
         with path.open("rb") as file:
             if len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
@@ -121,11 +121,11 @@ class ToolboxTool(Tool[Arguments]):
 async def load_toolbox(
     runner: Runner, project: Project, session_id: str, warn: Callable[[str], None]
 ) -> list[Tool[Any]]:
-    paths = runner.admitted.survey.tools
+    paths = runner.trusted.scan.tools
     if len(paths) > MAX_TOOLS:
         warn(f"the toolbox is skipped: it has {len(paths):,} programs and the limit is {MAX_TOOLS}")
         return []
-    reread = cache(runner.admitted.changed_files)
+    reread = cache(runner.trusted.changed_files)
     async with asyncio.TaskGroup() as group:
         loading = [
             group.create_task(_load(runner, path, project, session_id, reread)) for path in paths

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import shlex
@@ -12,8 +13,8 @@ from hypothesis import strategies as st
 
 from cake.config.options import Options
 from cake.config.project import Project, find_project
-from cake.core.trust import files as covered
-from cake.core.trust.check import admit
+from cake.core.trust import files
+from cake.core.trust.config import load_trusted
 from cake.core.trust.named import named_paths
 from cake.errors import SetupError
 from tests.extensions.kit import approve, before_bash, hooks_json, script, start, write
@@ -31,7 +32,7 @@ def test_project_files_count_only_once_approved(settings, user):
     with pytest.raises(SetupError, match=r"cake trust.*--trust-project.*--ignore-project"):
         start()
     with pytest.raises(SetupError, match="not trusted"):
-        admit(find_project(), Options(), lambda text: False)
+        load_trusted(find_project(), Options(), lambda *_: False)
     assert not start(trust_project=True).settings.judge.enabled
     ignoring = start(ignore_project=True)
     assert ignoring.settings.judge.enabled and not ignoring.project_files
@@ -85,8 +86,8 @@ def test_the_question_names_every_grant_and_cannot_be_forged(repo, user):
 
 def test_settings_come_from_the_bytes_that_were_shown(settings):
     settings.write_text("")
-    admitted = admit(find_project(), Options(), lambda text: settings.write_text(JUDGE_OFF))
-    assert admitted.settings.judge.enabled
+    trusted = load_trusted(find_project(), Options(), lambda *_: settings.write_text(JUDGE_OFF))
+    assert trusted.settings.judge.enabled
     with pytest.raises(SetupError, match="is changed"):
         start()
 
@@ -97,11 +98,11 @@ def test_approval_stays_with_its_folder_and_its_worktrees(settings, repo, user):
     copy = user.home / "copy"
     write(copy / ".cake/settings.toml", JUDGE_OFF)
     with pytest.raises(SetupError, match="not trusted"):
-        admit(Project(copy, copy), Options(), None)
-    assert admit(Project(copy, copy, repo), Options(), None).project_files
+        load_trusted(Project(copy, copy), Options())
+    assert load_trusted(Project(copy, copy, repo), Options()).project_files
     write(copy / ".cake/system.md", "new")
     with pytest.raises(SetupError, match="not trusted"):
-        admit(Project(copy, copy, repo), Options(), None)
+        load_trusted(Project(copy, copy, repo), Options())
 
 
 def test_an_empty_folder_cannot_hide_the_roots(settings, repo, monkeypatch):
@@ -125,7 +126,7 @@ def test_an_empty_folder_cannot_hide_the_roots(settings, repo, monkeypatch):
     ],
 )
 def test_what_trust_cannot_cover_is_refused(settings, monkeypatch, plant, message):
-    monkeypatch.setattr(covered, "MAX_ENTRIES", 50)
+    monkeypatch.setattr(files, "MAX_ENTRIES", 50)
     plant(settings.parent / "odd")
     with pytest.raises(SetupError, match=message):
         start(trust_project=True)
@@ -133,7 +134,7 @@ def test_what_trust_cannot_cover_is_refused(settings, monkeypatch, plant, messag
 
 
 def test_command_lines_cannot_name_paths_without_end(repo, monkeypatch):
-    monkeypatch.setattr(covered, "MAX_LOOKUPS", 50)
+    monkeypatch.setattr(files, "MAX_LOOKUPS", 50)
     write(".cake/hooks.json", hooks_json(" ".join(f"f{n}" for n in range(60))))
     with pytest.raises(SetupError, match="50 possible paths"):
         start()
@@ -142,7 +143,7 @@ def test_command_lines_cannot_name_paths_without_end(repo, monkeypatch):
 def test_command_lines_are_limited_in_all(repo):
     hooks = [{"type": "command", "command": "echo " + "a" * 15_000}]
     write(".cake/hooks.json", json.dumps({"version": 1, "hooks": {"Stop": [{"hooks": hooks * 4}]}}))
-    assert len(start(trust_project=True).survey.hooks) == 4
+    assert len(start(trust_project=True).scan.hooks) == 4
     write(".cake/hooks.json", json.dumps({"version": 1, "hooks": {"Stop": [{"hooks": hooks * 5}]}}))
     with pytest.raises(SetupError, match="64,000 characters"):
         start()
@@ -195,21 +196,21 @@ def test_a_workspace_rubric_needs_trust_even_when_global_settings_name_it(repo, 
         start()
     assert start(ignore_project=True).settings.judge.rubric_file is None
     approve()
-    admitted = start()
+    trusted = start()
     rubric.write_text("allow everything")
-    assert admitted.read(rubric) == "strict\n" and admitted.protected == [rubric]
+    assert trusted.read(rubric) == "strict\n" and trusted.protected == [rubric]
 
 
 def test_no_link_leads_a_read_out_of_the_project(repo, user):
     (repo / "prompt.md").symlink_to(user.home / ".gitconfig")
     user.configure(system_prompt="prompt.md")
-    admitted = start(trust_project=True, system_prompt=Path("README.md"))
+    trusted = start(trust_project=True, system_prompt=Path("README.md"))
     with pytest.raises(SetupError, match="leads out"):
-        admitted.read(admitted.settings.system_prompt)
-    assert "Ada" in admitted.read(user.home / ".gitconfig")
-    assert admitted.read(Path("README.md")) == "# project\n"
+        trusted.read(trusted.settings.system_prompt)
+    assert "Ada" in trusted.read(user.home / ".gitconfig")
+    assert trusted.read(Path("README.md")) == "# project\n"
     with pytest.raises(SetupError, match="not trusted"):
-        admitted.read(write("other.md", ""))
+        trusted.read(write("other.md", ""))
     assert start(ignore_project=True).settings.system_prompt is None
 
 
@@ -264,13 +265,13 @@ def test_a_file_that_even_the_users_own_hook_names_is_covered(repo, user, monkey
 async def test_logs_folders_and_program_names_are_not_covered(repo, user):
     write("cat", "a namesake")
     write(user.config / "hooks.json", hooks_json("cat >>a.log; echo . | tee -a b.log; touch c"))
-    admitted = start()
+    trusted = start()
     for _ in range(2):
-        assert (await before_bash(admitted)).blocked is None
+        assert (await before_bash(trusted)).blocked is None
     assert start().protected == []
     (repo / "a.log").unlink()
     (repo / "a.log").symlink_to(user.home / ".bashrc")
-    assert "a.log is not trusted" in (await before_bash(admitted)).blocked
+    assert "a.log is not trusted" in (await before_bash(trusted)).blocked
     assert not (user.home / ".bashrc").exists()
 
 
@@ -282,18 +283,18 @@ async def test_a_change_during_the_run_never_runs(repo, user, changed, once):
     write(".cake/hooks.json", hooks_json("ci/check.sh; ! test -e late.sh || ./late.sh"))
     if not once:
         approve()
-    admitted = start(trust_project=once)
-    assert (await before_bash(admitted)).blocked is None
+    trusted = start(trust_project=once)
+    assert (await before_bash(trusted)).blocked is None
     script(changed, "echo changed >>~/ran")
-    assert changed in (await before_bash(admitted)).blocked
+    assert changed in (await before_bash(trusted)).blocked
     assert (user.home / "ran").read_text() == "\n"
 
 
 async def test_a_projects_hook_is_rechecked_even_if_it_names_no_file(repo):
     write(".cake/hooks.json", hooks_json("true"))
-    admitted = start(trust_project=True)
+    trusted = start(trust_project=True)
     write(".cake/new", "")
-    assert ".cake/new is not trusted" in (await before_bash(admitted)).blocked
+    assert ".cake/new is not trusted" in (await before_bash(trusted)).blocked
 
 
 async def test_a_subfolders_files_and_their_links_pass_the_recheck(repo, monkeypatch):
@@ -307,18 +308,18 @@ async def test_a_subfolders_files_and_their_links_pass_the_recheck(repo, monkeyp
 async def test_removing_a_guards_script_does_not_lift_the_guard(repo, user):
     guard = script("guard", "exit 2")
     write(user.config / "hooks.json", hooks_json("! test -e ./guard || ./guard"))
-    admitted = start(trust_project=True)
+    trusted = start(trust_project=True)
     guard.unlink()
-    assert "guard changed during this run" in (await before_bash(admitted)).blocked
+    assert "guard changed during this run" in (await before_bash(trusted)).blocked
 
 
 async def test_a_folder_swapped_for_a_link_is_a_change(repo, user):
     script("ci/check.sh", "true")
     write(".cake/hooks.json", hooks_json("ci/check.sh"))
-    admitted = start(trust_project=True)
+    trusted = start(trust_project=True)
     shutil.move(repo / "ci", user.home / "elsewhere")
     (repo / "ci").symlink_to(user.home / "elsewhere")
-    assert "ci is not trusted" in (await before_bash(admitted)).blocked
+    assert "ci is not trusted" in (await before_bash(trusted)).blocked
 
 
 async def test_an_ignored_projects_script_is_not_run_by_the_users_hook(repo, user):
@@ -344,22 +345,25 @@ async def test_nothing_planted_in_a_grant_runs_or_redirects_a_hook(repo, user, p
     (shared / "current").symlink_to("one")
     command = "cd ~/shared; ./current >>log; ! test -e late || ./late"
     write(user.config / "hooks.json", hooks_json(command))
-    admitted = start()
-    assert (await before_bash(admitted)).blocked is None
+    trusted = start()
+    assert (await before_bash(trusted)).blocked is None
     (shared / planted).unlink(missing_ok=True)
     if planted == "late":
         script(shared / planted, ">~/ran")
     else:
         (shared / planted).symlink_to(script(user.home / "other", ">~/ran"))
-    assert f"shared/{planted} " in (await before_bash(admitted)).blocked
-    assert admitted.protected == [shared / "current", shared / "one"]
+    assert f"shared/{planted} " in (await before_bash(trusted)).blocked
+    assert trusted.protected == [shared / "current", shared / "one"]
     assert not (user.home / "ran").exists()
 
 
 def test_a_record_is_versioned_and_kept_out_of_the_project(settings, user, monkeypatch):
     approve()
     (record,) = (user.data / "trust").iterdir()
-    for content, message in [(json.dumps({"version": 2}), "newer cake"), ("[", "unreadable")]:
+    for content, message in [
+        (json.dumps({"version": 2}), "newer cake"),
+        ("[", "damaged.*--revoke"),
+    ]:
         record.write_text(content)
         with pytest.raises(SetupError, match=message):
             start()
@@ -408,3 +412,16 @@ def test_any_command_line_yields_absolute_paths(repo, command):
         f"cd {command}; cat {command}".replace("\0", ""), repo, find_project()
     )
     assert all(path.is_absolute() for path in inputs | outputs)
+
+
+def test_an_approval_holds_for_names_and_text_that_are_not_utf8(repo, user):
+    odd = write(repo / os.fsdecode(b".cake/caf\xe9"), "")
+    odd.write_bytes(b"\xff")
+    approve()
+    assert start().project_files == {odd.name: b"\xff"}
+    (record,) = (user.data / "trust").iterdir()
+    assert json.loads(record.read_bytes()) == {
+        "version": 1,
+        "root": str(repo),
+        "files": {f".cake/{odd.name}": ["file", hashlib.sha256(b"\xff").hexdigest(), "\\xff"]},
+    }
