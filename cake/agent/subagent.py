@@ -1,17 +1,18 @@
 """The Agent tool: a focused task in a child session with a fresh context."""
 
 from collections.abc import Awaitable, Callable
-from typing import Annotated, NamedTuple
+
+from pydantic import Field
 
 from cake.agent import events
 from cake.core.gate.tool import CallContext, Output
 from cake.errors import CakeError, LimitError, ToolError
 from cake.text import one_line
-from cake.tools.arguments import Arg, TypedTool
+from cake.tools.arguments import Arguments, TypedTool
 
 
-class SubagentArgs(NamedTuple):
-    task: Annotated[str, Arg("Everything it needs to know.", least=1)]
+class SubagentArgs(Arguments):
+    task: str = Field(description="Everything it needs to know.", min_length=1)
 
 
 class Subagent(TypedTool[SubagentArgs]):

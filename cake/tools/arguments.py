@@ -1,130 +1,143 @@
-"""Declare a tool's arguments once, as a NamedTuple, and get their schema and their validation.
+"""A tool declares its arguments as a pydantic model, and gets their schema and their checks.
 
-    class GreetArgs(NamedTuple):
-        name: Annotated[str, Arg("Who to greet.", most=80)]
+    class GreetArgs(Arguments):
+        name: str = Field(description="Who to greet.", max_length=80)
         times: int = 1
 
     class Greet(TypedTool[GreetArgs]):
         arguments = GreetArgs
 
-A field is a `str`, `int`, `float`, `bool`, another NamedTuple, or a `tuple[X, ...]` of those. One
-with a default is optional. A pydantic model would cost each tool milliseconds at start-up.
+`builtin.py` lists the tools that the model is offered.
 """
 
 import json
-import math
+from collections.abc import Sequence
 from contextlib import suppress
-from types import NoneType, UnionType
-from typing import Annotated, Any, NamedTuple, cast, get_args, get_origin
+from typing import Any, TypeVar
 
-from cake.core.gate.tool import Args, Tool
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import ErrorDetails
+
+from cake.core.gate.tool import Tool
 from cake.errors import ToolError
 from cake.text import one_line
 
-_SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean"}
+_MAX_UNKNOWN_NAMED = 5
 
 
-class Arg(NamedTuple):
-    description: str = ""
-    least: int | None = None
-    """The smallest number, or the fewest characters or items."""
-    most: int | None = None
+class Arguments(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",  # Ignoring a `cwd` would run the call somewhere else.
+        frozen=True,
+        strict=True,
+        allow_inf_nan=False,
+        str_min_length=0,  # With any bound, pydantic also refuses text that UTF-8 cannot hold.
+    )
 
 
-class TypedTool(Tool[Args]):
-    arguments: type[Args]
+Model = TypeVar("Model", bound=Arguments)
+
+
+class TypedTool(Tool[Model]):
+    arguments: type[Model]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "arguments" in vars(cls):
-            cls.parameters = schema(cls.arguments)
+            schema = cls.arguments.model_json_schema()
+            cls.parameters = _compact(schema, schema.get("$defs", {}))
 
-    def parse(self, arguments: dict[str, Any]) -> Args:
-        return cast(Args, _check(self.arguments, arguments, ""))
+    def parse(self, arguments: dict[str, Any]) -> Model:
+        try:
+            return self.arguments.model_validate(_repair(arguments, self.parameters))
+        except ValidationError as error:
+            raise ToolError(_explain(error.errors(), self.parameters)) from error
 
-    def as_used(self, arguments: dict[str, Any], args: Args) -> dict[str, Any]:
-        used = {name: each for name, each in _plain(args).items() if name in arguments}
+    def as_used(self, arguments: dict[str, Any], args: Model) -> dict[str, Any]:
+        used = args.model_dump(include=set(arguments))
         return arguments | {name: each for name, each in used.items() if each != arguments[name]}
 
 
-def _plain(value: Any) -> Any:
-    if hasattr(value, "_fields"):
-        return {name: _plain(each) for name, each in value._asdict().items()}
-    return list(map(_plain, value)) if isinstance(value, tuple) else value
+def _compact(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[str, Any]:
+    """Only the keywords that every provider accepts, since each request pays for them."""
+    if "anyOf" in schema:
+        (required_form,) = (each for each in schema["anyOf"] if each != {"type": "null"})
+        schema = required_form | schema
+    if "$ref" in schema:
+        schema = definitions[schema["$ref"].rpartition("/")[2]] | schema
+    result = {"type": schema["type"]}
+    if "items" in schema:
+        result["items"] = _compact(schema["items"], definitions)
+    if "properties" in schema:
+        fields = schema["properties"].items()
+        result["properties"] = {name: _compact(field, definitions) for name, field in fields}
+        result["required"] = schema.get("required", [])
+    return result | {key: schema[key] for key in ("enum", "description") if key in schema}
 
 
-def schema(hint: Any) -> dict[str, Any]:
-    kind, arg = _unwrap(hint)
-    result: dict[str, Any]
-    if kind in _SCALARS:
-        result = {"type": _SCALARS[kind]}
-    elif get_origin(kind) is tuple:
-        result = {"type": "array", "items": schema(get_args(kind)[0])}
-    else:
-        result = {
-            "type": "object",
-            "properties": {name: schema(field) for name, field in kind.__annotations__.items()},
-            "required": [name for name in kind._fields if name not in kind._field_defaults],
-        }
-    return result | {"description": arg.description} if arg.description else result
-
-
-def _unwrap(hint: Any) -> tuple[Any, Arg]:
-    kind, arg = get_args(hint) if get_origin(hint) is Annotated else (hint, Arg())
-    if isinstance(kind, UnionType):
-        (kind,) = (member for member in get_args(kind) if member is not NoneType)
-    return kind, arg
-
-
-def _check(hint: Any, value: Any, name: str) -> Any:
-    kind, arg = _unwrap(hint)
-    if kind is not str and isinstance(value, str):
-        # Models often quote a number or a whole list. The meaning is plain, so take it.
+def _repair(value: Any, schema: dict[str, Any]) -> Any:
+    """Models often quote a number or a whole list, or send null for an argument left out."""
+    kind = schema.get("type", "string")
+    if isinstance(value, str) and kind != "string":
         with suppress(ValueError, RecursionError):
             value = json.loads(value)
-    if kind is str and isinstance(value, str):
-        _check_range(len(value), arg, name, " characters")
-        try:
-            value.encode()
-        except UnicodeEncodeError as error:
-            raise ToolError(f"`{name}` holds half of a surrogate pair; send valid text") from error
-        return value
-    if kind is bool and isinstance(value, bool):
-        return value
-    if kind in (int, float) and _is_number(value) and (kind is float or value == int(value)):
-        _check_range(value, arg, name, "")
-        return kind(value)
-    if get_origin(kind) is tuple and isinstance(value, list):
-        _check_range(len(value), arg, name, " items")
-        item = get_args(kind)[0]
-        return tuple(_check(item, each, f"{name}[{at}]") for at, each in enumerate(value))
-    if hasattr(kind, "_fields") and isinstance(value, dict):
-        return _check_fields(kind, value, f"{name}." if name else "")
-    given = one_line(json.dumps(value, ensure_ascii=False), 60)
-    raise ToolError(f"`{name or 'arguments'}` must be a JSON {schema(kind)['type']}, not {given}")
+    if isinstance(value, float) and kind == "integer" and value.is_integer():
+        return int(value)
+    if isinstance(value, list) and kind == "array":
+        return [_repair(each, schema["items"]) for each in value]
+    if isinstance(value, dict) and kind == "object":
+        return {
+            name: _repair(each, schema["properties"].get(name, {}))
+            for name, each in value.items()
+            if each is not None
+        }
+    return value
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) < 2**63 and math.isfinite(value)
+def _explain(errors: list[ErrorDetails], schema: dict[str, Any]) -> str:
+    """Wrong names come first, as they may be the cause of the rest."""
+    misnamed = [error for error in errors if error["type"] in ("extra_forbidden", "missing")]
+    if not misnamed:
+        place = errors[0]["loc"]
+        return f"`{_name(place)}` {_fault(errors[0], _schema_at(place, schema))}"
+    parent = min((error["loc"][:-1] for error in misnamed), key=len)
+    unknown, missing = (
+        [_name(each["loc"]) for each in misnamed if (each["type"], each["loc"][:-1]) == wanted]
+        for wanted in (("extra_forbidden", parent), ("missing", parent))
+    )
+    faults = [f"`{name}` is unknown" for name in unknown[:_MAX_UNKNOWN_NAMED]]
+    faults += [f"`{name}` is missing" for name in missing]
+    schema = _schema_at(parent, schema)
+    known = (n if n in schema["required"] else f"{n} (optional)" for n in schema["properties"])
+    return f"{', '.join(faults)}. The arguments are: {', '.join(known)}"
 
 
-def _check_fields(kind: Any, value: dict[str, Any], prefix: str) -> Any:
-    given = {name: each for name, each in value.items() if each is not None}
-    optional = kind._field_defaults
-    # An unknown argument is never dropped: ignoring a `cwd` would run the call somewhere else.
-    faults = [f"`{prefix}{one_line(n, 40)}` is unknown" for n in given if n not in kind._fields][:5]
-    faults += [f"`{prefix}{n}` is missing" for n in kind._fields if n not in given | optional]
-    if faults:
-        known = ", ".join(name + " (optional)" * (name in optional) for name in kind._fields)
-        raise ToolError(f"{', '.join(faults)}. The arguments are: {known}")
-    hints = kind.__annotations__
-    return kind(**{name: _check(hints[name], each, prefix + name) for name, each in given.items()})
+def _fault(error: ErrorDetails, schema: dict[str, Any]) -> str:
+    given, context = error["input"], error.get("ctx", {})
+    unit = "characters" if isinstance(given, str) else "items"
+    match error["type"]:
+        case "string_unicode":
+            return "holds half of a surrogate pair; send valid text"
+        case "too_short" | "string_too_short" if not given:
+            return "must not be empty"
+        case "too_long" | "string_too_long":
+            return f"must be at most {context['max_length']:,} {unit}, not {len(given):,}"
+        case "greater_than_equal":
+            return f"must be at least {context['ge']:,}, not {given:,}"
+        case "value_error":
+            return str(context["error"])
+        case kind if kind.endswith("_type") or kind == "finite_number":
+            shown = one_line(json.dumps(given, ensure_ascii=False), 60)
+            return f"must be a JSON {schema['type']}, not {shown}"
+    return f"is not valid: {error['msg']}"
 
 
-def _check_range(size: float, arg: Arg, name: str, unit: str) -> None:
-    if unit and arg.least and not size:
-        raise ToolError(f"`{name}` must not be empty")
-    if arg.least is not None and size < arg.least:
-        raise ToolError(f"`{name}` must be at least {arg.least:,}{unit}, not {size:,}")
-    if arg.most is not None and size > arg.most:
-        raise ToolError(f"`{name}` must be at most {arg.most:,}{unit}, not {size:,}")
+def _name(place: Sequence[int | str]) -> str:
+    steps = (f"[{step}]" if isinstance(step, int) else f".{one_line(step, 40)}" for step in place)
+    return "".join(steps).removeprefix(".") or "arguments"
+
+
+def _schema_at(place: Sequence[int | str], schema: dict[str, Any]) -> dict[str, Any]:
+    for step in place:
+        schema = schema["items"] if isinstance(step, int) else schema["properties"][step]
+    return schema

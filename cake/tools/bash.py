@@ -3,14 +3,15 @@
 import codecs
 import os
 import time
-from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field, field_validator
 
 from cake.config.settings import Settings
 from cake.core.gate.tool import CallContext, JudgedCommand, Output
 from cake.core.sandbox.interface import Command, Sandbox
-from cake.errors import ToolError
+from cake.core.sandbox.network.names import plain_host
 from cake.text import one_line
-from cake.tools.arguments import Arg, TypedTool
+from cake.tools.arguments import Arguments, TypedTool
 from cake.tools.outputs import MAX_FILE_BYTES, OutputStore
 
 MAX_COMMAND_BYTES = 120_000  # Linux takes 128 KiB in one argument.
@@ -21,13 +22,41 @@ NO_GRANTS = (
 )
 
 
-class BashArgs(NamedTuple):
+class BashArgs(Arguments):
     command: str
-    timeout: Annotated[float, Arg("Seconds; default 60, at most 600.")] = 60
-    reason: Annotated[str | None, Arg("Why, if the command looks risky.", most=2000)] = None
-    hosts: Annotated[
-        tuple[str, ...], Arg("Host names this command needs. Others are unreachable.", most=20)
-    ] = ()
+    timeout: float = Field(default=60, description="Seconds; default 60, at most 600.")
+    reason: str | None = Field(
+        default=None, description="Why, if the command looks risky.", max_length=2000
+    )
+    hosts: list[str] = Field(
+        default=[],
+        description="Host names this command needs. Others are unreachable.",
+        max_length=20,
+    )
+
+    @field_validator("command")
+    @classmethod
+    def _runnable(cls, command: str) -> str:
+        if not command.strip():
+            raise ValueError("must not be empty")
+        if "\0" in command:
+            raise ValueError(r"holds a NUL byte, which bash cannot take; use printf '\0'")
+        if (size := len(command.encode())) > MAX_COMMAND_BYTES:
+            raise ValueError(
+                f"is {size:,} bytes and the limit is {MAX_COMMAND_BYTES:,};"
+                " create large files with Write"
+            )
+        return command
+
+    @field_validator("timeout")
+    @classmethod
+    def _clamped(cls, timeout: float) -> float:
+        return min(max(timeout, 1), MAX_SECONDS)
+
+    @field_validator("hosts")
+    @classmethod
+    def _canonical(cls, hosts: list[str]) -> list[str]:
+        return list(dict.fromkeys(map(_host, hosts)))
 
 
 class Bash(TypedTool[BashArgs]):
@@ -45,25 +74,11 @@ class Bash(TypedTool[BashArgs]):
         self._limits = settings.limits
         self._outputs = outputs
 
-    def parse(self, arguments: dict[str, Any]) -> BashArgs:
-        args = super().parse(arguments)
-        if not args.command.strip():
-            raise ToolError("`command` must not be empty")
-        if "\0" in args.command:
-            raise ToolError(r"`command` holds a NUL byte, which bash cannot take; use printf '\0'")
-        if (size := len(args.command.encode())) > MAX_COMMAND_BYTES:
-            raise ToolError(
-                f"`command` is {size:,} bytes and the limit is {MAX_COMMAND_BYTES:,};"
-                " create large files with Write"
-            )
-        hosts = tuple(dict.fromkeys(map(_host, args.hosts)))
-        return args._replace(timeout=min(max(args.timeout, 1), MAX_SECONDS), hosts=hosts)
-
     def describe(self, args: BashArgs) -> str:
         return args.command
 
     def review(self, args: BashArgs) -> JudgedCommand:
-        return JudgedCommand(args.command, args.reason, args.hosts)
+        return JudgedCommand(args.command, args.reason, tuple(args.hosts))
 
     async def run(self, args: BashArgs, call: CallContext) -> Output:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -116,12 +131,10 @@ def shell_argv(sandbox: Sandbox, command: str) -> list[str]:
 
 
 def _host(text: str) -> str:
-    from cake.core.sandbox.network.names import plain_host
-
     try:
         return plain_host(text.strip())
     except ValueError as error:
-        raise ToolError(
-            f"`hosts` takes plain ASCII host names such as docs.example, without scheme, port,"
+        raise ValueError(
+            "takes plain ASCII host names such as docs.example, without scheme, port,"
             f" path or wildcard; {one_line(text, 80)!r} is not one"
         ) from error

@@ -1,13 +1,36 @@
-"""What the file tools agree on: which paths they take and how bytes look as text."""
+"""Read, Edit and Write. They go through the sandbox, which keeps modes and links."""
 
+import asyncio
+import codecs
 import os
 import re
+import sys
+from abc import abstractmethod
+from bisect import bisect_left
+from collections.abc import Sequence
+from difflib import unified_diff
+from itertools import islice, pairwise
 from typing import Annotated
 
-from cake.errors import ToolError
-from cake.tools.arguments import Arg
+from pydantic import Field
 
-PathArg = Annotated[str, Arg(least=1, most=4096)]
+from cake.config.settings import Limits
+from cake.core.gate.tool import CallContext, Output
+from cake.core.sandbox.interface import Sandbox
+from cake.errors import ToolError
+from cake.text import plural
+from cake.tools.arguments import Arguments, Model, TypedTool
+
+MAX_FILE_BYTES = 8 << 20
+MAX_LINE_CHARS = 2000
+MAX_WINDOW_BYTES = 8 << 20
+MAX_SKIPPED_BYTES = 256 << 20
+CHUNK_BYTES = 1 << 20
+_FOOTER_ROOM = 200
+_MAX_DIFF_LINES = 2000
+_CONTEXT_LINES = 3
+
+PathArg = Annotated[str, Field(min_length=1, max_length=4096)]
 STRAY = "\ufffd"
 """Stands for one byte that is not UTF-8."""
 
@@ -20,18 +43,295 @@ def sandbox_path(path: str) -> str:
     return os.path.expanduser(path) if path.partition("/")[0] == "~" else path
 
 
-def refuse_binary(path: str, start: bytes) -> None:
+def _refuse_binary(path: str, start: bytes) -> None:
     if start.startswith((b"\xff\xfe", b"\xfe\xff")):
         raise ToolError(f"{path} is UTF-16; in Bash, `iconv -f UTF-16 -t UTF-8` converts it")
     if b"\0" in start[:8192]:
         raise ToolError(f"{path} is a binary file; use Bash to look at it or change it")
 
 
-def lossless(data: bytes) -> str:
+def _lossless(data: bytes) -> str:
     return data.decode(errors="surrogateescape")
 
 
-def as_shown(text: str) -> str:
-    """`lossless` text as the model sees it: LF line ends, and a mark for each stray byte."""
+def _as_shown(text: str) -> str:
+    """`_lossless` text as the model sees it: LF line ends, and a mark for each stray byte."""
     text = text.replace("\r\n", "\n")
     return text if text.isascii() else re.sub("[\udc80-\udcff]", STRAY, text)
+
+
+class ReadArgs(Arguments):
+    path: PathArg
+    start_line: int = Field(default=1, description="From 1.", ge=0)
+    end_line: int | None = Field(default=None, description="Inclusive.", ge=1)
+
+
+class Read(TypedTool[ReadArgs]):
+    name = "Read"
+    description = "Read a text file, a page at a time. Each line follows its number and a tab."
+    arguments = ReadArgs
+    category = "fs_read"
+    usable_read_only = True
+    writes = False
+    concurrent = True
+
+    def __init__(self, sandbox: Sandbox, limits: Limits) -> None:
+        self._sandbox = sandbox
+        self._page = limits.read_default_end_line or sys.maxsize
+        self._max_bytes = min(limits.read_max_output_bytes or MAX_WINDOW_BYTES, MAX_WINDOW_BYTES)
+
+    def describe(self, args: ReadArgs) -> str:
+        if args.start_line <= 1 and args.end_line is None:
+            return args.path
+        return f"{args.path}:{args.start_line}-{args.end_line or ''}"
+
+    async def run(self, args: ReadArgs, call: CallContext) -> Output:
+        first = max(args.start_line, 1)
+        count = self._page if args.end_line is None else args.end_line - first + 1
+        if count < 1:
+            raise ToolError(f"`end_line` {args.end_line} comes before `start_line` {first}")
+        try:
+            lines, total = await self.window(sandbox_path(args.path), first, count)
+        except IsADirectoryError as error:
+            raise ToolError(f"{args.path} is a directory; list it with Glob") from error
+        if total == 0:
+            return Output("[The file is empty.]", "empty")
+        if not lines:
+            raise ToolError(f"{args.path} has only {plural(total or 0, 'line')}")
+        room = most = max(self._max_bytes - _FOOTER_ROOM, _FOOTER_ROOM)
+        shown: list[str] = []
+        for number, line in enumerate(lines, first):
+            text = _numbered(number, line, most, alone=count == 1)
+            room -= len(text.encode()) + 1
+            if room < 0 and shown:
+                break
+            shown.append(text)
+        summary = plural(len(shown), "line")
+        last = first + len(shown) - 1
+        if last != total:
+            of = f" of {total}" if total else ""
+            shown.append(f"[Lines {first}-{last}{of}. Go on with start_line={last + 1}.]")
+        return Output("\n".join(shown), summary)
+
+    async def window(self, path: str, first: int, count: int) -> tuple[list[bytes], int | None]:
+        """The lines asked for, and the file's line count if its end was seen."""
+        data = await self._sandbox.read(path, limit=CHUNK_BYTES)
+        _refuse_binary(path, data)
+        offset, ended = len(data), len(data) < CHUNK_BYTES
+        data = data.removeprefix(codecs.BOM_UTF8)
+        skip = first - 1
+        # Drop whole chunks that lie before the window, then gather until it is full.
+        while not ended:
+            newlines = data.count(b"\n")
+            if newlines < skip:
+                if offset > MAX_SKIPPED_BYTES:
+                    raise ToolError(f"line {first} is past the first 256 MiB; use sed -n in Bash")
+                skip -= newlines
+                data = data[-1:].strip(b"\n")  # An unfinished last line still counts.
+            elif newlines >= skip + count or len(data) > CHUNK_BYTES + self._max_bytes:
+                break
+            chunk = await self._sandbox.read(path, limit=CHUNK_BYTES, offset=offset)
+            offset, ended = offset + len(chunk), len(chunk) < CHUNK_BYTES
+            data += chunk
+        lines = data.split(b"\n", min(skip + count, len(data)))
+        if not lines[-1]:
+            lines.pop()
+        unfinished = bool(data) and not data.endswith(b"\n")
+        total = first - 1 - skip + data.count(b"\n") + unfinished if ended else None
+        return lines[skip : skip + count], total
+
+
+def _numbered(number: int, line: bytes, room: int, *, alone: bool) -> str:
+    text = _as_shown(_lossless(line[:MAX_WINDOW_BYTES].removesuffix(b"\r")))
+    most = max(room - 100, 100)
+    cut = text[: most if alone else MAX_LINE_CHARS].encode()[:most].decode(errors="ignore")
+    if cut != text:
+        way = "Grep it, or use cut -c in Bash" if alone else "Read it alone for more"
+        cut += f"… [Long line cut; {way}.]"
+    return f"{number}\t{cut}"
+
+
+class Replacement(Arguments):
+    old_text: str = Field(min_length=1)
+    new_text: str
+
+
+class EditArgs(Arguments):
+    path: PathArg
+    edits: list[Replacement] = Field(min_length=1, max_length=20)
+
+
+class WriteArgs(Arguments):
+    path: PathArg
+    content: str
+
+
+class _Writer(TypedTool[Model]):
+    category = "fs_write"
+
+    def __init__(self, sandbox: Sandbox, lock: asyncio.Lock) -> None:
+        self._sandbox = sandbox
+        self._lock = lock
+
+    async def run(self, args: Model, call: CallContext) -> Output:
+        # Subagents share these tools, and one's write must not fall inside another's edit.
+        async with self._lock:
+            return await self._change(args)
+
+    @abstractmethod
+    async def _change(self, args: Model) -> Output: ...
+
+
+class Edit(_Writer[EditArgs]):
+    name = "Edit"
+    description = (
+        "Replace text in a file. Each old_text must occur exactly once in the file as it is now,"
+        " and must not overlap another. All edits (up to 20) apply, or none."
+    )
+    arguments = EditArgs
+
+    def describe(self, args: EditArgs) -> str:
+        return args.path
+
+    async def _change(self, args: EditArgs) -> Output:
+        path = sandbox_path(args.path)
+        old = await self._sandbox.read(path, limit=MAX_FILE_BYTES + 1)
+        if len(old) > MAX_FILE_BYTES:
+            raise ToolError(f"{args.path} is larger than Edit's 8 MiB limit; use Bash")
+        _refuse_binary(args.path, old)
+        try:
+            new = replace(old, args.edits)
+        except ToolError as error:
+            raise ToolError(f"Nothing was changed: {error}") from error
+        if new == old:
+            raise ToolError("Nothing was changed: new_text equals old_text, line ends aside")
+        await self._sandbox.write(path, new)
+        summary = plural(len(args.edits), "edit")
+        return Output(f"Made {summary} in {args.path}.", summary, diff=_diff(args.path, old, new))
+
+
+class Write(_Writer[WriteArgs]):
+    name = "Write"
+    description = "Create a file and its parent folders, or replace all of a file's content."
+    arguments = WriteArgs
+
+    def describe(self, args: WriteArgs) -> str:
+        return args.path
+
+    async def _change(self, args: WriteArgs) -> Output:
+        path = sandbox_path(args.path)
+        new = args.content.encode()
+        if len(new) > MAX_FILE_BYTES:
+            raise ToolError("`content` is larger than Write's 8 MiB limit; generate it with Bash")
+        try:
+            old = await self._sandbox.read(path, limit=MAX_FILE_BYTES)
+        except OSError:
+            old = b""  # Only the diff wants it. If the path is at fault, the write says so.
+        created = await self._sandbox.write(path, new)
+        summary = plural(len(new.splitlines()), "line")
+        text = f"{'Created' if created else 'Replaced'} {args.path} ({summary})."
+        if b"\r\n" in old and b"\n" in new and b"\r\n" not in new:
+            text += " It had CRLF line ends and now has LF; Edit would have kept them."
+        return Output(text, summary, diff=_diff(args.path, old, new))
+
+
+def _diff(path: str, old: bytes, new: bytes) -> str:
+    """A unified diff for the user to watch; none for a binary file or a very large change."""
+    if b"\0" in old or b"\0" in new:
+        return ""
+    before, after = (
+        _as_shown(_lossless(data)).removesuffix("\n").split("\n") if data else []
+        for data in (old, new)
+    )
+    # difflib is quadratic at worst, so it sees only the part that differs.
+    skipped = max(_shared_start(before, after) - _CONTEXT_LINES, 0)
+    before, after = before[skipped:], after[skipped:]
+    if (spare := _shared_start(before[::-1], after[::-1]) - 2 * _CONTEXT_LINES) > 0:
+        before, after = before[:-spare], after[:-spare]
+    if max(len(before), len(after)) > _MAX_DIFF_LINES:
+        return ""
+    return "".join(
+        re.sub(r"(?<=[-+])\d+", lambda found: str(int(found[0]) + skipped), line) + "\n"
+        if line.startswith("@@")
+        else line + "\n"
+        for line in unified_diff(before, after, path, path, n=_CONTEXT_LINES, lineterm="")
+    )
+
+
+def replace(data: bytes, edits: Sequence[Replacement]) -> bytes:
+    """Applies edits written as plain LF text, keeping every byte that they spare.
+
+    Every edit is matched against the original. Raises `ToolError` unless all of them apply.
+    """
+    text = _lossless(data)
+    shown = _as_shown(text)
+    legacy = not text.isascii() and re.search("[\udc80-\udcff]", text) is not None
+    # Where `shown` lacks a CR, to map its positions back.
+    crlfs = [found.start() - n for n, found in enumerate(re.finditer("\r\n", text))]
+    matches = []
+    for index, edit in enumerate(edits):
+        old, new = _as_shown(edit.old_text), _as_shown(edit.new_text)
+        matches.append((_find_once(shown, old, f"edits[{index}]"), old, new, f"edits[{index}]"))
+    matches.sort()
+    for (at, old, _, name), (following, _, _, other) in pairwise(matches):
+        if at + len(old) > following:
+            raise ToolError(f"{name} and {other} overlap; merge them into one edit")
+    pieces, done = [], 0
+    for at, old, new, name in matches:
+        # Context that both texts share keeps its own bytes: line ends and stray bytes alike.
+        before = _shared_start(old, new)
+        after = _shared_start(old[before:][::-1], new[before:][::-1])
+        start, end = (n + bisect_left(crlfs, n) for n in (at + before, at + len(old) - after))
+        added = new[before : len(new) - after]
+        if legacy and not added.isascii():
+            raise ToolError(
+                f"the file is not UTF-8, so {name} cannot write non-ASCII text into it. Edit around"
+                f" each {STRAY} with separate edits, or convert the file with iconv in Bash"
+            )
+        pieces += [text[done:start], added.replace("\n", _line_end(text, start))]
+        done = end
+    return "".join([*pieces, text[done:]]).encode(errors="surrogateescape")
+
+
+def _shared_start(one: Sequence[str], other: Sequence[str]) -> int:
+    """How many leading items are the same."""
+    differing = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))
+
+
+def _line_end(text: str, position: int) -> str:
+    """How the line at `position` ends, or else the line before it."""
+    at = text.find("\n", position)
+    if at < 0:
+        at = text.rfind("\n")
+    return "\r\n" if at > 0 and text[at - 1] == "\r" else "\n"
+
+
+def _find_once(text: str, old: str, name: str) -> int:
+    at = text.find(old)
+    if at < 0:
+        raise ToolError(f"{name}.old_text is not in the file. {_near_miss(text, old)}")
+    if (again := text.find(old, at + 1)) >= 0:
+        places = {at, again, *(m.start() for m in islice(re.finditer(re.escape(old), text), 5))}
+        lines = ", ".join(str(text.count("\n", 0, place) + 1) for place in sorted(places))
+        raise ToolError(
+            f"{name}.old_text matches {max(text.count(old), len(places))} times (first at lines"
+            f" {lines}); add neighbouring lines until it matches once"
+        )
+    return at
+
+
+def _near_miss(text: str, old: str) -> str:
+    """Where the model probably aimed, so that its next try needs no further Read."""
+    wanted = "\n".join(line.strip() for line in old.strip().split("\n"))
+    lines = text.split("\n")
+    stripped = "\n".join(map(str.strip, lines))
+    for probe, finding in (
+        (wanted, "Only white space differs"),
+        (wanted.partition("\n")[0], "Its first line is there"),
+    ):
+        if probe and stripped.count(probe) == 1:
+            first = stripped.count("\n", 0, stripped.find(probe))
+            actual = "\n".join(lines[first : first + wanted.count("\n") + 1])
+            return f"{finding}; from line {first + 1} the file has:\n{actual[:2000]}"
+    return "Read the file again and copy the text exactly, without line numbers"

@@ -4,7 +4,8 @@ import fcntl
 import os
 import re
 from pathlib import Path
-from typing import Annotated, NamedTuple
+
+from pydantic import Field
 
 from cake.config.paths import data_dir
 from cake.config.project import Project
@@ -12,7 +13,7 @@ from cake.core.gate.tool import CallContext, Output
 from cake.errors import SetupError, ToolError
 from cake.store.files import private_dir, write_private
 from cake.text import read_typed, visible
-from cake.tools.arguments import Arg, TypedTool
+from cake.tools.arguments import Arguments, TypedTool
 
 FORMAT_VERSION = 1
 MAX_NOTE_CHARS = 500
@@ -46,8 +47,8 @@ def write_notes(project: Project, notes: str) -> None:
     write_private(notes_path(project), text.encode())
 
 
-class RememberArgs(NamedTuple):
-    text: Annotated[str, Arg(most=MAX_NOTE_CHARS)]
+class RememberArgs(Arguments):
+    text: str = Field(max_length=MAX_NOTE_CHARS)
 
 
 class Remember(TypedTool[RememberArgs]):

@@ -1,26 +1,30 @@
 """Grep and Glob. They run one fixed, read-only program, so they need no verdict."""
 
+import inspect
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, NamedTuple
+
+from pydantic import Field
 
 from cake.config.project import Project
 from cake.config.settings import Settings
+from cake.core import gitignore
 from cake.core.gate.tool import CallContext, Output
 from cake.core.sandbox.interface import Command, Sandbox
 from cake.errors import ToolError
 from cake.text import plural
-from cake.tools.arguments import Arg, TypedTool
+from cake.tools import search_program
+from cake.tools.arguments import Arguments, TypedTool
 from cake.tools.files import sandbox_path
 from cake.tools.outputs import readable
 
 MAX_SECONDS = 20
 
 
-class SearchArgs(NamedTuple):
-    pattern: Annotated[str, Arg(least=1, most=4096)]
-    path: Annotated[str, Arg(most=4096)] = ""
+class SearchArgs(Arguments):
+    pattern: str = Field(min_length=1, max_length=4096)
+    path: str = Field(default="", max_length=4096)
 
 
 class _Search(TypedTool[SearchArgs]):
@@ -42,10 +46,9 @@ class _Search(TypedTool[SearchArgs]):
     async def run(self, args: SearchArgs, call: CallContext) -> Output:
         if "\0" in args.pattern:
             raise ToolError("`pattern` holds a NUL byte, which no text file or name can")
-        source = Path(__file__).with_name("search_program.py").read_text(encoding="utf-8")
         request = [self.name, str(self._root), args.pattern, sandbox_path(args.path or ".")]
         # -I and -S keep the working directory, PYTHON* variables and .pth files from adding code.
-        python = [self._sandbox.python, "-I", "-S", "-B", "-Xutf8", "-Wignore", "-c", source]
+        python = [self._sandbox.python, "-I", "-S", "-B", "-Xutf8", "-Wignore", "-c", _source()]
         done = await self._sandbox.run(
             Command([*python, *request], MAX_SECONDS, env=self._environment(), merge_stderr=False)
         )
@@ -79,6 +82,16 @@ class _Search(TypedTool[SearchArgs]):
             "LD_PRELOAD": "",
             "LD_AUDIT": "",
         }
+
+
+def _source() -> str:
+    """The search program with the one module that it imports, since cake is not in the sandbox."""
+    return (
+        "import sys\n"
+        f"module = sys.modules[{gitignore.__name__!r}] = type(sys)({gitignore.__name__!r})\n"
+        f"exec({inspect.getsource(gitignore)!r}, vars(module))\n"
+        f"exec({inspect.getsource(search_program)!r})"
+    )
 
 
 class Grep(_Search):

@@ -1,7 +1,8 @@
 """Grep and Glob, as they run inside the sandbox: `python -I -S -c SOURCE TOOL ROOT PATTERN PATH`.
 
-It uses the standard library alone and starts no other program, so nothing in the workspace can
-make it run code. It prints one result a line; remarks go to stderr.
+It uses only the standard library and the gitignore matcher, which is sent with it. It starts no
+other program, so nothing in the workspace can make it run code. It prints one result a line;
+remarks go to stderr.
 """
 
 from __future__ import annotations
@@ -10,113 +11,53 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from cake.core.gitignore import NAMED_CLASSES, IgnoreRules, glob_to_regex
+
 MAX_RESULTS = 200
+MAX_ALTERNATIVES = 1000
 MAX_LINE_CHARS = 300
 MAX_IGNORE_BYTES = 1 << 20
 MAX_LINE_BYTES = 16 << 20
 CHUNK = 64 << 10
 FOLD_TO_ASCII = [letter.encode() for letter in "\u0130\u0131\u017f\u212a"]
 NEVER_SEARCHED = {".git", ".hg", ".svn", ".jj", ".bzr", ".pijul"}
-CLASSES = {
-    "alnum": "a-zA-Z0-9",
-    "alpha": "a-zA-Z",
-    "blank": r" \t",
-    "cntrl": r"\x00-\x1f\x7f",
-    "digit": "0-9",
-    "graph": "!-~",
-    "lower": "a-z",
-    "print": " -~",
-    "punct": r"!-/:-@\[-`{-~",
-    "space": r"\s",
-    "upper": "A-Z",
-    "xdigit": "0-9a-fA-F",
-}
-POSIX_CLASS = r"\[:(" + "|".join(CLASSES) + r"):\]"
-GLOB_PART = r"(?s)(?<![^/])\*\*+(?:/|\Z)|\*+|\[[!^]?\]?(?:\[:[a-z]+:\]|\\.|[^\]\\])*\]|\\.|."
+POSIX_CLASS = r"\[:(" + "|".join(NAMED_CLASSES) + r"):\]"
+GLOB_PART = r"(?s)\[[!^]?\]?(?:\[:[a-z]+:\]|\\.|[^\]\\])*\]|\\.|."
 
 
-class Refusal(Exception):
+class SearchError(Exception):
     """The request cannot be served; the message says why."""
 
 
-def glob_to_regex(glob: str, *, braces: bool) -> str:
-    """The wildcards of .gitignore, and with `braces` also {a,b}."""
-    pieces, depth = [], 0
+def expand_braces(glob: str) -> list[str]:
+    """The plain globs that one with {a,b} stands for."""
+    globs = [""]
+    # For each open brace: the globs before it, and its finished alternatives.
+    opened: list[tuple[list[str], list[str]]] = []
     for part in re.findall(GLOB_PART, glob):
-        if part.startswith("**") and part.endswith("/"):
-            piece = "(?:.*/)?"
-        elif part[0] == "*":
-            piece = "[^/]*"
-        elif part == "?":
-            piece = "[^/]"
-        elif part[0] == "[" and len(part) > 2:
-            negated = part[1] in "!^"
-            members = re.sub(POSIX_CLASS + r"|\\?(.)", class_member, part[1 + negated : -1])
-            piece = f"(?!/)[{'^' * negated}{members}]"
-        elif braces and (part == "{" or (depth and part in ",}")):
-            piece = {"{": "(?:", ",": "|", "}": ")"}[part]
-            depth += (part == "{") - (part == "}")
+        if part == "{":
+            opened.append((globs, []))
+            globs = [""]
+        elif opened and part == ",":
+            opened[-1][1].extend(globs)
+            globs = [""]
+        elif opened and part == "}":
+            starts, ends = opened.pop()
+            if len(starts) * len(ends + globs) > MAX_ALTERNATIVES:
+                raise SearchError(f"the braces make over {MAX_ALTERNATIVES:,} patterns; use *")
+            globs = [start + end for start in starts for end in ends + globs]
         else:
-            piece = re.escape(part[-1])
-        pieces.append(piece)
-    if re.search(r"(?<![^/])\*\*+\Z", glob):
-        pieces[-1] = ".+"
-    return "".join(pieces)
+            text = "\\" + part if part in ("[", "\\") else part  # Unfinished, so meant as text.
+            globs = [each + text for each in globs]
+    if opened:
+        raise re.error("a { is not closed")
+    return globs
 
 
-def class_member(found: re.Match[str]) -> str:
-    return CLASSES[found[1]] if found[1] else "-" if found[0] == "-" else re.escape(found[2])
-
-
-class Ignores:
-    """The rules of one .gitignore, which rank above those of `outer`."""
-
-    def __init__(self, text: str, folder: str, outer: Ignores | None) -> None:
-        self.start, self.outer = len(folder), outer
-        # Neighbouring rules of one sign share a regex for names and one for paths.
-        runs: list[tuple[bool, list[str], list[str]]] = []
-        for line in text.split("\n"):
-            line = line.removesuffix("\r")
-            rule = line.rstrip(" ") + " " * (line.rstrip(" ").endswith("\\") and line[-1] == " ")
-            ignores = not rule.startswith("!")
-            glob = rule.removeprefix("!").removesuffix("/")
-            if not glob or rule.startswith("#"):
-                continue
-            regex = glob_to_regex(glob.removeprefix("/"), braces=False)
-            if "[" in glob and not compiles(regex):
-                continue
-            if not runs or runs[-1][0] != ignores:
-                runs.append((ignores, [], []))
-            # A folder is tested with a NUL after its name, which no wildcard may take for text.
-            regex = regex.replace("[^/]", "[^/\0]").replace("(?!/)", "(?![/\0])")
-            (runs[-1][2] if "/" in glob else runs[-1][1]).append(
-                regex + ("\0" if rule.endswith("/") else "\0?")
-            )
-        self.runs = [(sign, any_of(names), any_of(paths)) for sign, names, paths in runs[::-1]]
-
-    def cover(self, path: str, name: str) -> bool:
-        for ignores, by_name, by_path in self.runs:
-            if by_name(name) or by_path(path[self.start :]):
-                return ignores
-        return self.outer is not None and self.outer.cover(path, name)
-
-
-def compiles(regex: str) -> bool:
-    try:
-        re.compile(regex)
-    except re.error:
-        return False
-    return True
-
-
-def any_of(regexes: list[str]) -> Callable[[str], object]:
-    return re.compile("|".join(regexes) or "(?!)", re.DOTALL).fullmatch
-
-
-def add_ignores(outer: Ignores | None, folder: str, name: str) -> Ignores | None:
+def add_ignores(outer: IgnoreRules | None, folder: str, name: str) -> IgnoreRules | None:
     try:
         # A named pipe in this place must not hang the search.
         with open(
@@ -125,22 +66,24 @@ def add_ignores(outer: Ignores | None, folder: str, name: str) -> Ignores | None
             data = file.read(MAX_IGNORE_BYTES) or b""
     except OSError:
         return outer
-    return Ignores(data.decode("utf-8-sig", "surrogateescape"), folder, outer)
+    return IgnoreRules(data, folder, outer)
 
 
-def ignores_above(root: str, folder: str) -> Ignores | None:
+def ignores_above(root: str, folder: str) -> IgnoreRules | None:
     """The rules that the workspace's outer folders lay on `folder`."""
     ignores = None
     while folder.startswith(root) and root != folder:
         ignores = add_ignores(add_ignores(ignores, root, ".git/info/exclude"), root, ".gitignore")
         name = folder[len(root) :].partition("/")[0]
-        if ignores and ignores.cover(f"{root}{name}\0", f"{name}\0"):
+        if ignores and ignores.matches(root + name, True):
             ignores = None  # Naming an ignored folder is the way to look inside it.
         root += name + "/"
     return ignores
 
 
-def walk(folder: str, ignores: Ignores | None, unreadable: list[str]) -> Iterator[os.DirEntry[str]]:
+def walk(
+    folder: str, ignores: IgnoreRules | None, unreadable: list[str]
+) -> Iterator[os.DirEntry[str]]:
     """All that is neither ignored nor a folder, in name order. Links are not followed."""
     pending = [(folder, ignores)]
     while pending:
@@ -157,13 +100,13 @@ def walk(folder: str, ignores: Ignores | None, unreadable: list[str]) -> Iterato
         inner = []
         for name in sorted(entries.keys() - NEVER_SEARCHED):
             entry = entries[name]
-            marked = name + "\0" if entry.is_dir(follow_symlinks=False) else name
-            if ignores and ignores.cover(folder + marked, marked):
+            is_folder = entry.is_dir(follow_symlinks=False)
+            if ignores and ignores.matches(folder + name, is_folder):
                 continue
-            if marked is name:
-                yield entry
-            else:
+            if is_folder:
                 inner.append((folder + name + "/", ignores))
+            else:
+                yield entry
         pending += reversed(inner)
 
 
@@ -175,11 +118,11 @@ def find(root: str, base: str, glob: str, unreadable: list[str]) -> Iterator[os.
     folder = os.path.realpath(os.path.join(base, head[0])).rstrip("/") + "/"
     os.scandir(folder).close()
     glob = glob[head.end() :]
-    matches = any_of([glob_to_regex(glob or "**", braces=True)])
+    patterns = [re.compile(glob_to_regex(each)) for each in expand_braces(glob or "**")]
     for entry in walk(folder, ignores_above(root, folder), unreadable):
         relative = entry.path[len(folder) :] if anchored else entry.name
         # Some frameworks put brackets in file names, so the glob also matches itself.
-        if matches(relative) or relative == glob:
+        if relative == glob or any(pattern.fullmatch(relative) for pattern in patterns):
             yield entry
 
 
@@ -200,9 +143,10 @@ def required_texts(parsed: Iterable[Any], ascii_only: bool) -> list[str]:
     return max([*choices, [run]], key=lambda texts: min(map(len, texts)))
 
 
-class Matcher:
+class LineMatcher:
     def __init__(self, pattern: str) -> None:
-        pattern = re.sub(POSIX_CLASS, lambda found: CLASSES[found[1]], pattern)
+        classes = NAMED_CLASSES | {"space": r"\s"}
+        pattern = re.sub(POSIX_CLASS, lambda found: classes[found[1]], pattern)
         self.regex = re.compile(pattern)
         self.any_case = bool(self.regex.flags & re.IGNORECASE)
         texts = required_texts(re._parser.parse(pattern), self.any_case)  # type: ignore[attr-defined]
@@ -222,7 +166,7 @@ class Matcher:
             data = os.read(handle, CHUNK)
             if b"\0" in data:
                 if named:
-                    raise Refusal(f"{path} is binary or UTF-16; use Bash to search it")
+                    raise SearchError(f"{path} is binary or UTF-16; use Bash to search it")
                 return
             number, more = 1, len(data) == CHUNK
             data = data.removeprefix(b"\xef\xbb\xbf")
@@ -257,14 +201,14 @@ def results(tool: str, root: str, pattern: str, path: str, unreadable: list[str]
         for entry in find(root, path, pattern, unreadable):
             yield entry.path.removeprefix(here)
         return
-    matcher = Matcher(pattern)
+    matcher = LineMatcher(pattern)
     if os.path.lexists(path) or not re.search(r"[*?[{]", path):
         mode = os.stat(path).st_mode
         if stat.S_ISREG(mode):
             yield from (f"{path}:{line}" for line in matcher.lines(path, named=True))
             return
         if not stat.S_ISDIR(mode):
-            raise Refusal(f"{path} is neither a file nor a folder")
+            raise SearchError(f"{path} is neither a file nor a folder")
         entries = find(root, path, "", unreadable)
     else:
         entries = find(root, ".", path, unreadable)
@@ -291,7 +235,7 @@ def main(tool: str, root: str, pattern: str, path: str) -> int:
     except OSError as error:
         print(f"{error.filename}: {error.strerror}", file=sys.stderr)
         return 2
-    except Refusal as error:
+    except SearchError as error:
         print(error, file=sys.stderr)
         return 2
     if unreadable:

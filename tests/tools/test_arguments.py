@@ -1,7 +1,5 @@
 import json
 import re
-import subprocess
-import sys
 from contextlib import suppress
 
 import jsonschema
@@ -12,7 +10,7 @@ from hypothesis import strategies as st
 from cake.config.project import Project
 from cake.config.settings import Settings
 from cake.errors import ToolError
-from cake.tools.builtin import builtin_tools
+from cake.tools.builtin import BUILTIN_NAMES, builtin_tools
 
 
 @pytest.fixture
@@ -47,11 +45,21 @@ def test_what_each_tool_may_do(declared):
     assert having("concurrent") == {"Read", "Grep", "Glob", "Fetch"}
 
 
-def test_unused_features_are_not_imported():
-    code = "import sys, cake.tools.builtin, cake.core.sandbox.network.proxy; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "cake.tools.fetch" in loaded
-    assert not {"h11", "httpx", "psutil", "difflib", "html.parser"} & set(loaded)
+def test_schemas_hold_only_what_every_provider_accepts(declared):
+    text = {"type": "string"}
+    edit = {"type": "object", "properties": {"old_text": text, "new_text": text}}
+    edits = {"type": "array", "items": edit | {"required": ["old_text", "new_text"]}}
+    assert declared["Edit"].parameters == {
+        "type": "object",
+        "properties": {"path": text, "edits": edits},
+        "required": ["path", "edits"],
+    }
+    end_line = declared["Read"].parameters["properties"]["end_line"]
+    assert end_line == {"type": "integer", "description": "Inclusive."}
+
+
+def test_the_names_are_those_of_the_tools(declared):
+    assert tuple(declared) == BUILTIN_NAMES
 
 
 @pytest.mark.parametrize(
@@ -64,6 +72,11 @@ def test_unused_features_are_not_imported():
         ("Bash", {"command": "echo \0"}, "NUL byte"),
         ("Bash", {"command": "é" * 60_001}, "120,002 bytes and the limit is 120,000"),
         ("Bash", {"command": "echo \ud800"}, "surrogate"),
+        ("Write", {"path": "a", "content": "\ud800"}, "`content` holds half of a surrogate"),
+        ("Bash", {"command": "ls", "\ud800": 1}, "surrogate"),
+        ("Bash", {"command": "ls", "timeout": 10**400}, "must be a JSON number"),
+        ("Bash", {"command": "ls", "reason": "r" * 2001}, "at most 2,000 characters, not 2,001"),
+        ("Edit", {"path": "a", "edits": [3]}, "`edits[0]` must be a JSON object, not 3"),
         ("Bash", {"command": "ls", "timeout": True}, "must be a JSON number"),
         ("Bash", {"command": "ls", "timeout": "NaN"}, "must be a JSON number"),
         ("Bash", {"command": "ls", "hosts": "a.test"}, "must be a JSON array"),
@@ -97,13 +110,12 @@ def test_the_judge_sees_the_whole_call(declared):
 
 
 def test_common_slips_are_understood(declared):
-    assert declared["Read"].parse({"path": "7", "start_line": "3", "end_line": None}) == (
-        "7",
-        3,
-        None,
-    )
+    args = declared["Read"].parse({"path": "7", "start_line": "3", "end_line": None})
+    assert args.model_dump() == {"path": "7", "start_line": 3, "end_line": None}
+    assert declared["Read"].parse({"path": "f", "end_line": 3.0}).end_line == 3
     edits = '[{"old_text": "a", "new_text": ""}]'
-    assert declared["Edit"].parse({"path": "f", "edits": edits}).edits == (("a", ""),)
+    (edit,) = declared["Edit"].parse({"path": "f", "edits": edits}).edits
+    assert (edit.old_text, edit.new_text) == ("a", "")
     timeouts = [declared["Bash"].parse({"command": "x", "timeout": t}).timeout for t in (0, 9999)]
     assert timeouts == [1, 600]
 

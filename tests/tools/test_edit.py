@@ -5,7 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cake.errors import ToolError
-from cake.tools.replace import Replacement, replace
+from cake.tools.files import Replacement, replace
+
+
+def edit(old, new):
+    return Replacement(old_text=old, new_text=new)
 
 
 def edits(*pairs):
@@ -27,7 +31,7 @@ def edits(*pairs):
     ],
 )
 def test_bytes_outside_the_change_survive(before, old, new, after):
-    assert replace(before, [Replacement(old, new)]) == after
+    assert replace(before, [edit(old, new)]) == after
 
 
 @pytest.mark.parametrize(
@@ -44,7 +48,7 @@ def test_bytes_outside_the_change_survive(before, old, new, after):
 )
 def test_a_failed_edit_says_why(data, pairs, message):
     with pytest.raises(ToolError, match=re.escape(message)):
-        replace(data, [Replacement(*pair) for pair in pairs])
+        replace(data, [edit(*pair) for pair in pairs])
 
 
 BYTES = st.lists(st.sampled_from([b"a", b"\n", b"\r\n", b"\r", b"\xe9", "é".encode()])).map(
@@ -55,7 +59,7 @@ BYTES = st.lists(st.sampled_from([b"a", b"\n", b"\r\n", b"\r", b"\xe9", "é".enc
 @settings(max_examples=200)
 @given(BYTES, st.sampled_from([b"\n", b"\r\n"]), BYTES, st.text("xy\n"))
 def test_any_surroundings_survive(before, line_end, after, new):
-    result = replace(before + b"<" + line_end + b">" + after, [Replacement("<\n>", f"[{new}]")])
+    result = replace(before + b"<" + line_end + b">" + after, [edit("<\n>", f"[{new}]")])
     assert result == before + f"[{new}]".encode().replace(b"\n", line_end) + after
 
 

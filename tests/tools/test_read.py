@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from cake.config.settings import Limits
 from cake.errors import ToolError
-from cake.tools import read
+from cake.tools import files
 
 
 async def test_pages(tools, repo):
@@ -67,8 +67,8 @@ def test_chunk_borders_do_not_show(monkeypatch, text, first, count):
     async def read_bytes(path, *, limit, offset=0):
         return text.encode()[offset : offset + limit]
 
-    monkeypatch.setattr(read, "_CHUNK", 4)
-    tool = read.Read(SimpleNamespace(read=read_bytes), Limits())
-    lines, total = asyncio.run(tool._window("f", first, count))
+    monkeypatch.setattr(files, "CHUNK_BYTES", 4)
+    tool = files.Read(SimpleNamespace(read=read_bytes), Limits())
+    lines, total = asyncio.run(tool.window("f", first, count))
     assert lines == text.encode().splitlines()[first - 1 : first - 1 + count]
     assert total in (None, len(text.splitlines()))

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from cake.core.gitignore import glob_to_regex
 from cake.errors import ToolError
 from cake.tools import search, search_program
 from tests.support.user import git
@@ -49,6 +50,7 @@ async def test_glob(tools, repo):
         ("{src,.ci}/[a-r]*", "", ".ci/run src/b.py"),
         (f"{repo}/src/x/**", "", "src/x/c.ts"),
         ("src/[id]/d.js", "", "src/[id]/d.js"),
+        ("{a,src/{b,x/c}}.*", "", "a.py src/b.py src/x/c.ts"),
         ("*", "src/[id]", "src/[id]/d.js"),
     ]:
         assert (await tools.text("Glob", pattern=pattern, path=path)).split() == expected.split()
@@ -107,6 +109,7 @@ async def test_refusals_and_limits(tools, repo):
     for name, arguments, cause in [
         ("Grep", {"pattern": "f("}, "pattern is not valid"),
         ("Glob", {"pattern": "{a,b"}, "pattern is not valid"),
+        ("Glob", {"pattern": "{a,b}" * 30}, "over 1,000 patterns"),
         ("Grep", {"pattern": "\0"}, "NUL"),
         ("Grep", {"pattern": "a", "path": "nowhere"}, "nowhere: No such file"),
     ]:
@@ -151,18 +154,17 @@ def test_grep_agrees_with_a_plain_search_of_each_line(tmp_path, monkeypatch, fla
     (tmp_path / "f").write_text(text)
     with suppress(re.error):
         pattern = flags + "".join(atoms)
-        found = search_program.Matcher(pattern).lines(str(tmp_path / "f"))
+        found = search_program.LineMatcher(pattern).lines(str(tmp_path / "f"))
         lines = enumerate(text.splitlines(), 1)
         assert list(found) == [f"{n}:{line}" for n, line in lines if re.search(pattern, line)]
 
 
 @settings(max_examples=300)
 @given(st.text("a*?[]!^-\\/{},:# \n\0", max_size=12))
-@pytest.mark.filterwarnings("ignore::FutureWarning")
-def test_any_rule_can_be_read(text):
-    assert search_program.Ignores(text, "/", None).cover("/a", "a") in (True, False)
+def test_any_glob_is_read_or_refused(text):
     with suppress(re.error):
-        re.compile(search_program.glob_to_regex(text, braces=True))
+        for glob in search_program.expand_braces(text):
+            assert not re.fullmatch(glob_to_regex(glob), "b/" * 20 + "b") or "**" in glob
 
 
 TREE = ["a.b", "b", "a/a", "a/b/a.b", "a/b/b/b", "a/ab", "ab/a/b", "ab/b", "b ", "!a", "#a"]

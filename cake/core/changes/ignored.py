@@ -4,52 +4,19 @@ Git is not asked, since the tree in question may be staged or past.
 """
 
 import os
-from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import NamedTuple
 
 from cake.core.changes.changeset import ChangeSet
 from cake.core.changes.git.files import git_dir_of
 from cake.core.entries import Change, ancestors, is_dir, within
-
-
-class Rule(NamedTuple):
-    parts: tuple[str, ...]
-    negated: bool
-    folders_only: bool
-
-    def matches(self, names: list[str], is_folder: bool) -> bool:
-        if self.folders_only and not is_folder:
-            return False
-        # The numbers of names that the parts so far can account for.
-        reached = {0}
-        for index, part in enumerate(self.parts, 1):
-            if part == "**":
-                reached = set(range(min(reached) + (index == len(self.parts)), len(names) + 1))
-            else:
-                reached = {n + 1 for n in reached if n < len(names) and fnmatchcase(names[n], part)}
-            if not reached:
-                return False
-        return len(names) in reached
-
-
-def parse(data: bytes) -> list[Rule]:
-    rules = []
-    for line in os.fsdecode(data).removeprefix("\ufeff").split("\n"):
-        line = line.rstrip("\r ")
-        pattern = line.removeprefix("!").removeprefix("\\").replace("[^", "[!")
-        if pattern.strip("/") and not line.startswith("#"):
-            anywhere = () if "/" in pattern.rstrip("/") else ("**",)
-            parts = (*anywhere, *pattern.strip("/").split("/"))
-            rules.append(Rule(parts, line.startswith("!"), pattern.endswith("/")))
-    return rules
+from cake.core.gitignore import IgnoreRules
 
 
 class Ignored:
     def __init__(self, changes: ChangeSet) -> None:
         self._changes = changes
         self._workspace = changes.roots.workspace
-        self._rules: dict[str, list[Rule]] = {}
+        self._rules: dict[str, IgnoreRules] = {}
         self._folders: dict[str, bool] = {}
 
     def output_in(self, change: Change) -> str | None:
@@ -75,17 +42,15 @@ class Ignored:
         return [folder for folder in ancestors(path) if within(folder, self._workspace)]
 
     def _is_ignored(self, path: str, is_folder: bool) -> bool:
-        for folder in self._folders_above(path):
+        rules = None
+        for folder in reversed(self._folders_above(path)):
             if folder not in self._rules:
-                files = [".gitignore"]
-                files += [".git/info/exclude"] if folder == self._workspace else []
-                texts = (self._changes.after.read(f"{folder}/{name}") for name in files)
-                self._rules[folder] = [rule for text in texts for rule in reversed(parse(text))]
-            names = path[len(folder) + 1 :].split("/") if self._rules[folder] else []
-            for rule in self._rules[folder]:
-                if rule.matches(names, is_folder):
-                    return not rule.negated
-        return False
+                private = [".git/info/exclude"] if folder == self._workspace else []
+                for name in (*private, ".gitignore"):
+                    data = self._changes.after.read(f"{folder}/{name}")
+                    self._rules[folder] = rules = IgnoreRules(data, folder + "/", rules)
+            rules = self._rules[folder]
+        return rules is not None and rules.matches(path, is_folder)
 
     def _is_tracked(self, path: str) -> bool:
         return (os.fsencode(self._changes.roots.shown(path)), 0) in self._tracked

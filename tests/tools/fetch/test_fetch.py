@@ -10,11 +10,9 @@ from cake.config.project import Project
 from cake.config.settings import Settings, UrlPolicy
 from cake.core.gate.tool import CallContext
 from cake.errors import SetupError, ToolError
-from cake.tools import web
 from cake.tools.builtin import builtin_tools
-from cake.tools.fetch import Fetch
+from cake.tools.fetch import Fetch, denial, host_of, parse_url
 from cake.tools.html_text import html_to_text
-from cake.tools.url_policy import denial
 from tests.support.internet import PUBLIC
 
 
@@ -30,9 +28,8 @@ def docs(site):
 
 
 @pytest.fixture(autouse=True)
-def fresh_trust_store(monkeypatch, certificates):
+def trust_the_test_authority(monkeypatch, certificates):
     monkeypatch.setenv("SSL_CERT_FILE", str(certificates / "ca.pem"))
-    web._tls_context.cache_clear()
 
 
 def test_the_judge_sees_the_url_as_it_is_sent():
@@ -62,8 +59,8 @@ def test_only_plain_web_addresses(url):
 @given(st.text("a1x.:/[]@%?#\\ é\0-", max_size=14))
 def test_parsing_a_url_twice_changes_nothing(text):
     with suppress(ToolError):
-        url = web.parse_url(f"http://{text}")
-        assert web.host_of(web.parse_url(str(url))) == web.host_of(url)
+        url = parse_url(f"http://{text}")
+        assert host_of(parse_url(str(url))) == host_of(url)
 
 
 def test_absent_without_a_network(tmp_path):
@@ -149,7 +146,7 @@ async def test_bodies(site, docs):
 
 
 async def test_a_silent_server_times_out(monkeypatch):
-    monkeypatch.setattr(web, "MAX_SECONDS", 0.05)
+    monkeypatch.setattr("cake.tools.fetch.MAX_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(ToolError, match="finish"):
         await fetch(f"http://docs.test:{silent.getsockname()[1]}")
 
