@@ -1,17 +1,115 @@
-"""`cake apply`, `cake discard` and `cake undo`."""
+"""`cake diff`, `cake apply`, `cake discard` and `cake undo`."""
 
+import json
+import os
+import sys
+from collections.abc import Iterable
 from pathlib import PurePath
+from typing import NamedTuple
 
 import click
 
-from cake.cli.diff import coloured
-from cake.cli.selection import SelectingCommand, Selection, any_author_flag
 from cake.cli.terminal import confirmer, say
+from cake.config.project import find_project
+from cake.core.changes.report import Report
 from cake.core.changes.review import Review
+from cake.core.changes.store.history import ChangeHistory, workspace_of
 from cake.errors import CakeError, SetupError
 from cake.presentation import diff as render
-from cake.presentation.changes import revise
+from cake.presentation.changes import changes_json, revise
 from cake.text import one_line
+
+any_author_flag = click.option(
+    "--any-author", is_flag=True, help="Include what changed while no command of the run ran."
+)
+
+
+class Selection(NamedTuple):
+    session: str | None
+    paths: list[str]
+
+    def review(self, any_author: bool = False) -> Review:
+        project = find_project()
+        if self.session is not None and not any(
+            known.id.startswith(self.session) for known in ChangeHistory(project.key).sessions()
+        ):
+            if elsewhere := workspace_of(self.session):
+                raise SetupError(f"session {self.session} ran in {elsewhere}; run cake from there")
+            advice = (
+                f"to name a path, put `--` before it: `-- {self.session}`"
+                if os.path.lexists(self.session)
+                else "see `cake sessions list`"
+            )
+            raise SetupError(f"no session {self.session!r} has changes in {project.root}; {advice}")
+        return Review(project, self.session, progress=say, any_author=any_author)
+
+
+class SelectingCommand(click.Command):
+    """Reads `[SESSION] [-- PATH...]` as `selection`. Click cannot tell a session from a path."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        cut = args.index("--") if "--" in args else len(args)
+        ctx.allow_extra_args = True
+        extra = super().parse_args(ctx, args[:cut])
+        if len(extra) > 1:
+            ctx.fail("name one session at most, and put `--` before paths")
+        if "" in (*extra, *args[cut + 1 :]):
+            ctx.fail("a session or path is empty; leave it out to mean everything")
+        paths = [os.path.abspath(path) for path in args[cut + 1 :]]
+        ctx.params["selection"] = Selection(extra[0] if extra else None, paths)
+        return []
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[SESSION] [-- PATH...]"]
+
+
+@click.command(cls=SelectingCommand)
+@click.option("--stat", is_flag=True, help="Count the lines added and removed in each file.")
+@click.option("--name-status", is_flag=True, help="List each path after a letter for its change.")
+@click.option("--json", "as_json", is_flag=True, help="Print the changes as one JSON object.")
+@click.option("--last", is_flag=True, help="Show only what one `cake undo` would revert.")
+@any_author_flag
+def diff_command(
+    selection: Selection, stat: bool, name_status: bool, as_json: bool, last: bool, any_author: bool
+) -> int:
+    """Show what a run changed or staged. When piped, the output is a patch for `git apply`."""
+    if stat + name_status + as_json > 1:
+        raise click.UsageError("choose one of --stat, --name-status and --json")
+    review = selection.review(any_author)
+    if as_json:
+        click.echo(json.dumps(changes_json(review, selection.paths, last=last), indent=2))
+        return 0
+    with review.report(selection.paths, last=last) as report:
+        if report is None:
+            say("No changes.")
+        else:
+            _show(report, stat, name_status)
+    return 0
+
+
+def _show(report: Report, stat: bool, name_status: bool) -> None:
+    summary = report.summary(counts=stat)
+    listing = render.stat if stat else render.name_status if name_status else None
+    if sys.stdout.isatty():
+        body = listing(summary) if listing else render.unified(report, summary)
+        # Less quits by itself if the text fits the screen.
+        os.environ.setdefault("LESS", "FRX")
+        click.echo_via_pager(_coloured([*render.overview(summary), *body]))
+        return
+    if listing:
+        click.echo("".join(f"{line.text}\n" for line in listing(summary)), nl=False)
+    else:
+        sys.stdout.buffer.writelines(report.patch())
+        sys.stdout.buffer.flush()
+    for line in render.overview(summary):
+        say(line.text)
+
+
+def _coloured(lines: Iterable[render.Line]) -> str:
+    plain = os.environ.get("NO_COLOR")
+    return "\n".join(
+        click.style(text, fg=color) if color and not plain else text for text, color in lines
+    )
 
 
 @click.command(cls=SelectingCommand)
@@ -61,10 +159,10 @@ def _pick(review: Review, paths: list[str]) -> Selection:
         picked: list[str] = []
         declined: list[str] = []
         for change, described in zip(report.files, summary["files"], strict=True):
-            click.echo(coloured(render.one_file(report, change, described)), err=True)
+            click.echo(_coloured(render.one_file(report, change, described)), err=True)
             path = described["path"]
             (picked if confirm(f"Apply {one_line(path)}?") else declined).append(path)
-        click.echo(coloured(render.overview(summary)), err=True)
+        click.echo(_coloured(render.overview(summary)), err=True)
         wholes = [(path, "the commits and other changes in") for path in summary["repositories"]]
         wholes += [(place["path"], "the ignored") for place in summary["ignored"]]
         picked += [path for path, what in wholes if confirm(f"Apply {what} {one_line(path)}?")]

@@ -22,7 +22,7 @@ COMMANDS = {
     "continue": ("interactive", "Carry on the latest session in the terminal."),
     "exec": ("exec", "Judge one command and run it in the sandbox."),
     "bash": ("bash", "Ask the judge about a command without running it."),
-    "diff": ("diff", "Show what a run changed or staged."),
+    "diff": ("changes", "Show what a run changed or staged."),
     "apply": ("changes", "Bring staged changes into the project."),
     "discard": ("changes", "Drop staged changes."),
     "undo": ("changes", "Revert what a run changed."),

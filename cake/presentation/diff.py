@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from cake.core.changes.report import Report
 from cake.core.entries import Change
+from cake.presentation.changes import note_lines
 from cake.text import one_line, plural, some, visible
 
 _LETTERS = {"added": "A", "deleted": "D", "modified": "M", "mode": "M", "type": "T"}
@@ -42,7 +43,7 @@ def overview(summary: dict[str, Any]) -> Iterator[Line]:
         if file["flags"]:
             text = f"Can run code later ({', '.join(file['flags'])}): {one_line(file['path'])}"
             yield Line(text, "magenta")
-    yield from map(Line, summary["notes"])
+    yield from map(Line, note_lines(summary["notes"]))
 
 
 def name_status(summary: dict[str, Any]) -> Iterator[Line]:

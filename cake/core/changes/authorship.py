@@ -8,13 +8,12 @@ import os
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from cake.core.changes.apply.merge import merged
+from cake.core.changes.apply.plan import merged
 from cake.core.changes.git.files import is_index, is_noise, is_object
 from cake.core.changes.git.merge import is_dispensable
-from cake.core.changes.store.content import Store
+from cake.core.changes.store.content import Packer, Store
 from cake.core.changes.store.history import Step
-from cake.core.changes.store.packer import Packer
-from cake.core.changes.store.regenerable import Regenerable
+from cake.core.changes.store.scan import Regenerable
 from cake.core.changes.store.snapshot import Snapshot, View, compare
 from cake.core.changes.watch import Inotify
 from cake.core.entries import Change, Entry, ancestors, is_dir, is_file, restorable, within

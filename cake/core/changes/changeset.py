@@ -6,15 +6,15 @@ from typing import Literal
 
 from cake.core.changes import overlay
 from cake.core.changes.git import files as gitfiles
+from cake.core.changes.results import Note, State
 from cake.core.changes.roots import Roots
-from cake.core.changes.store import regenerable
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import Overlay, Step
+from cake.core.changes.store.scan import looks_regenerable
 from cake.core.changes.store.snapshot import Snapshot, View, compose
 from cake.core.control_files.rules import Authority
 from cake.core.entries import Change, ancestors, is_dir, parent
 
-State = Literal["staged", "ephemeral", "direct"]
 Status = Literal["added", "deleted", "modified", "mode", "type"]
 
 
@@ -26,7 +26,7 @@ class ChangeSet:
         roots: Roots,
         changes: list[Change],
         base: View,
-        caveats: Sequence[str] = (),
+        caveats: Sequence[Note] = (),
     ) -> None:
         self.session_id, self.state, self.roots = session_id, state, roots
         self.changes, self.caveats, self.store = changes, caveats, base.store
@@ -99,7 +99,7 @@ class ChangeSet:
         """Whether it is regenerable. One that the snapshot holds is work, whatever is put in it."""
         if folder not in self._dependencies:
             self._dependencies[folder] = folder in self.snapshot.left_out or (
-                regenerable.has_proof(self.after.entry, folder) and not self.before.entry(folder)
+                looks_regenerable(self.after.entry, folder) and not self.before.entry(folder)
             )
         return self._dependencies[folder]
 

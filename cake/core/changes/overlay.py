@@ -1,6 +1,7 @@
 """Reads and edits an overlay's upper layers."""
 
 import os
+import shutil
 import stat
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
@@ -97,8 +98,6 @@ def _touched(store: Store, overlay: Overlay) -> Iterator[tuple[Change, bool]]:
 
 
 def copy(source: Overlay, target: Overlay) -> None:
-    import shutil
-
     with Disk() as reader, Disk() as writer:
         folders: list[tuple[str, int]] = []
         copied: dict[int, str] = {}
@@ -156,7 +155,7 @@ def unstage(
                     pins[path] = None
                     break
                 if above in hidden:
-                    _uncover(store, staged_folder, hidden.pop(above))
+                    _hide_one_by_one(store, staged_folder, hidden.pop(above))
             else:
                 disk.remove_tree(f"{upper}{path[len(top) :]}")
     prepare(overlay)
@@ -175,7 +174,7 @@ def refuse_replaced_parents(changes: list[Change], paths: Collection[str]) -> No
                 raise CakeError(f"a file has replaced the folder {folder}; name the whole folder")
 
 
-def _uncover(store: Store, upper: str, old: Entry | None) -> None:
+def _hide_one_by_one(store: Store, upper: str, old: Entry | None) -> None:
     """Hide a host folder's files one by one instead of as a whole, which looks the same."""
     disk = store.disk
     entry = disk.entry(upper)

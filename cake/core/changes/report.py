@@ -1,18 +1,134 @@
-"""A change set laid out for review: as data, or as a patch."""
+"""A change set laid out for review: as data, or as a patch that `git apply` reads."""
 
+import os
 import stat
+import zlib
+from base64 import b85encode
 from collections import Counter
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+from cake.core.changes import lines
 from cake.core.changes.changeset import ChangeSet, under
-from cake.core.changes.flags import flags_of
+from cake.core.changes.git.files import blob_id
 from cake.core.changes.ignored import Ignored
-from cake.core.changes.patch import FilePatch, binary_body, file_patches
-from cake.core.entries import Change, Entry
-from cake.text import one_line
+from cake.core.changes.results import Note
+from cake.core.changes.store.content import Store
+from cake.core.changes.summary import flags_of
+from cake.core.entries import Change, Entry, is_file, is_link
+
+CONTEXT = 3
+MAX_BINARY_BYTES = 256 << 20
+
+_ESCAPES = {9: b"\\t", 10: b"\\n", 34: b'\\"', 92: b"\\\\"}
 
 _KINDS = {stat.S_IFDIR: "folder", stat.S_IFLNK: "link", stat.S_IFIFO: "fifo"}
+
+
+class FilePatch(NamedTuple):
+    header: list[bytes]
+    hunks: Iterable[bytes]
+    """Made as they are read, once."""
+    added: int = 0
+    removed: int = 0
+    binary: tuple[Entry | None, Entry | None] | None = None
+
+
+def file_patches(store: Store, name: str, change: Change) -> list[FilePatch]:
+    """Two for a file that became a link or the reverse; none for what a patch cannot say."""
+    old, new = (side if is_file(side) or is_link(side) else None for side in change[1:])
+    if old and new and old.kind != new.kind:
+        return [_patch(store, name, old, None), _patch(store, name, None, new)]
+    if store.same_content(old, new) and _mode(old) == _mode(new):
+        return []
+    return [_patch(store, name, old, new)]
+
+
+def binary_body(store: Store, patch: FilePatch, algorithm: str) -> bytes | None:
+    """None if a side is too large, or was not kept."""
+    sides = patch.binary or ()
+    contents = [data for side in sides if (data := store.read(side, MAX_BINARY_BYTES)) is not None]
+    if len(contents) < 2:
+        return None
+    ids = [blob_id(data, algorithm) for data in contents]
+    old_id, new_id = (i if side else "0" * len(i) for i, side in zip(ids, sides, strict=True))
+    body = [f"index {old_id}..{new_id}\nGIT binary patch\nliteral {len(contents[1])}\n".encode()]
+    packed = zlib.compress(contents[1], 1)
+    for start in range(0, len(packed), 52):
+        piece = packed[start : start + 52]
+        length = len(piece) + (ord("A") - 1 if len(piece) <= 26 else ord("a") - 27)
+        body.append(b"%c%s\n" % (length, b85encode(piece, pad=True)))
+    return b"".join(body) + b"\n"
+
+
+def _patch(store: Store, name: str, old: Entry | None, new: Entry | None) -> FilePatch:
+    a, b = _quoted(f"a/{name}"), _quoted(f"b/{name}")
+    header = [b"diff --git %s %s\n" % (a, b)]
+    if old is None or new is None:
+        header.append(b"%s file mode %s\n" % (b"deleted" if old else b"new", _mode(old or new)))
+    elif _mode(old) != _mode(new):
+        header += [b"old mode %s\n" % _mode(old), b"new mode %s\n" % _mode(new)]
+        if store.same_content(old, new):
+            return FilePatch(header, [])
+    before, after = (store.read(side, lines.MAX_TEXT_BYTES) for side in (old, new))
+    if not (lines.is_text(before) and lines.is_text(after)):
+        return FilePatch(header, [], binary=(old, new))
+    old_lines = lines.split(before or b"")
+    edits = lines.edits(old_lines, lines.split(after or b""))
+    if edits:
+        header.append(b"--- %s\n" % (a if old else b"/dev/null"))
+        header.append(b"+++ %s\n" % (b if new else b"/dev/null"))
+    added, removed = sum(len(e.lines) for e in edits), sum(e.end - e.start for e in edits)
+    return FilePatch(header, _hunks(old_lines, edits), added, removed)
+
+
+def _hunks(old: Sequence[bytes], edits: Sequence[lines.LineEdit]) -> Iterator[bytes]:
+    groups: list[list[lines.LineEdit]] = []
+    for edit in edits:
+        if groups and edit.start - groups[-1][-1].end <= 2 * CONTEXT:
+            groups[-1].append(edit)
+        else:
+            groups.append([edit])
+    shift = 0
+    for group in groups:
+        start, end = max(group[0].start - CONTEXT, 0), min(group[-1].end + CONTEXT, len(old))
+        growth = sum(len(edit.lines) - (edit.end - edit.start) for edit in group)
+        spans = _span(start, end - start), _span(start + shift, end - start + growth)
+        yield b"@@ -%s +%s @@\n" % spans
+        shift += growth
+        for edit in group:
+            yield from _marked(b" ", old[start : edit.start])
+            yield from _marked(b"-", old[edit.start : edit.end])
+            yield from _marked(b"+", edit.lines)
+            start = edit.end
+        yield from _marked(b" ", old[start:end])
+
+
+def _span(start: int, length: int) -> bytes:
+    return b"%d,%d" % (start + bool(length), length)
+
+
+def _marked(mark: bytes, text: Sequence[bytes]) -> Iterator[bytes]:
+    for line in text:
+        if line.endswith(b"\n"):
+            yield mark + line
+        else:
+            yield from (mark + line + b"\n", b"\\ No newline at end of file\n")
+
+
+def _mode(entry: Entry | None) -> bytes:
+    if is_link(entry):
+        return b"120000"
+    return b"100755" if entry and entry.mode & stat.S_IXUSR else b"100644"
+
+
+def _quoted(name: str) -> bytes:
+    raw = os.fsencode(name)
+    spelled = b"".join(
+        _ESCAPES.get(byte) or (b"%c" % byte if 32 <= byte < 127 else b"\\%03o" % byte)
+        for byte in raw
+    )
+    return raw if spelled == raw and b" " not in raw else b'"%s"' % spelled
 
 
 def empty_summary() -> dict[str, Any]:
@@ -42,6 +158,7 @@ class Report:
         whole = not self._paths
         commits = []
         if whole and changes.moves:
+            # It starts processes, which most reviews never need.
             from cake.core.changes.git.commits import new_commits
 
             commits = [commit._asdict() for commit in new_commits(changes)]
@@ -69,12 +186,12 @@ class Report:
         for change in self.files:
             name = changes.roots.shown(change.path)
             if name.startswith("/") or ".git" in name.casefold().split("/"):
-                self.notes.append(f"Not in the patch, since git would refuse it: {one_line(name)}")
+                self.notes.append(Note("refused_by_git", [name]))
                 continue
             for patch in self.patches(change):
                 body = self._binary(patch) if patch.binary else b"".join(patch.hunks)
                 if body is None:
-                    self.notes.append(f"Not in the patch, as too large or lost: {one_line(name)}")
+                    self.notes.append(Note("too_large_for_patch", [name]))
                 else:
                     yield b"".join(patch.header) + body
 

@@ -3,23 +3,21 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cake.config.project import Project
-from cake.core.changes import runs
-from cake.core.changes.apply.conflict import Conflict
+from cake.core.changes import recorder
+from cake.core.changes.apply.actions import Actions
+from cake.core.changes.apply.transaction import Transaction
 from cake.core.changes.changeset import ChangeSet, under
 from cake.core.changes.git.files import matter
 from cake.core.changes.progress import Show
 from cake.core.changes.report import Report, empty_summary
+from cake.core.changes.results import Revised
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import ChangeHistory, SessionChanges
+from cake.core.changes.store.prune import prune
 from cake.errors import CakeError, SetupError, explained
-
-if TYPE_CHECKING:
-    from cake.core.changes.apply.actions import Actions
-
-__all__ = ["Conflict", "Review"]
 
 Paths = Sequence[str | os.PathLike[str]]
 
@@ -43,8 +41,9 @@ class Review:
         self._project, self._named, self._progress = project, session, progress
         self._history = ChangeHistory(project.key)
 
-    def summary(self, paths: Paths = ()) -> dict[str, Any]:
-        with self.report(paths) as report:
+    def summary(self, paths: Paths = (), *, last: bool = False) -> dict[str, Any]:
+        """The fields of `cake diff --json`, but with each of its notes as a `Note`."""
+        with self.report(paths, last=last) as report:
             return report.summary() if report else empty_summary()
 
     def patch(self, paths: Paths = ()) -> bytes:
@@ -56,42 +55,38 @@ class Review:
         """None if nothing changed. With `last`, only what one `undo` would revert."""
         chosen = self._absolute(paths)
         with explained("read the changes"), Store(self._history.folder) as store:
-            if runs.marked(self._history):
+            if recorder.marked(self._history):
                 with self._history.lock:
-                    runs.settle_killed(self._history, store, self._progress)
+                    recorder.settle_killed(self._history, store, self._progress)
             found = (self._changes_of(store, session, last) for session in self._sessions())
             changes = next((c for c in found if c and under(c.changes, chosen)), None)
             yield Report(changes, chosen) if changes else None
 
-    def apply(self, paths: Paths = ()) -> list[str]:
+    def apply(self, paths: Paths = ()) -> Revised:
         return self._act("apply", lambda actions: actions.apply(self._absolute(paths)))
 
-    def discard(self, paths: Paths = ()) -> list[str]:
+    def discard(self, paths: Paths = ()) -> Revised:
         return self._act("discard", lambda actions: actions.discard(self._absolute(paths)))
 
-    def undo(self, paths: Paths = ()) -> list[str]:
+    def undo(self, paths: Paths = ()) -> Revised:
         """Revert the latest prompt or apply that changed `paths` and is not yet undone."""
         return self._act(
             "undo", lambda actions: actions.undo(self._absolute(paths), self._any_author)
         )
 
-    def redo(self) -> list[str]:
+    def redo(self) -> Revised:
         """Take back the latest undo."""
         return self._act("redo", lambda actions: actions.redo())
 
-    def _act(self, verb: str, action: Callable[["Actions"], list[str]]) -> list[str]:
-        from cake.core.changes.apply.actions import Actions
-        from cake.core.changes.apply.transaction import Transaction
-        from cake.core.changes.store.prune import prune
-
+    def _act(self, verb: str, action: Callable[[Actions], Revised]) -> Revised:
         history = self._history
         with explained(verb), history.lock:
-            notes = Transaction(history).recover()
+            recovery = Transaction(history).recover()
             try:
                 with Store(history.folder) as store:
-                    runs.settle_killed(history, store, self._progress)
+                    recorder.settle_killed(history, store, self._progress)
                     actions = Actions(history, store, self._sessions(), self._progress)
-                    return notes + action(actions)
+                    return action(actions)._replace(recovery=recovery)
             except (OSError, CakeError):
                 # What the attempt kept may be what fills the disk.
                 with suppress(OSError, CakeError):
@@ -124,7 +119,7 @@ class Review:
         for step in session.steps():
             if step.changes is None:
                 with self._history.lock:
-                    step, _ = runs.measure(self._history, store, step, self._progress)
+                    step, _ = recorder.measure(self._history, store, step, self._progress)
             if matter(store, step.roots, step.remaining(self._any_author)):
                 steps.append(step)
                 if last:

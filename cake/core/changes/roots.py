@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 from cake.core.control_files.names import is_control_file
@@ -47,3 +48,11 @@ class Roots(NamedTuple):
     def is_control(self, path: str) -> bool:
         inner = self.in_git(path)
         return is_control_file(f".git/{inner}" if inner else self.shown(path))
+
+
+class Layer(NamedTuple):
+    """One overlayfs mount, placed over `lower` with the `userxattr` option."""
+
+    lower: Path
+    upper: Path
+    work: Path

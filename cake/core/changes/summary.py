@@ -1,48 +1,72 @@
-"""What a run says about its changes when it ends."""
+"""What stands out in a change set: its size, its losses, and what can run code later."""
 
+import os
+import stat
 from collections import Counter
 
 from cake.core.changes.changeset import ChangeSet
-from cake.core.changes.flags import flags_of
-from cake.core.changes.results import Summary
-from cake.core.entries import is_dir
-from cake.text import MAX_NAMED, one_line, plural, some
+from cake.core.changes.results import ChangeCounts, Note, RepositoryFate, Summary, note_about
+from cake.core.entries import Change, is_dir, is_file, is_link, parent, within
+from cake.text import MAX_NAMED, one_line
+
+_FOLDERS = {
+    **dict.fromkeys((".circleci", ".buildkite", ".ci", ".woodpecker", ".gitlab"), "CI"),
+    **dict.fromkeys((".github/workflows", ".github/actions"), "CI"),
+    **dict.fromkeys((".forgejo/workflows", ".gitea/workflows"), "CI"),
+    **dict.fromkeys((".husky", ".githooks"), "hook"),
+    **dict.fromkeys((".vscode", ".idea", ".devcontainer", ".cargo"), "tool settings"),
+    **dict.fromkeys((".claude", ".codex", ".cursor"), "tool settings"),
+}
+_FILES = {
+    **dict.fromkeys((".gitlab-ci.yml", ".travis.yml", ".drone.yml", "jenkinsfile"), "CI"),
+    **dict.fromkeys(("azure-pipelines.yml", "bitbucket-pipelines.yml"), "CI"),
+    **dict.fromkeys((".pre-commit-config.yaml", "lefthook.yml", ".lefthook.yml"), "hook"),
+    **dict.fromkeys((".envrc", "mise.toml", ".mise.toml", ".mcp.json"), "tool settings"),
+    **dict.fromkeys((".gitattributes", ".gitmodules", ".npmrc", ".yarnrc.yml"), "tool settings"),
+    **dict.fromkeys(("package.json", "setup.py", "build.rs", "makefile"), "build script"),
+    **dict.fromkeys(("sitecustomize.py", "usercustomize.py"), "start-up file"),
+}
+_EXECUTE = stat.S_IXUSR | stat.S_IXGRP | stat.S_IXOTH
+_MAX_LINK_HOPS = 40
 
 
 def summarize(changes: ChangeSet) -> Summary:
     if not changes.count:
-        return Summary(0, ())
-    if changes.state == "ephemeral":
-        return Summary(changes.count, [f"Not kept, since this run is ephemeral: {tally(changes)}."])
-    shown, name = changes.roots.shown, changes.session_id[:8]
-    staged = changes.state == "staged"
-    lines = [f"{'Staged, not yet in the project' if staged else 'Changed'}: {tally(changes)}."]
-    if gone := _deleted_uncommitted(changes):
-        verb = "Applying would delete" if staged else "Deleted"
-        lines.append(f"{verb} {plural(len(gone), 'file')} that no commit holds: {some(gone)}")
-    if risky := [shown(change.path) for change in changes.files if flags_of(changes, change)]:
-        lines.append(f"Can run code later: {some(risky)}")
-    if lost := [shown(c.path) for c in changes.files if c.old and not changes.store.intact(c.old)]:
-        lines.append(f"Undo cannot restore the contents of: {some(lost)}")
-    # Pasted whole into a shell, the line must not run each of them.
-    choices = f"cake apply {name} or cake discard {name}" if staged else f"cake undo {name}"
-    lines += [*changes.caveats, f"Next: cake diff {name}, {choices}"]
-    return Summary(changes.count, lines)
+        return Summary()
+    notes = [] if changes.state == "ephemeral" else _notes(changes)
+    return Summary(changes.count, notes, count_changes(changes), changes.state, changes.session_id)
 
 
-def tally(changes: ChangeSet) -> str:
-    counts = Counter(
-        "modified" if change.old and change.new else "deleted" if change.old else "added"
-        for change in changes.files
-    )
-    parts = [
-        f"{counts[word]:,} {word}" for word in ("added", "modified", "deleted") if counts[word]
+def count_changes(changes: ChangeSet) -> ChangeCounts:
+    sides = Counter((bool(change.old), bool(change.new)) for change in changes.files)
+    repositories = [
+        (one_line(changes.roots.shown(git_dir), 80), _fate(changes, git_dir))
+        for git_dir in changes.git_dirs[:MAX_NAMED]
     ]
-    for git_dir in changes.git_dirs[:MAX_NAMED]:
-        was, stays = (is_dir(view.entry(git_dir)) for view in (changes.before, changes.after))
-        word = "updated" if was and stays else "deleted" if was else "created"
-        parts.append(f"repository {one_line(changes.roots.shown(git_dir), 80)} {word}")
-    return ", ".join(parts)
+    return ChangeCounts(
+        added=sides[False, True] + sides[False, False],
+        modified=sides[True, True],
+        deleted=sides[True, False],
+        repositories=repositories,
+    )
+
+
+def _fate(changes: ChangeSet, git_dir: str) -> RepositoryFate:
+    was, stays = (is_dir(view.entry(git_dir)) for view in (changes.before, changes.after))
+    return "updated" if was and stays else "deleted" if was else "created"
+
+
+def _notes(changes: ChangeSet) -> list[Note]:
+    shown, staged = changes.roots.shown, changes.state == "staged"
+    gone = _deleted_uncommitted(changes)
+    risky = (shown(change.path) for change in changes.files if flags_of(changes, change))
+    lost = (shown(c.path) for c in changes.files if c.old and not changes.store.intact(c.old))
+    return [
+        *note_about("would_delete_uncommitted" if staged else "deleted_uncommitted", gone),
+        *note_about("runs_code", risky),
+        *note_about("unrestorable", lost),
+        *changes.caveats,
+    ]
 
 
 def _deleted_uncommitted(changes: ChangeSet) -> list[str]:
@@ -56,6 +80,43 @@ def _deleted_uncommitted(changes: ChangeSet) -> list[str]:
     ]
     if not deleted:
         return []
+    # It starts processes, which most reviews never need.
     from cake.core.changes.git.commits import in_no_commit
 
     return [changes.roots.shown(change.path) for change in in_no_commit(changes, deleted)]
+
+
+def flags_of(changes: ChangeSet, change: Change) -> list[str]:
+    path, old, new = change
+    name = changes.roots.shown(path).casefold()
+    if new is None or is_dir(new):
+        return []
+    if changes.authority.is_in(change):
+        return ["control file"]
+    if changes.in_dependency(path):
+        return []
+    flags = {flag for folder, flag in _FOLDERS.items() if f"/{folder}/" in f"/{name}"}
+    flags.update(filter(None, [_FILES.get(name.rpartition("/")[2])]))
+    gained = new.mode & ~(old.mode if old and is_file(old) else 0) if is_file(new) else 0
+    if gained & _EXECUTE:
+        flags.add("new executable")
+    if gained & (stat.S_ISUID | stat.S_ISGID):
+        flags.add("set-id")
+    if is_link(new) and _leads_out(changes, path):
+        flags.add("link out of the tree")
+    return sorted(flags)
+
+
+def _leads_out(changes: ChangeSet, link: str) -> bool:
+    """Resolves as the kernel would after the change: `..` behind another link goes elsewhere."""
+    place, pending, hops = parent(link), [link.rpartition("/")[2]], 0
+    while pending and hops < _MAX_LINK_HOPS:
+        step = os.path.normpath(f"{place}/{pending.pop()}").rstrip("/")
+        entry = changes.after.entry(step) if within(step, changes.roots.workspace) else None
+        if entry and is_link(entry):
+            target, hops = str(entry.ref), hops + 1
+            pending += filter(None, reversed(target.split("/")))
+            place = "" if target.startswith("/") else place
+        else:
+            place = step
+    return not within(place, changes.roots.workspace)

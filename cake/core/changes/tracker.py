@@ -11,13 +11,12 @@ from pathlib import Path
 
 from cake.config.options import Mode
 from cake.config.project import Project
-from cake.core.changes import overlay, runs
+from cake.core.changes import overlay
 from cake.core.changes.changeset import ChangeSet
-from cake.core.changes.layers import Layer
 from cake.core.changes.progress import Show
-from cake.core.changes.recorder import Recorder
+from cake.core.changes.recorder import Recorder, settle_killed, tidy
 from cake.core.changes.results import Summary
-from cake.core.changes.roots import Roots
+from cake.core.changes.roots import Layer, Roots
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import ChangeHistory, Overlay
 from cake.core.changes.store.prune import prune_if_due
@@ -83,7 +82,7 @@ class Tracker:
         if self._recorder.step:
             self.finish()
         with explained(action, SetupError), history.lock, Store(history.folder) as store:
-            runs.settle_killed(history, store, self._progress)
+            settle_killed(history, store, self._progress)
             if self._overlay:
                 before = history.snapshot(store, self._roots, self._progress)
                 self._overlay = overlay.rebased(store, self._overlay, before)
@@ -119,9 +118,9 @@ class Tracker:
             if step := self._recorder.step:
                 with history.lock, Store(history.folder) as store:
                     return self._recorder.finish(store, step)
-            return Summary(0, ())
+            return Summary()
         except OSError as error:
-            return Summary(0, (f"Cannot list the changes: {describe(error)}. Try `cake diff`.",))
+            return Summary(error=one_line(describe(error)))
         finally:
             if self._recorder.step:
                 self._recorder.end()
@@ -147,7 +146,7 @@ class Tracker:
                 # The marker also leads the next run to a step that a full disk kept from ending.
                 step = next(session.steps(), None)
                 if not session.lock.is_held() and (step is None or step.changes is not None):
-                    runs.tidy(store, session)
+                    tidy(store, session)
                     session.marker.unlink(missing_ok=True)
             session.lock.release()
             prune_if_due(history)
@@ -156,7 +155,7 @@ class Tracker:
         history, session = self._history, self._session
         lowers = [path for path in self._roots.paths if self._can_stage(path)]
         with history.lock, Store(history.folder) as store:
-            runs.settle_killed(history, store, self._progress)
+            settle_killed(history, store, self._progress)
             session.claim()
             try:
                 staging = session.overlay()

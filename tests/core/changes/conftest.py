@@ -1,6 +1,6 @@
 import pytest
 
-from cake.core.changes.store import packer
+from cake.core.changes.store import content
 from tests.core.changes.rig import Rig
 
 
@@ -30,5 +30,5 @@ def plain(user, monkeypatch, backend):
 @pytest.fixture
 def all_too_large(monkeypatch):
     """No file with content is copied."""
-    monkeypatch.setattr(packer, "SMALL_BYTES", 0)
-    monkeypatch.setattr(packer, "MAX_COPIED_BYTES", 0)
+    monkeypatch.setattr(content, "SMALL_BYTES", 0)
+    monkeypatch.setattr(content, "MAX_COPIED_BYTES", 0)

@@ -96,6 +96,21 @@ class Rig:
         tracker.close()
         return summary
 
+    def killed(self, script, mode="bind"):
+        """A prompt whose process ends without a chance to tidy up."""
+        self.session = str(uuid.uuid4())
+        if child := os.fork():
+            assert os.waitpid(child, 0)[1] == 0
+            return
+        status = 1
+        try:
+            tracker = self.tracker(mode, self.session)
+            tracker.begin("killed")
+            sh(tracker.layers[0].upper if tracker.layers else self.root, script)
+            status = 0
+        finally:
+            os._exit(status)
+
     def staged(self, *scripts, mode="overlay", check=True, **options):
         """One prompt for each script, in the sandbox over an overlay."""
         tracker = self.tracker(mode, **options)

@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cake.core.changes import authorship as witness
-from cake.core.changes import runs
-from cake.core.changes.review import Conflict, Review
+from cake.core.changes import authorship, recorder
+from cake.core.changes.results import Conflict
+from cake.core.changes.review import Review
+from cake.presentation.changes import revise, summary_lines
 from tests.core.changes.rig import Rig
 from tests.core.changes.test_git import COMMIT, REFRESH, subjects
 from tests.support.model import bash
@@ -37,7 +38,7 @@ def test_the_users_work_between_commands_stays(plain):
         "echo 3 > edited",
     )
     assert plain.statuses() == {"e/run": "added", "new/run": "added"}
-    assert summary.lines()[-2].endswith(
+    assert summary_lines(summary)[-2].endswith(
         "--any-author: d, d/moved, e, e/moved, edited, gone, new/mine"
     )
     plain.review.undo()
@@ -66,18 +67,18 @@ def test_turns_on_one_file_are_merged(plain):
 @pytest.mark.parametrize("limit", [None, "MAX_RUN_PATHS", "MAX_RUN_BYTES"])
 def test_turns_that_cannot_be_merged_are_a_conflict(plain, monkeypatch, limit):
     if limit:
-        monkeypatch.setattr(witness, limit, 0)
+        monkeypatch.setattr(authorship, limit, 0)
     plain.sh("echo old > f")
     prompt(plain, "", "echo run > f", "echo mine > f")
     with pytest.raises(Conflict, match="--any-author"):
-        plain.review.undo()
+        revise(plain.review, "undo")
     assert plain.read("f") == "mine\n"
     Review(plain.project, any_author=True).undo()
     assert plain.read("f") == "old\n"
 
 
 def test_a_large_edit_of_the_users_stays_unless_the_run_changed_it_too(plain, monkeypatch):
-    monkeypatch.setattr(witness, "MAX_HELD_BYTES", 0)
+    monkeypatch.setattr(authorship, "MAX_HELD_BYTES", 0)
     plain.sh("echo old | tee a b")
     prompt(plain, "echo mine | tee a b", "rm b")
     plain.review.undo()
@@ -85,7 +86,7 @@ def test_a_large_edit_of_the_users_stays_unless_the_run_changed_it_too(plain, mo
 
 
 def test_a_refreshed_index_does_not_stop_the_undo_of_a_large_command(rig, monkeypatch):
-    monkeypatch.setattr(witness, "MAX_RUN_PATHS", 0)
+    monkeypatch.setattr(authorship, "MAX_RUN_PATHS", 0)
     prompt(rig, "", COMMIT.format("run"), REFRESH.format(1))
     rig.review.undo()
     assert (subjects(rig), rig.sh("git status -s")) == (["Start"], "")
@@ -93,7 +94,7 @@ def test_a_refreshed_index_does_not_stop_the_undo_of_a_large_command(rig, monkey
 
 def test_a_prompt_in_which_only_the_user_wrote_is_passed_over(plain):
     plain.direct("touch run")
-    assert prompt(plain, "touch mine", "true").lines() == []
+    assert summary_lines(prompt(plain, "touch mine", "true")) == []
     plain.review.undo()
     assert plain.sh("ls") == "mine\n"
 
@@ -162,7 +163,7 @@ def test_a_snapshot_serves_again_only_while_nobody_writes(plain, users):
         plain.sh("rm f")
     assert not tracker.is_untouched()
     tracker.close()
-    assert plain.review.undo()[0].startswith('Undid "deletes"')
+    assert revise(plain.review, "undo")[0].startswith('Undid "deletes"')
     assert plain.read("f") == expected
 
 
@@ -189,7 +190,7 @@ def test_what_a_background_process_deletes_between_prompts_can_be_had_back(plain
     tracker = plain.tracker(lingers=lambda: True)
     tracker.begin("starts it")
     plain.sh("touch run")
-    assert "--any-author" in tracker.finish().lines()[-1]
+    assert "--any-author" in summary_lines(tracker.finish())[-1]
     plain.sh("rm f")
     if goes_on:
         tracker.begin("does nothing")
@@ -200,14 +201,14 @@ def test_what_a_background_process_deletes_between_prompts_can_be_had_back(plain
 
 def test_a_background_process_that_ends_just_after_the_last_scan_is_recorded(plain, monkeypatch):
     plain.sh("echo mine > f")
-    running, measure = ["rm f"], runs.measure
+    running, measure = ["rm f"], recorder.measure
 
     def measure_then_end(*args):
         measured = measure(*args)
         plain.sh(running.pop())
         return measured
 
-    monkeypatch.setattr(runs, "measure", measure_then_end)
+    monkeypatch.setattr(recorder, "measure", measure_then_end)
     prompt(plain, "", "true", lingers=lambda: bool(running))
     Review(plain.project, any_author=True).undo()
     assert plain.read("f") == "mine\n"
@@ -215,7 +216,7 @@ def test_a_background_process_that_ends_just_after_the_last_scan_is_recorded(pla
 
 def test_a_prompt_that_ran_nothing_owns_nothing_however_much_the_user_wrote(plain):
     plain.direct("touch run")
-    assert prompt(plain, f"{FLOOD}; touch mine").lines() == []
+    assert summary_lines(prompt(plain, f"{FLOOD}; touch mine")) == []
     plain.review.undo()
     assert plain.sh("ls") == "log\nmine\n"
 
@@ -240,7 +241,7 @@ def test_nothing_of_the_run_escapes_while_the_user_touches_every_file(user, scri
     )
     (root := user.home / "turns").mkdir()
     with Rig(root) as rig, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(witness, "MAX_RUN_PATHS", limit)
+        patch.setattr(authorship, "MAX_RUN_PATHS", limit)
         rig.sh("mkdir a; echo 1 > a/b;" + start)
         before = rig.tree()
         touch = "find . -exec touch {} +"

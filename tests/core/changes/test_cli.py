@@ -6,6 +6,7 @@ import sys
 import pexpect
 import pytest
 
+from cake.presentation.changes import summary_lines
 from tests.core.changes.rig import sh
 from tests.support.model import bash
 from tests.support.user import CAKE
@@ -74,7 +75,7 @@ def test_on_a_terminal_the_diff_is_coloured_and_changes_can_be_picked(rig):
 
 
 def test_the_closing_line_does_nothing_when_pasted_whole(plain):
-    line = plain.staged("touch f").lines()[-1].removeprefix("Next: ")
+    line = summary_lines(plain.staged("touch f"))[-1].removeprefix("Next: ")
     sh(plain.root, line.replace("cake ", f"{CAKE} "), check=False)
     assert (plain.statuses(), plain.sh("ls")) == ({"f": "added"}, "")
 

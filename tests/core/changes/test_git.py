@@ -2,10 +2,10 @@ import os
 
 import pytest
 
-from cake.core.changes.review import Conflict
+from cake.core.changes.results import Conflict
 from cake.core.changes.tracker import has_pending
+from cake.presentation.changes import revise, summary_lines
 from tests.core.changes.rig import Rig, sh
-from tests.core.changes.test_undo import killed_run
 
 COMMIT = "echo {0} > {0}; git add {0}; git commit -qm {0}"
 REFRESH = "touch -d '{} days ago' README.md; git status >/dev/null"
@@ -32,7 +32,7 @@ def test_commits_show_as_commits(rig, run, then):
 
 @pytest.mark.parametrize("run", ["direct", "staged"])
 def test_a_refreshed_index_is_no_change(rig, run):
-    assert getattr(rig, run)(REFRESH.format(1)).lines() == []
+    assert summary_lines(getattr(rig, run)(REFRESH.format(1))) == []
     assert not has_pending(rig.project, rig.session)
 
 
@@ -106,7 +106,7 @@ def test_a_linked_worktrees_git_directory_is_staged(rig, user):
         assert [commit["subject"] for commit in linked.review.summary()["commits"]] == ["run"]
         linked.review.apply()
         assert (subjects(linked), linked.sh("git status -s")) == (["run", "Start"], "")
-        assert "no commit holds" not in str(linked.direct("rm run").lines())
+        assert "no commit holds" not in str(summary_lines(linked.direct("rm run")))
 
 
 BARE = "mkdir -p b/objects b/refs; echo 'ref: refs/heads/x' > b/HEAD"
@@ -159,7 +159,9 @@ def test_apply_carries_no_control_file(rig, run, path):
     tracker.close()
     flags = {file["path"]: file["flags"] for file in rig.review.summary()["files"]}
     assert flags[path] == ["control file"]
-    assert f"Left as they are, since git or cake would obey them: {path}" in rig.review.apply()
+    assert f"Left as they are, since git or cake would obey them: {path}" in revise(
+        rig.review, "apply"
+    )
     assert not os.path.lexists(rig.root / path)
     assert (rig.root / "work").exists()
 
@@ -185,7 +187,7 @@ def test_repositories_that_ordinary_git_commands_made_arrive_whole(rig):
         "git clone -q --no-hardlinks . copy; git init -q --bare bare.git; git worktree add -q tree;"
         "git -c protocol.file.allow=always -C copy submodule add -q file://$PWD module"
     )
-    assert "Left as they are" not in str(rig.review.apply())
+    assert "Left as they are" not in str(revise(rig.review, "apply"))
     assert rig.sh("git -C copy remote; git -C tree branch --show-current") == "origin\ntree\n"
     assert rig.sh("git -C copy/module status -s") == ""
 
@@ -221,7 +223,7 @@ def test_undo_does_not_bring_back_a_hook_that_a_model_wrote(rig):
     rig.direct(f"touch {hook}", f"rm {hook}")
     rig.review.undo()
     assert not hook.exists()
-    killed_run(rig, f"echo planted > {hook}")
+    rig.killed(f"echo planted > {hook}")
     rig.direct(f"rm {hook}")
     rig.review.undo()
     assert not hook.exists()
@@ -237,7 +239,7 @@ def test_review_obeys_nothing_that_the_run_wrote(rig, user):
         f"echo {hidden} > .git/refs/heads/stolen;"
         f"for k in core.fsmonitor core.pager diff.x.textconv; do git config $k 'touch {ran}'; done"
     )
-    assert ".git/config" in str(summary.lines())
+    assert ".git/config" in str(summary_lines(summary))
     assert [commit["subject"] for commit in rig.review.summary()["commits"]] == ["run"]
     assert b"+run" in rig.review.patch()
     rig.review.undo()

@@ -3,10 +3,12 @@ import os
 
 import pytest
 
-from cake.core.changes.review import Conflict, Review
+from cake.core.changes.results import Conflict
+from cake.core.changes.review import Review
 from cake.core.changes.store.records import changes_dir
 from cake.core.changes.tracker import Tracker, forget, has_any_pending, has_pending
 from cake.errors import CakeError, SetupError
+from cake.presentation.changes import summary_lines
 from cake.store.files import write_private
 from cake.store.sessions import FORMAT_VERSION, session_path
 from tests.core.changes.rig import sh
@@ -24,7 +26,7 @@ def test_a_recreated_folder_shows_its_deletions(plain):
     summary = plain.staged("rm -r d; mkdir d; touch d/new")
     assert plain.statuses() == {"d/new": "added", "d/old": "deleted", "d/sub/old": "deleted"}
     assert summary.changed == 3
-    assert "cake apply" in summary.lines()[-1]
+    assert "cake apply" in summary_lines(summary)[-1]
     plain.review.apply()
     assert plain.sh("ls -A d") == "new\n"
     assert not has_pending(plain.project, plain.session)
@@ -34,15 +36,13 @@ def test_a_recreated_folder_shows_its_deletions(plain):
 def test_ephemeral_keeps_nothing(rig):
     before = rig.tree()
     summary = rig.staged("rm README.md; git commit -qam Gone", mode="ephemeral")
-    assert "Not kept" in summary.lines()[0]
+    assert "Not kept" in summary_lines(summary)[0]
     assert rig.tree() == before
     assert leftovers(rig) == []
 
 
 def test_a_crashed_ephemeral_layer_is_removed_by_the_next_run(plain):
-    crashed = plain.tracker("ephemeral")
-    (crashed.layers[0].upper / "file").touch()
-    crashed._session.lock.release()
+    plain.killed("touch file", "ephemeral")
     with pytest.raises(CakeError, match="no staged changes"):
         plain.review.apply()
     plain.direct("true")

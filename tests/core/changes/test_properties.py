@@ -11,10 +11,10 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from cake.core.changes.apply.journal import recover
 from cake.core.changes.review import Review
 from cake.core.changes.tracker import has_pending
 from cake.errors import CakeError
+from cake.presentation.changes import recover
 from tests.core.changes.rig import Rig, sh
 
 START = r"""

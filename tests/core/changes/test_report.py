@@ -1,6 +1,7 @@
 import pytest
 
 from cake.presentation import diff as render
+from cake.presentation.changes import summary_lines
 from tests.core.changes.rig import sh
 
 
@@ -46,7 +47,7 @@ def test_what_can_run_code_later_is_flagged(plain):
         "tool": ["new executable"],
         **dict.fromkeys(["absolute", "d/up", "behind"], out),
     }
-    assert any(line.startswith("Can run code later: .github") for line in summary.lines())
+    assert any(line.startswith("Can run code later: .github") for line in summary_lines(summary))
 
 
 @pytest.mark.parametrize("run", ["direct", "staged"])
@@ -81,7 +82,7 @@ def test_names_and_contents_cannot_drive_a_terminal(rig):
         summary = report.summary()
         views = render.overview, render.stat, render.name_status
         lines = [*render.unified(report, summary), *(x for view in views for x in view(summary))]
-    texts = [line.text.replace("\t", " ") for line in lines] + rig.direct("rm a*").lines()
+    texts = [line.text.replace("\t", " ") for line in lines] + summary_lines(rig.direct("rm a*"))
     assert all(text.isprintable() for text in texts)
     assert r"+\x1b]0;x\x07\r\x9b\u202e" in texts
 

@@ -1,17 +1,19 @@
+import errno
 import os
 import stat
 import subprocess
+from unittest.mock import Mock
 
 import pytest
 
 from cake.core.changes import progress
-from cake.core.changes.apply.journal import recover
 from cake.core.changes.review import Review
-from cake.core.changes.store import packer, prune
+from cake.core.changes.store import content, prune
 from cake.core.changes.store.history import ChangeHistory
 from cake.core.changes.store.records import changes_dir
 from cake.core.changes.tracker import forget
 from cake.errors import CakeError, SetupError
+from cake.presentation.changes import recover
 from tests.core.changes.test_properties import killed_at
 from tests.support.user import CAKE
 
@@ -81,8 +83,8 @@ def test_old_versions_of_a_large_file_do_not_stay_with_its_small_neighbours(plai
 
 
 def test_no_run_starts_without_room_for_its_snapshot(plain, monkeypatch):
-    monkeypatch.setattr(packer, "free_bytes", lambda _: 0)
-    monkeypatch.setattr(packer.Packer, "_link", lambda *_: None)
+    monkeypatch.setattr(content, "free_bytes", lambda _: 0)
+    monkeypatch.setattr("os.link", Mock(side_effect=OSError(errno.EXDEV, "another file system")))
     plain.sh("head -c 2000000 /dev/zero > f")
     with pytest.raises(SetupError, match="no room for a copy"):
         plain.direct("rm f")

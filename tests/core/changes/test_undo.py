@@ -4,11 +4,14 @@ import time
 
 import pytest
 
-from cake.core.changes import runs
-from cake.core.changes.review import Conflict, Review
-from cake.core.changes.store import packer
+from cake.core.changes import recorder
+from cake.core.changes.results import Conflict
+from cake.core.changes.review import Review
+from cake.core.changes.store import content
+from cake.core.changes.store.history import ChangeHistory
 from cake.core.changes.store.records import changes_dir
 from cake.errors import CakeError, SetupError
+from cake.presentation.changes import revise, summary_lines
 from tests.core.changes.rig import Rig, sh, tree
 
 TEN_LINES = "seq 10 > text"
@@ -53,7 +56,7 @@ def test_later_edits_elsewhere_in_a_file_are_kept(plain):
     plain.sh(TEN_LINES)
     plain.direct("sed -i 1s/.*/run/ text")
     plain.sh("echo mine >> text; chmod +x text")
-    assert "Merged with your edits: text" in plain.review.undo()
+    assert "Merged with your edits: text" in revise(plain.review, "undo")
     assert plain.read("text") == plain.sh("seq 10; echo mine")
     assert os.access(plain.root / "text", os.X_OK)
 
@@ -75,7 +78,7 @@ def test_a_conflict_changes_nothing(plain, run, user_does, path):
     plain.sh(user_does)
     before = plain.tree()
     with pytest.raises(Conflict) as caught:
-        plain.review.undo()
+        revise(plain.review, "undo")
     assert caught.value.paths == [path]
     assert f'would undo "{run}' in str(caught.value)
     assert plain.tree() == before
@@ -145,13 +148,13 @@ def test_a_large_file_is_protected_by_a_link(large, run):
 )
 def test_a_large_file_changed_in_place_is_named_as_lost(large, run):
     summary = large.direct(run + "; touch other")
-    assert "Undo cannot restore the contents of: large" in summary.lines()
-    assert "Could not restore, since no copy was kept: large" in large.review.undo()
+    assert "Undo cannot restore the contents of: large" in summary_lines(summary)
+    assert "Could not restore, since no copy was kept: large" in revise(large.review, "undo")
     assert large.sh("ls") == "large\n"
 
 
 def test_a_huge_file_is_copied_while_there_is_room_unless_it_is_gits(plain, monkeypatch):
-    monkeypatch.setattr(packer, "HUGE_BYTES", 10)
+    monkeypatch.setattr(content, "HUGE_BYTES", 10)
     plain.sh("mkdir -p objects/pack; seq 300000 | tee database > objects/pack/p")
     before = plain.tree()
     plain.direct("echo run >> database")
@@ -166,8 +169,10 @@ def test_only_proven_dependency_folders_are_left_out(plain):
         "touch web/node_modules/x notes/node_modules/x env/x target/x"
     )
     summary = plain.direct("find . -mindepth 1 -delete")
-    assert "Undo cannot restore the contents of: web/node_modules" in summary.lines()
-    assert "Could not restore, since no copy was kept: web/node_modules" in plain.review.undo()
+    assert "Undo cannot restore the contents of: web/node_modules" in summary_lines(summary)
+    assert "Could not restore, since no copy was kept: web/node_modules" in revise(
+        plain.review, "undo"
+    )
     assert plain.sh("find . -name x | sort") == "./env/x\n./notes/node_modules/x\n./target/x\n"
 
 
@@ -181,9 +186,11 @@ def test_tracked_and_hand_written_folders_are_work_whatever_their_name(rig, vers
         f"git add node_modules target a t; git update-index --index-version {version}"
     )
     before = rig.tree()
-    assert "Deleted 8 files that no commit holds" in rig.direct(f"rm {work}").lines()[1]
+    assert "Deleted 8 files that no commit holds" in summary_lines(rig.direct(f"rm {work}"))[1]
     assert sorted(rig.statuses()) == sorted(work.split())
-    assert "Not in the snapshot, so left as they are: web/node_modules" in rig.review.undo()
+    assert "Not in the snapshot, so left as they are: web/node_modules" in revise(
+        rig.review, "undo"
+    )
     assert rig.tree() == before
 
 
@@ -195,7 +202,7 @@ def test_a_name_alone_hides_nothing_from_review(plain):
 
 
 def test_small_files_are_copied_however_much_came_before(plain, monkeypatch):
-    monkeypatch.setattr(packer, "MAX_COPIED_BYTES", 0)
+    monkeypatch.setattr(content, "MAX_COPIED_BYTES", 0)
     plain.sh("echo mine > f")
     plain.direct("echo run >> f")
     plain.review.undo()
@@ -212,7 +219,7 @@ def test_a_planted_marker_does_not_take_a_folder_out_of_the_snapshot(plain):
 def test_losing_its_marker_does_not_make_a_folders_files_the_runs(plain):
     plain.sh("mkdir node_modules; touch package.json node_modules/x")
     plain.direct("rm package.json")
-    assert "Not in the snapshot, so left as they are: node_modules" in plain.review.undo()
+    assert "Not in the snapshot, so left as they are: node_modules" in revise(plain.review, "undo")
     assert plain.sh("ls node_modules") == "x\n"
 
 
@@ -256,7 +263,7 @@ def test_every_writable_root_is_covered(plain, user):
 def test_the_summary_names_deleted_files_that_no_commit_holds(rig):
     rig.sh("touch clean edited; git add .; git commit -qm More; echo 1 | tee edited staged loose")
     rig.sh("git add staged")
-    lines = rig.direct("rm clean edited staged loose; touch made; rm made").lines()
+    lines = summary_lines(rig.direct("rm clean edited staged loose; touch made; rm made"))
     assert lines[1] == "Deleted 3 files that no commit holds: edited, loose, staged"
     assert lines[-1] == f"Next: cake diff {rig.session[:8]}, cake undo {rig.session[:8]}"
 
@@ -284,28 +291,20 @@ def test_a_full_disk_changes_nothing(plain):
     assert plain.tree() == start
 
 
-def killed_run(rig, script):
-    tracker = rig.tracker()
-    tracker.begin("killed")
-    rig.sh(script)
-    # What the death of its process does.
-    tracker._recorder.end()
-    return tracker
-
-
 def test_a_killed_run_can_be_diffed_and_undone(rig):
     before = rig.tree()
-    killed_run(rig, "rm README.md; echo 1 > new")
+    rig.killed("rm README.md; echo 1 > new")
     assert rig.statuses() == {"README.md": "deleted", "new": "added"}
     rig.review.undo()
     assert rig.tree() == before
 
 
 def test_work_done_after_a_killed_run_is_not_the_runs(plain, monkeypatch):
-    monkeypatch.setattr(runs, "GRACE_NS", 0)
-    tracker = killed_run(plain, "echo 1 > run")
+    monkeypatch.setattr(recorder, "GRACE_NS", 0)
+    plain.killed("echo 1 > run")
     last_seen = (plain.root / "run").stat().st_ctime_ns
-    os.utime(tracker._session.marker, ns=(last_seen, last_seen))
+    marker = ChangeHistory(plain.project.key).session(plain.session).marker
+    os.utime(marker, ns=(last_seen, last_seen))
     while plain.sh("touch mine") or (plain.root / "mine").stat().st_ctime_ns <= last_seen:
         time.sleep(0.001)
     plain.review.undo()
@@ -318,11 +317,11 @@ def test_two_runs_at_once_say_so_and_a_running_one_cannot_be_undone(plain):
     first = plain.tracker()
     first.begin("first")
     running = Review(plain.project, plain.session)
-    assert any("Another cake" in line for line in plain.direct("echo 1 > second").lines())
+    assert any("Another cake" in line for line in summary_lines(plain.direct("echo 1 > second")))
     assert [file["path"] for file in running.summary()["files"]] == ["second"]
     with pytest.raises(CakeError, match="still running"):
         running.undo()
-    assert any("Another cake" in line for line in first.finish().lines())
+    assert any("Another cake" in line for line in summary_lines(first.finish()))
     first.close()
 
 
@@ -360,7 +359,7 @@ def test_a_run_that_ended_on_a_full_disk_can_be_undone(plain, goes_on):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
     try:
-        assert "Cannot list the changes" in tracker.finish().lines()[0]
+        assert "Cannot list the changes" in summary_lines(tracker.finish())[0]
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     if goes_on:

@@ -3,20 +3,29 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
-from cake.core.changes import overlay, runs
-from cake.core.changes.apply.conflict import Conflict
+from cake.core.changes import overlay, recorder
 from cake.core.changes.apply.plan import Plan, make_plan
 from cake.core.changes.apply.transaction import Transaction
 from cake.core.changes.changeset import ChangeSet, under, with_parents
 from cake.core.changes.git.files import matter
 from cake.core.changes.progress import Progress, Show
+from cake.core.changes.results import (
+    Attempt,
+    ChangeCounts,
+    Conflict,
+    MixedAuthors,
+    Note,
+    Revised,
+    note_about,
+)
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import ChangeHistory, Overlay, SessionChanges, Step, Undo
 from cake.core.changes.store.records import Damaged
 from cake.core.changes.store.snapshot import View
-from cake.core.changes.summary import tally
+from cake.core.changes.summary import count_changes
 from cake.core.entries import Change, within
 from cake.errors import CakeError
 from cake.text import some
@@ -29,24 +38,18 @@ class Actions:
         """`sessions` are the candidates, newest first."""
         self._history, self._store, self._sessions, self._show = history, store, sessions, show
 
-    def apply(self, paths: list[str]) -> list[str]:
+    def apply(self, paths: list[str]) -> Revised:
         session, staging, staged = self._pending("apply", paths)
-        chosen, name = with_parents(staged.changes, paths), session.id[:8]
-        if paths:
-            overlay.refuse_replaced_parents(staged.changes, paths)
-        advice = (
-            f"Yours are in the project, the staged ones in `cake diff {name}`. Make them agree, or "
-            f"drop the staged side with `cake discard {name} -- PATH`, then apply again."
-        )
-        plan = self._plan(staging.roots, chosen, staged.before, lambda _: False, advice)
+        chosen, attempt = with_parents(staged.changes, paths), Attempt("apply", session.id)
+        overlay.refuse_replaced_parents(staged.changes, paths)
+        plan = self._plan(attempt, staging.roots, chosen, staged.before)
         step = session.new_step("cake apply", staging.roots, staging.base, staging.base)
         rest = paths if len(chosen) < len(staged.changes) else None
-        lines = self._run("apply", plan, step._replace(changes=plan.effects), (staging, rest))
+        notes = self._run(attempt, plan, step._replace(changes=plan.effects), (staging, rest))
         self._tidy(session)
-        done = f"Applied: {self._tally(staged, plan.effects)}."
-        return [done, *lines, f"`cake undo {name}` takes it back."]
+        return Revised(attempt, _count(staging.roots, plan.effects, staged.before), notes)
 
-    def discard(self, paths: list[str]) -> list[str]:
+    def discard(self, paths: list[str]) -> Revised:
         try:
             session, staging, staged = self._pending("discard", paths)
         except Damaged as damage:
@@ -55,18 +58,18 @@ class Actions:
                 raise CakeError(f"{damage}; `cake discard SESSION` drops all of it") from damage
             overlay.remove(self._store, session.overlay_dir)
             self._tidy(session)
-            return ["Discarded a damaged overlay."]
+            return Revised(Attempt("discard", session.id), None)
         overlay.refuse_replaced_parents(staged.changes, paths)
         chosen = under(staged.changes, paths)
-        line = f"Discarded: {self._tally(staged, chosen)}."
+        counts = _count(staging.roots, chosen, staged.before)
         if paths:
             overlay.unstage(self._store, staging, paths)
         else:
             overlay.remove(self._store, staging.folder)
         self._tidy(session)
-        return [line]
+        return Revised(Attempt("discard", session.id), counts)
 
-    def undo(self, paths: list[str], any_author: bool) -> list[str]:
+    def undo(self, paths: list[str], any_author: bool) -> Revised:
         found: list[tuple[SessionChanges, Step]] = []
         for session in self._sessions:
             # Sessions may have taken turns, and none has a step newer than its folder.
@@ -84,11 +87,10 @@ class Actions:
         chosen = with_parents(remaining, paths)
         contested = [step.roots.shown(c.path) for c in chosen if c.path in step.contested]
         if contested and not any_author:
-            advice = "They were edited between commands; `cake undo --any-author` reverts both."
-            raise Conflict(contested, advice)
+            raise MixedAuthors(contested)
         return self._undo(session, step, chosen, paths)
 
-    def redo(self) -> list[str]:
+    def redo(self) -> Revised:
         undone = [(session, s) for session in self._sessions for s in session.steps() if s.undos]
         if not undone:
             raise CakeError("there is no undo to take back")
@@ -96,38 +98,30 @@ class Actions:
         _refuse_running(session, step)
         changes = [effect.reversed() for effect in step.undos[-1].effects]
         base = View(self._store, step.before, {change.path: change.old for change in changes})
-        advice = f'This would redo "{step.label}". To do so, move your versions aside first.'
-        plan = self._plan(step.roots, changes, base, lambda _: False, advice)
-        lines = self._run("redo", plan, step._replace(undos=step.undos[:-1]))
-        shown = ChangeSet(session.id, "direct", step.roots, plan.effects, base)
-        return [f'Redid "{step.label}": {self._tally(shown, plan.effects)}.', *lines]
+        attempt = Attempt("redo", session.id, step.label)
+        plan = self._plan(attempt, step.roots, changes, base)
+        notes = self._run(attempt, plan, step._replace(undos=step.undos[:-1]))
+        return Revised(attempt, _count(step.roots, plan.effects, base), notes)
 
     def _undo(
         self, session: SessionChanges, step: Step, chosen: list[Change], paths: list[str]
-    ) -> list[str]:
+    ) -> Revised:
         base = View(self._store, step.before, {c.path: c.new for c in step.changes or ()})
-        name = session.id[:8]
-        advice = (
-            f'This would undo "{step.label}". '
-            f"Yours are in the project, the earlier ones in `cake diff {name}`. Undo other paths "
-            f"with `cake undo {name} -- PATH`, or put yours back as the run left them."
-        )
-        plan = self._plan(step.roots, chosen, base, lambda c: self._is_users(step, c), advice)
+        attempt = Attempt("undo", session.id, step.label)
+        plan = self._plan(attempt, step.roots, chosen, base, partial(self._is_users, step))
         undo = Undo(time.time_ns(), frozenset(change.path for change in chosen), plan.effects)
-        shown = ChangeSet(session.id, "direct", step.roots, plan.effects, base)
-        lines = [f'Undid "{step.label}": {self._tally(shown, plan.effects)}.']
+        counts = _count(step.roots, plan.effects, base)
         step = step._replace(undos=(*step.undos, undo))
-        lines += self._run("undo", plan, step)
-        uncovered = [
+        notes = self._run(attempt, plan, step)
+        left_out = [
             step.roots.shown(path)
             for path in (*step.before.left_out, *step.before.not_kept)
             if path not in plan.lost
             and not path.endswith("/__pycache__")
             and (not paths or any(within(path, top) for top in paths))
         ]
-        if uncovered:
-            lines.append(f"Not in the snapshot, so left as they are: {some(uncovered)}")
-        return [*lines, *step.caveats, "`cake undo --redo` takes this back."]
+        notes += [*note_about("not_in_snapshot", left_out), *step.caveats]
+        return Revised(attempt, counts, notes)
 
     def _is_users(self, step: Step, change: Change) -> bool:
         """Whether undoing would put a control file back to how the user, not a model, left it."""
@@ -186,47 +180,47 @@ class Actions:
 
     def _plan(
         self,
+        attempt: Attempt,
         roots: Roots,
         changes: list[Change],
         base: View,
-        trusted: Callable[[Change], bool],
-        advice: str,
+        trusted: Callable[[Change], bool] = lambda _: False,
     ) -> Plan:
         progress = Progress(self._show, "Checking for conflicts")
         try:
             return make_plan(self._store, roots, changes, base, trusted, progress)
         except Conflict as conflict:
-            raise Conflict(conflict.paths, advice) from None
+            raise Conflict(conflict.paths, attempt) from None
 
     def _run(
         self,
-        action: str,
+        attempt: Attempt,
         plan: Plan,
         step: Step,
         unstage: tuple[Overlay, list[str] | None] | None = None,
-    ) -> list[str]:
+    ) -> list[Note]:
         # The transaction moves folders and modes under what this store has opened.
         self._store.disk.close()
-        runs.note_other_writer(self._history)
+        recorder.note_other_writer(self._history)
         progress = Progress(self._show, "Writing")
-        lines = Transaction(self._history).run(action, plan.effects, step, progress, unstage)
-        for paths, text in (
-            (plan.merged, "Merged with your edits"),
-            (plan.withheld, "Left as they are, since git or cake would obey them"),
-            (plan.lost, "Could not restore, since no copy was kept"),
-        ):
-            if paths:
-                lines.append(f"{text}: {some(map(step.roots.shown, paths))}")
-        return lines
+        notes = Transaction(self._history).run(
+            attempt.action, plan.effects, step, progress, unstage
+        )
+        return [
+            *notes,
+            *note_about("merged", map(step.roots.shown, plan.merged)),
+            *note_about("withheld", map(step.roots.shown, plan.withheld)),
+            *note_about("lost", map(step.roots.shown, plan.lost)),
+        ]
 
     def _tidy(self, session: SessionChanges) -> None:
         self._store.disk.close()
         session.touch()
-        runs.tidy(self._store, session)
+        recorder.tidy(self._store, session)
 
-    def _tally(self, whole: ChangeSet, part: list[Change]) -> str:
-        shown = ChangeSet(whole.session_id, whole.state, whole.roots, part, whole.before)
-        return tally(shown) or "nothing was left to change"
+
+def _count(roots: Roots, changes: list[Change], base: View) -> ChangeCounts:
+    return count_changes(ChangeSet("", "direct", roots, changes, base))
 
 
 def _require_all(roots: Roots, changes: list[Change], paths: list[str]) -> None:

@@ -4,15 +4,13 @@ import stat
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from cake.core.changes.apply.conflict import Conflict
-from cake.core.changes.apply.merge import merged
+from cake.core.changes import lines
 from cake.core.changes.git import merge as gitmerge
-from cake.core.changes.git import refs as gitrefs
 from cake.core.changes.git.files import is_noise, is_object
 from cake.core.changes.progress import Progress
+from cake.core.changes.results import Conflict
 from cake.core.changes.roots import Roots
-from cake.core.changes.store.content import Store
-from cake.core.changes.store.packer import Packer
+from cake.core.changes.store.content import Packer, Store
 from cake.core.changes.store.snapshot import View, compare
 from cake.core.control_files.rules import Authority
 from cake.core.entries import Change, Entry, is_dir, is_file, parent, within
@@ -105,13 +103,15 @@ class _Planner:
             if not inner:
                 self._merged.append(path)
         elif not (
-            (inner and (gitmerge.is_dispensable(inner) or gitrefs.is_ref(self._roots, path)))
+            (inner and (gitmerge.is_dispensable(inner) or gitmerge.is_ref(self._roots, path)))
             or (current is None and change.is_folder)
         ):
             self._conflicts.append(path)
 
     def finish(self) -> Plan:
-        self._conflicts += gitrefs.reconcile(self._roots, self._changes, self._base, self._effects)
+        self._conflicts += gitmerge.reconcile_refs(
+            self._roots, self._changes, self._base, self._effects
+        )
         self._keep_folders_in_use()
         self._make_parents()
         if self._conflicts:
@@ -165,3 +165,27 @@ class _Planner:
                 pending.append(folder)
             else:
                 self._conflicts.append(path)
+
+
+def merged(store: Store, roots: Roots, change: Change, current: Entry | None) -> Entry | None:
+    """None for a conflict."""
+    path, old, new = change
+    if not (current and new and is_file(current) and is_file(new)):
+        return None
+    if inner := roots.in_git(path):
+        content = gitmerge.merge(store, inner, change, current)
+        return None if content is None else current.holding(content)
+    if not (old and is_file(old)) or roots.is_control(path):
+        return None
+    if len({old.mode, current.mode, new.mode}) == 3:
+        return None
+    mode = current.mode if new.mode == old.mode else new.mode
+    if store.same_content(old, current):
+        return new._replace(mode=mode)
+    if store.same_content(old, new) or store.same_content(current, new):
+        return current._replace(mode=mode)
+    texts = [store.read(side, lines.MAX_TEXT_BYTES) for side in (old, current, new)]
+    if not all(map(lines.is_text, texts)):
+        return None
+    content = lines.merge(*(text or b"" for text in texts))
+    return None if content is None else current._replace(mode=mode).holding(content)

@@ -15,6 +15,7 @@ from typing import Any
 
 from cake.core.changes import overlay
 from cake.core.changes.progress import Progress
+from cake.core.changes.results import Note, Recovery, Revision
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import ChangeHistory, Overlay, Step
 from cake.core.changes.store.records import changes_dir, names_in, read_record, write_record
@@ -31,22 +32,27 @@ from cake.core.entries import (
     parent,
 )
 from cake.errors import CakeError, describe
-from cake.text import one_line
 
 
-def recover_all() -> list[str]:
-    notes = []
-    for key in {name.partition(".")[0] for name in names_in(changes_dir() / "journals")}:
+def recover_all() -> list[Recovery | CakeError | OSError]:
+    """Finish or roll back the interrupted revision of each project that has one."""
+    try:
+        journals = names_in(changes_dir() / "journals")
+    except OSError:
+        # Every command comes here, also those that need no data folder.
+        return []
+    outcomes: list[Recovery | CakeError | OSError] = []
+    for key in {name.partition(".")[0] for name in journals}:
         history = ChangeHistory(key)
         # If the lock is taken, the journal's owner is still at work.
         if history.lock.acquire():
             try:
-                notes += Transaction(history).recover()
+                outcomes += filter(None, [Transaction(history).recover()])
             except (CakeError, OSError) as error:
-                notes.append(str(error))
+                outcomes.append(error)
             finally:
                 history.lock.release()
-    return notes
+    return outcomes
 
 
 class Transaction:
@@ -59,12 +65,12 @@ class Transaction:
 
     def run(
         self,
-        action: str,
+        action: Revision,
         effects: list[Change],
         step: Step,
         progress: Progress,
         unstage: tuple[Overlay, list[str] | None] | None = None,
-    ) -> list[str]:
+    ) -> list[Note]:
         """Change the host, save `step`, and unstage some paths or, with None, the whole overlay."""
         with Store(self._history.folder) as store:
             journal: dict[str, Any] = {
@@ -90,15 +96,15 @@ class Transaction:
                     self._roll_back(store.disk, journal)
         return self._finish(journal)
 
-    def recover(self) -> list[str]:
+    def recover(self) -> Recovery | None:
         if journal := read_record(self._open):
             with Disk() as disk:
                 self._roll_back(disk, journal)
-            return [f"Rolled back an interrupted {journal['action']} in {journal['workspace']}."]
+            return Recovery(journal["action"], journal["workspace"], finished=False)
         if journal := read_record(self._committed):
-            done = f"Finished an interrupted {journal['action']} in {journal['workspace']}."
-            return [done, *self._finish(journal)]
-        return []
+            notes = self._finish(journal)
+            return Recovery(journal["action"], journal["workspace"], finished=True, notes=notes)
+        return None
 
     def _roll_back(self, disk: Disk, journal: dict[str, Any]) -> None:
         for spare in journal["spares"].values():
@@ -110,7 +116,7 @@ class Transaction:
                     disk.chmod(path, before)
         self._open.unlink(missing_ok=True)
 
-    def _finish(self, journal: dict[str, Any]) -> list[str]:
+    def _finish(self, journal: dict[str, Any]) -> list[Note]:
         try:
             with Store(self._history.folder) as store:
                 effects = load_changes(journal["effects"])
@@ -220,7 +226,7 @@ def _set_owner(disk: Disk, path: str, entry: Entry) -> None:
         os.chown(name, entry.uid, entry.gid, dir_fd=fd, follow_symlinks=False)
 
 
-def _switch(disk: Disk, effects: list[Change], spares: dict[str, str]) -> list[str]:
+def _switch(disk: Disk, effects: list[Change], spares: dict[str, str]) -> list[Note]:
     """Anything that the user changed since the plan was made stays."""
     notes = []
     for path, old, new in reversed(effects):
@@ -242,10 +248,7 @@ def _switch(disk: Disk, effects: list[Change], spares: dict[str, str]) -> list[s
         if path in spares and free:
             disk.rename(spares[path], path)
         elif path in spares:
-            notes.append(
-                f"{one_line(path)} changed meanwhile and stays; "
-                f"the other version is {one_line(spares[path])}"
-            )
+            notes.append(Note("changed_meanwhile", (path, spares[path])))
         elif free and is_dir(new):
             name, fd = disk.writable_at(path)
             os.mkdir(name, 0o700, dir_fd=fd)

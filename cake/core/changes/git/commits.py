@@ -4,7 +4,6 @@ Git runs outside the sandbox here, so it must not see the config, attributes, ho
 alternates of a repository that a model could write.
 """
 
-import hashlib
 import os
 import re
 import subprocess
@@ -16,7 +15,7 @@ from typing import NamedTuple
 
 from cake.core.changes.changeset import ChangeSet
 from cake.core.changes.git import files as gitfiles
-from cake.core.changes.git.files import is_object_id
+from cake.core.changes.git.files import blob_id, is_object_id
 from cake.core.changes.store.snapshot import View
 from cake.core.entries import Change, Entry, ancestors, is_dir, is_file, within
 
@@ -96,12 +95,6 @@ def _is_blob(changes: ChangeSet, entry: Entry, blob: str) -> bool:
     return content is not None and any(
         blob_id(data, algorithm) == blob for data in (content, content.replace(b"\r\n", b"\n"))
     )
-
-
-def blob_id(content: bytes, algorithm: str) -> str:
-    digest = hashlib.new(algorithm, b"blob %d\0" % len(content), usedforsecurity=False)
-    digest.update(content)
-    return digest.hexdigest()
 
 
 def _all_refs(view: View, git_dir: str) -> list[str]:

@@ -1,10 +1,12 @@
 """What the files in a git directory mean, read without running git."""
 
+import hashlib
 import os
 import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from cake.core.changes.git import index as gitindex
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.snapshot import View
@@ -36,6 +38,12 @@ def is_object_id(text: str) -> bool:
     return bool(re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", text))
 
 
+def blob_id(content: bytes, algorithm: str) -> str:
+    digest = hashlib.new(algorithm, b"blob %d\0" % len(content), usedforsecurity=False)
+    digest.update(content)
+    return digest.hexdigest()
+
+
 def is_ref_name(text: str) -> bool:
     """Whether it is safe to look the name up as a path in the git directory."""
     return ".." not in text and bool(re.fullmatch(r"refs(/[^/\x00-\x20]+)+", text))
@@ -46,8 +54,6 @@ def is_noise(store: Store, roots: Roots, change: Change) -> bool:
     inner = roots.in_git(change.path)
     if not (inner and is_index(inner) and is_file(change.old) and is_file(change.new)):
         return bool(inner and inner.endswith(".lock"))
-    from cake.core.changes.git import index as gitindex
-
     sides = (store.read(side, gitindex.MAX_INDEX_BYTES) for side in (change.old, change.new))
     return gitindex.says_the_same(*sides)
 

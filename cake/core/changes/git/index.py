@@ -1,6 +1,7 @@
 """Reads and merges git's index, which `git status` rewrites without changing what it says.
 
 Git itself is not asked, since the index may be a model's. The format is in gitformat-index(5).
+Nor is dulwich, which misreads a version 4 name that drops 128 bytes or more of the one before it.
 """
 
 import hashlib

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cake.core.changes.layers import Layer
 from cake.core.changes.progress import Show
-from cake.core.changes.roots import Roots
+from cake.core.changes.results import Note, note_about
+from cake.core.changes.roots import Layer, Roots
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.records import (
     Damaged,
@@ -21,6 +21,7 @@ from cake.core.changes.store.records import (
     write_cache,
     write_record,
 )
+from cake.core.changes.store.scan import take_snapshot
 from cake.core.changes.store.snapshot import EMPTY, Snapshot, Watch
 from cake.core.disk import Disk
 from cake.core.entries import (
@@ -33,7 +34,6 @@ from cake.core.entries import (
 )
 from cake.errors import CakeError, SetupError
 from cake.store.files import private_dir
-from cake.text import some
 
 
 class Undo(NamedTuple):
@@ -69,17 +69,14 @@ class Step(NamedTuple):
         return [change for change in self.changes or () if change.path not in left]
 
     @property
-    def caveats(self) -> list[str]:
-        notes = []
-        if self.interrupted:
-            notes.append("The run was cut short, so this may include changes made just after it.")
+    def caveats(self) -> list[Note]:
         others = self.others.difference(*(undo.paths for undo in self.undos))
-        if named := {self.roots.shown(self.roots.git_dir(path) or path) for path in others}:
-            listed = some(sorted(named))
-            notes.append(f"Changed while no command ran, so undo needs --any-author: {listed}")
-        if self.shared:
-            notes.append("Another cake wrote here; what it did during these commands is included.")
-        return notes
+        named = {self.roots.shown(self.roots.git_dir(path) or path) for path in others}
+        return [
+            *([Note("interrupted")] if self.interrupted else []),
+            *note_about("changed_by_others", sorted(named)),
+            *([Note("shared")] if self.shared else []),
+        ]
 
     @property
     def packs(self) -> set[str]:
@@ -248,8 +245,6 @@ class ChangeHistory:
         watch: Watch = None,
     ) -> Snapshot:
         """With `since` it only has to show what changed, not to bring anything back."""
-        from cake.core.changes.store.scan import take_snapshot
-
         last = since or self.latest_snapshot()
         taken = take_snapshot(store, roots.paths, last, progress, watch, must_keep=not since)
         sizes = {name: os.stat(f"{store.folder}/{name}").st_size for name in taken.packs}

@@ -3,24 +3,49 @@
 import os
 import stat
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
+from cake.core.changes.git import index as gitindex
+from cake.core.changes.git.files import git_dir_of
 from cake.core.changes.progress import Progress, Show
-from cake.core.changes.store import regenerable
-from cake.core.changes.store.content import Store
-from cake.core.changes.store.packer import SMALL_BYTES, Packer
+from cake.core.changes.store.content import SMALL_BYTES, Packer, Store
 from cake.core.changes.store.records import changes_dir, encode
-from cake.core.changes.store.snapshot import Snapshot, Watch
+from cake.core.changes.store.snapshot import EMPTY, Snapshot, View, Watch
 from cake.core.disk import READ, is_absent
-from cake.core.entries import Entry, dump_entry, from_stat, is_dir, is_file, load_entry
+from cake.core.entries import (
+    Entry,
+    ancestors,
+    basename,
+    dump_entry,
+    from_stat,
+    is_dir,
+    is_file,
+    load_entry,
+)
 
 # A write in the same tick of the file system's clock as the last scan leaves `stat` unchanged.
 COARSEST_TICK_NS = 2 * 10**9
 
 Row = tuple[Any, ...]
 """An `Entry` as a plain tuple, which is what makes the inner loop fast."""
+
+# Dependency and build folders are left out, since a tool can make them again.
+_CACHES = ("__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".tox", ".nox")
+_VENVS = (".venv", "venv", "env")
+_IN_A_VENV = frozenset(
+    {"bin", "etc", "include", "lib", "lib64", "man", "share"}
+    | {"pyvenv.cfg", "CACHEDIR.TAG", ".gitignore", ".lock"}
+)
+
+# A name alone proves little, so most need a file that their tool writes or reads.
+_PROOF: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(_CACHES, ()),
+    **dict.fromkeys(_VENVS, ("pyvenv.cfg",)),
+    **dict.fromkeys(("node_modules", ".next", ".nuxt", ".turbo"), ("../package.json",)),
+    "target": ("CACHEDIR.TAG", "../Cargo.toml"),
+}
 
 
 def take_snapshot(
@@ -55,7 +80,7 @@ class _Scan:
         self.left_out: list[str] = []
         self.not_kept: list[str] = []
         self._store, self._packer, self._progress, self._watch = store, packer, progress, watch
-        self._regenerable = regenerable.Regenerable(store)
+        self._regenerable = Regenerable(store)
         self._settled = last.taken - COARSEST_TICK_NS
         self._own_data = str(changes_dir().parent)
 
@@ -80,7 +105,7 @@ class _Scan:
             return False
         # A folder that was once kept stays kept, so that planting a marker cannot expose it.
         if (
-            name in regenerable.NAMES
+            name in _PROOF
             and folder.known_ref is None
             and len(pending) > 1
             and path in self._regenerable
@@ -182,3 +207,36 @@ def _read_small(name: str, folder: int, size: int) -> bytes | None:
     except OSError:
         return None
     return data if len(data) == size else None
+
+
+def looks_regenerable(entry_at: Callable[[str], Entry | None], path: str) -> bool:
+    proofs = _PROOF.get(basename(path))
+    return proofs is not None and all(entry_at(os.path.normpath(f"{path}/{p}")) for p in proofs)
+
+
+class Regenerable:
+    """Tests live folders. One that git tracks, or that holds more than its tool made, is work."""
+
+    def __init__(self, store: Store) -> None:
+        self._disk, self._live = store.disk, View(store, EMPTY, {})
+        self._indexes: dict[str, Callable[[str], bool] | None] = {}
+
+    def __contains__(self, path: str) -> bool:
+        try:
+            return (
+                looks_regenerable(self._disk.entry, path)
+                and (basename(path) not in _VENVS or self._disk.listing(path).keys() <= _IN_A_VENV)
+                and not self._is_tracked(path)
+            )
+        except OSError:
+            return False
+
+    def _is_tracked(self, path: str) -> bool:
+        for top in ancestors(path):
+            if top not in self._indexes:
+                git_dir = git_dir_of(self._live, top)
+                index = git_dir and self._live.read(f"{git_dir}/index", gitindex.MAX_INDEX_BYTES)
+                self._indexes[top] = gitindex.folder_test(index) if index else None
+            if tracks := self._indexes[top]:
+                return tracks(path[len(top) + 1 :])
+        return False
