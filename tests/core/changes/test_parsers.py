@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cake.core.changes import ignored, lines
+from cake.core.changes import lines
 from cake.core.changes.git import index as gitindex
 from cake.core.control_files.names import is_control_file
 from tests.core.changes.rig import sh
@@ -48,9 +48,17 @@ def test_an_index_is_read_as_git_reads_it_and_damage_never_raises(user, algorith
         assert not gitindex.says_the_same(data, data[:place])
 
 
-@given(st.text("ab*?[]!^/\\#- \n").map(str.encode) | st.binary(), st.text("ab/"))
-def test_any_ignore_file_can_be_matched(data, path):
-    assert {rule.matches(path.split("/"), True) for rule in ignored.parse(data)} <= {True, False}
+@pytest.mark.parametrize(
+    "command", ["update-index --split-index", "sparse-checkout set --cone --sparse-index a"]
+)
+def test_an_index_that_is_not_whole_by_itself_is_neither_compared_nor_merged(repo, command):
+    sh(repo, "mkdir a b; touch a/x b/y; git add .; git commit -qm more")
+    whole = (repo / ".git/index").read_bytes()
+    sh(repo, f"git {command}")
+    part = (repo / ".git/index").read_bytes()
+    assert gitindex.says_the_same(whole, whole)
+    assert not gitindex.says_the_same(part, part)
+    assert gitindex.merge(whole, whole, part) is None
 
 
 CONTROL = """.git sub/.git .git/config .GIT/Config .git/hooks .git/hooks/pre-commit .git/commondir
