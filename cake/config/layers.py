@@ -5,16 +5,18 @@ import os
 import re
 import tomllib
 from collections.abc import Iterable
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from pydantic_core import ValidationError
+from pydantic import ValidationError
 
-from cake.config.section import Section
-from cake.config.settings import ModelSettings, Settings
+from cake.config.settings import Limits, ModelSettings, Section, Settings
 from cake.errors import SetupError
 
 Values = dict[str, Any]
+AnySection = TypeVar("AnySection", bound=Section)
+
 _EXACT_TEXTS = ("allowlist", "stop")
 
 
@@ -78,67 +80,65 @@ class _Reader:
         return value
 
     def section(self, kind: type[Section], table: Values, header: str) -> Values:
-        values: Values = {}
-        place = f"[{header}]" if header else "the top level"
-        # No file may switch the sandbox off.
-        fields = kind.model_fields.keys() - {"access"}
-        for key, value in table.items():
-            if key not in fields:
-                self._unknown(key, place, fields)
-            elif inner_kind := kind.subsection(key):
-                inner_header = f"{header}.{key}".lstrip(".")
-                inner = self.section(inner_kind, self.table(value, inner_header), inner_header)
-                values |= {f"{key}.{name}": found for name, found in inner.items()}
-            else:
-                values[key] = self._checked(kind, key, value, place)
+        inner = kind.subsections()
+        own = {key: value for key, value in table.items() if key not in inner}
+        checked = self._checked(kind, own, f"[{header}]" if header else "the top level")
+        values = {key: value for key, value in checked if key in checked.model_fields_set}
+        for key in filter(inner.__contains__, table):
+            inner_header = f"{header}.{key}".lstrip(".")
+            found = self.section(inner[key], self.table(table[key], inner_header), inner_header)
+            values |= {f"{key}.{name}": value for name, value in found.items()}
         return values
 
     def models(self, entries: object) -> Values:
         if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
             raise self.error("each model needs its own [[models]] header, with double brackets")
         models: Values = {}
-        fields = ModelSettings.model_fields
         for number, entry in enumerate(entries, 1):
             place = f"[[models]] entry {entry.get('name', number)!r}"
-            values: Values = {}
-            for key, value in entry.items():
-                if key in fields:
-                    values[key] = self._checked(ModelSettings, key, value, place)
-                else:
-                    self._unknown(key, place, fields)
-            for key in ("name", "model"):
-                if key not in values:
-                    raise self.error(f"{place} needs the key {key!r}")
-            embedded = values.get("provider", "").lower() == "embedded"
-            if not embedded and not re.match(r"(?i)https?://[^\s/]", values.get("base_url", "")):
+            model = self._checked(ModelSettings, entry, place)
+            embedded = (model.provider or "").lower() == "embedded"
+            if not embedded and not re.match(r"(?i)https?://[^\s/]", model.base_url):
                 raise self.error(f"{place} needs a base_url that starts with http:// or https://")
             # The value is left out of the message, since it is often the key itself.
-            if not values.get("api_key_env", "unset").isidentifier():
+            if model.api_key_env is not None and not model.api_key_env.isidentifier():
                 raise self.error(
                     f"api_key_env in {place} takes the name of a variable, such as "
                     "OPENAI_API_KEY; leave it out for a server that needs no key"
                 )
-            if f"models.{values['name']}" in models:
+            if f"models.{model.name}" in models:
                 raise self.error(f"{place} is defined twice; rename or remove one")
-            models[f"models.{values['name']}"] = ModelSettings.model_construct(**values)
+            models[f"models.{model.name}"] = model
         return models
 
-    def _checked(self, kind: type[Section], key: str, value: object, place: str) -> Any:
-        # Through JSON, so that a TOML date cannot reach a request.
-        encoded = json.dumps(value if key in _EXACT_TEXTS else _stripped(value), default=str)
-        if "\\u0000" in encoded.replace("\\\\", ""):
-            raise self.error(f"{key} in {place} holds a NUL character; remove it")
+    def _checked(self, kind: type[AnySection], table: Values, place: str) -> AnySection:
+        # No file may switch the sandbox off.
+        fields = kind.model_fields.keys() - {"access"}
+        known = {}
+        for key, value in table.items():
+            if key not in fields:
+                self._unknown(key, place, fields)
+            elif "\\u0000" in json.dumps(value, default=str).replace("\\\\", ""):
+                raise self.error(f"{key} in {place} holds a NUL character; remove it")
+            else:
+                known[key] = value if key in _EXACT_TEXTS else _stripped(value)
         try:
-            return kind.validator(key).validate_json(encoded)
+            # Through JSON, so that a TOML date cannot reach a request.
+            return kind.model_validate(json.loads(json.dumps(known, default=str)))
         except ValidationError as error:
-            problem = error.errors()[0]["msg"].removeprefix("Input ")
-            if place.endswith("limits]"):
-                problem = 'should be a whole number above 0, or "unlimited"'
-            raise self.error(f"{key} in {place}: {problem}") from None
+            first = error.errors()[0]
+        name, problem = first["loc"][0], re.sub(r"^(Input|Value error,) ", "", first["msg"])
+        if first["type"] == "missing":
+            raise self.error(f"{place} needs the key {name!r}")
+        if first["type"] == "tuple_type":
+            problem = "should be a valid array"
+        elif first["type"] == "path_type":
+            problem = "should be a valid string"
+        elif kind is Limits:
+            problem = 'should be a whole number above 0, or "unlimited"'
+        raise self.error(f"{name} in {place}: {problem}")
 
     def _unknown(self, key: str, place: str, known: Iterable[str]) -> None:
-        from difflib import get_close_matches
-
         hint = "".join(f" (did you mean {near!r}?)" for near in get_close_matches(key, known, 1))
         if place != "the top level" and key in ("default_model", "directories", "system_prompt"):
             hint = " (move it above the first [header])"

@@ -4,14 +4,19 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from cake.config.layers import SettingsFile, SettingsLayer, Values, absolute, parse_settings
-from cake.config.links import trace
+from cake.config.layers import (
+    AnySection,
+    SettingsFile,
+    SettingsLayer,
+    Values,
+    absolute,
+    parse_settings,
+)
 from cake.config.options import Options
-from cake.config.paths import config_dir
+from cake.config.paths import config_dir, trace
 from cake.config.project import Project
-from cake.config.section import Section
 from cake.config.settings import ModelSettings, Settings
 from cake.errors import SetupError
 from cake.text import read_typed
@@ -30,8 +35,6 @@ _UNIONS = (
 )
 _OFF = ("off", "0", "false", "no")
 _ON = ("on", "1", "true", "yes")
-
-AnySection = TypeVar("AnySection", bound=Section)
 
 
 class Loaded(NamedTuple):
@@ -177,12 +180,10 @@ def _grants(
 
 
 def _build(kind: type[AnySection], merged: Values, prefix: str) -> AnySection:
-    values: Values = {}
-    for name in kind.model_fields:
-        if inner := kind.subsection(name):
-            values[name] = _build(inner, merged, f"{prefix}{name}.")
-        elif prefix + name in merged:
-            values[name] = merged[prefix + name]
+    """Files were checked as they were read, and flags are checked where they take effect."""
+    values = {key: merged[prefix + key] for key in kind.model_fields if prefix + key in merged}
+    for key, inner in kind.subsections().items():
+        values[key] = _build(inner, merged, f"{prefix}{key}.")
     return kind.model_construct(**values)
 
 

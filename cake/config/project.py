@@ -1,5 +1,6 @@
 """Finds the project that a directory belongs to."""
 
+import hashlib
 import os
 from pathlib import Path
 from typing import NamedTuple
@@ -20,8 +21,6 @@ class Project(NamedTuple):
     @property
     def key(self) -> str:
         """A file name for what cake keeps per project."""
-        import hashlib
-
         return hashlib.sha256(os.fsencode(self.root)).hexdigest()[:24]
 
     @property

@@ -3,50 +3,82 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+)
+
 from cake.config.options import Access, Backend, Effort, Mode, Network
-from cake.config.section import Rule, Section
 from cake.errors import SetupError
 
-Positive = Annotated[int, Rule(gt=0)]
-Limit = Annotated[Positive | None, lambda value: None if value == "unlimited" else value]
-AtLeastOne = Annotated[float, lambda value: max(value, 1) if type(value) in (int, float) else value]
+
+def _refuse_empty(value: object) -> object:
+    """An empty path would mean the folder that the file is in."""
+    if value == "":
+        raise ValueError("a path should have at least 1 character")
+    return value
+
+
+Positive = Annotated[StrictInt, Field(gt=0)]
+Limit = Annotated[
+    Positive | None, BeforeValidator(lambda value: None if value == "unlimited" else value)
+]
+AtLeastOne = Annotated[StrictFloat, AfterValidator(lambda value: max(value, 1.0))]
+NonEmptyPath = Annotated[Path, BeforeValidator(_refuse_empty)]
+
+
+class Section(BaseModel):
+    """One table of settings.toml."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def subsections(cls) -> "dict[str, type[Section]]":
+        kinds = {key: type(field.default) for key, field in cls.model_fields.items()}
+        return {key: kind for key, kind in kinds.items() if issubclass(kind, Section)}
 
 
 class ModelSettings(Section):
-    name: Annotated[str, Rule(pattern=r"^[a-z0-9-]+$")]
-    model: Annotated[str, Rule(min_length=1)]
+    name: Annotated[str, Field(pattern=r"^[a-z0-9-]+$")]
+    model: Annotated[str, Field(min_length=1)]
     base_url: str = ""
     """Empty only for the embedded model."""
     api_key_env: str | None = None
     api_type: Literal["chat_completions", "responses", "anthropic"] = "chat_completions"
     provider: str | None = None
-    provider_headers: dict[str, str] = {}  # noqa: RUF012
+    provider_headers: dict[str, str] = {}
     providers: tuple[str, ...] = ()
     context_window: Positive | None = None
     max_output_tokens: Positive | None = None
-    temperature: Annotated[float, Rule(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Rule(ge=0, le=1)] | None = None
+    temperature: Annotated[StrictFloat, Field(ge=0, le=2)] | None = None
+    top_p: Annotated[StrictFloat, Field(ge=0, le=1)] | None = None
     stop: tuple[str, ...] = ()
-    seed: int | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
+    seed: StrictInt | None = None
+    frequency_penalty: StrictFloat | None = None
+    presence_penalty: StrictFloat | None = None
     tool_choice: Literal["auto", "none", "required"] | None = None
-    parallel_tool_calls: bool | None = None
+    parallel_tool_calls: StrictBool | None = None
     response_format: dict[str, Any] | None = None
-    prompt_caching: bool = True
+    prompt_caching: StrictBool = True
     reasoning_effort: Effort | None = None
     reasoning_summary: str | None = None
     reasoning_max_tokens: Positive | None = None
-    reasoning_enabled: bool | None = None
-    reasoning_exclude: bool | None = None
+    reasoning_enabled: StrictBool | None = None
+    reasoning_exclude: StrictBool | None = None
 
 
 class JudgeSettings(Section):
-    enabled: bool = True
+    enabled: StrictBool = True
     model: str | None = None
     timeout_secs: AtLeastOne = 30
-    retry_budget_secs: Annotated[float, Rule(ge=0)] = 15
-    rubric_file: Path | None = None
+    retry_budget_secs: Annotated[StrictFloat, Field(ge=0)] = 15
+    rubric_file: NonEmptyPath | None = None
     allowlist: tuple[str, ...] = ()
 
 
@@ -68,14 +100,14 @@ class SandboxSettings(Section):
     network: Network = "judged"
     allow_hosts: tuple[str, ...] = ()
     deny_hosts: tuple[str, ...] = ()
-    read_only: tuple[Path, ...] = ()
-    writable: tuple[Path, ...] = ()
+    read_only: tuple[NonEmptyPath, ...] = ()
+    writable: tuple[NonEmptyPath, ...] = ()
     env: tuple[str, ...] = ()
-    sockets: tuple[Path, ...] = ()
+    sockets: tuple[NonEmptyPath, ...] = ()
     image: str | None = None
     memory: str | None = None
-    cpus: Annotated[float, Rule(gt=0)] | None = None
-    strict: bool = False
+    cpus: Annotated[StrictFloat, Field(gt=0)] | None = None
+    strict: StrictBool = False
 
 
 class Limits(Section):
@@ -99,15 +131,15 @@ class UrlPolicy(Section):
 
 
 class SkillSettings(Section):
-    disabled: bool = False
+    disabled: StrictBool = False
     only: tuple[str, ...] = ()
     path: str = ""
 
 
 class CompactSettings(Section):
-    enabled: bool = True
+    enabled: StrictBool = True
     model: str | None = None
-    trigger_ratio: Annotated[float, Rule(gt=0, lt=1)] = 0.8
+    trigger_ratio: Annotated[StrictFloat, Field(gt=0, lt=1)] = 0.8
 
 
 class Settings(Section):
@@ -115,8 +147,8 @@ class Settings(Section):
 
     default_model: str | None = None
     models: tuple[ModelSettings, ...] = ()
-    directories: tuple[Path, ...] = ()
-    system_prompt: Path | None = None
+    directories: tuple[NonEmptyPath, ...] = ()
+    system_prompt: NonEmptyPath | None = None
     tools: ToolSettings = ToolSettings()
     sandbox: SandboxSettings = SandboxSettings()
     limits: Limits = Limits()

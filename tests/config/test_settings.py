@@ -205,7 +205,7 @@ def test_a_socket_may_be_named_by_its_variable(load, user, monkeypatch):
     assert sockets == (user.home / ".gitconfig",)
 
 
-def test_a_plain_start_imports_no_extension_and_no_base_model(user, repo):
+def test_a_plain_start_imports_no_extension(user, repo):
     (user.config / "settings.toml").write_text(MODEL)
     script = """import sys
 from cake.extensions.hooks import fire as hooks
@@ -215,7 +215,7 @@ from cake.config.project import find_project
 trust.admit(find_project(), trust.Options(), None)
 print(*sys.modules)"""
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True, env=os.environ)
-    unused = r"pydantic\.main|\bmcp|jsonschema|psutil|extensions\.(hook_|toolbox|runner|approvals)"
+    unused = r"\bmcp|jsonschema|psutil|extensions\.(hook_|toolbox|runner|approvals)"
     assert "cake.config.load" in loaded and not re.findall(unused, loaded)
 
 
