@@ -1,19 +1,17 @@
 """The `cake` program: finds the subcommand, and turns errors into messages and exit codes."""
 
-import os
 import sys
+from contextlib import suppress
+from difflib import get_close_matches
 from importlib import import_module
-from typing import TYPE_CHECKING
 
 import click
+from click.shell_completion import CompletionItem
 
 from cake import __version__
-from cake.cli.terminal import report, say
+from cake.cli.terminal import report, say, standard_streams
 from cake.core.sandbox.installation import narrow_import_path
 from cake.errors import SetupError
-
-if TYPE_CHECKING:
-    from click.shell_completion import CompletionItem
 
 # Name, module and summary. A module is imported only when its command runs, to keep start-up short.
 COMMANDS = {
@@ -66,9 +64,7 @@ class _Cake(click.Group):
         with formatter.section("Commands"):
             formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
 
-    def shell_complete(self, ctx: click.Context, incomplete: str) -> "list[CompletionItem]":
-        from click.shell_completion import CompletionItem
-
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
         if incomplete.startswith("-"):
             run = _load("run")
             return run.shell_complete(click.Context(run), incomplete)
@@ -105,8 +101,6 @@ def _subcommand_first(args: list[str], *, completing: bool) -> list[str]:
 
 def _refuse_near_miss(word: str) -> None:
     if word.isalpha():
-        from difflib import get_close_matches
-
         close = get_close_matches(word.lower(), COMMANDS, 1, 0.75)
         if meant := _GUESSES.get(word) or next(iter(close), None):
             raise SetupError(f"did you mean `cake {meant}`? As a task, it is `cake run {word}`")
@@ -129,16 +123,15 @@ def cake() -> None:
 
 def main() -> None:
     narrow_import_path()
-    sys.stdin = sys.stdin or open(os.devnull)  # noqa: SIM115
-    try:
-        status = cake.main(prog_name="cake", standalone_mode=False)
-    except click.ClickException as error:
-        error.show()
-        status = SetupError.exit_code
-    except (click.Abort, KeyboardInterrupt):
-        status = 130
-    except BrokenPipeError:
-        os._exit(141)
-    except Exception as error:
-        status = report(error)
+    with standard_streams():
+        try:
+            status = cake.main(prog_name="cake", standalone_mode=False)
+        except click.ClickException as error:
+            with suppress(OSError):
+                error.show()
+            status = SetupError.exit_code
+        except (click.Abort, KeyboardInterrupt):
+            status = 130
+        except Exception as error:
+            status = report(error)
     sys.exit(status or 0)

@@ -1,9 +1,14 @@
 """Plain lines to and from the user. Everything but a command's result goes to stderr."""
 
+import io
 import os
+import select
 import signal
 import sys
-from collections.abc import Callable
+import termios
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TextIO
 
 import click
 
@@ -14,14 +19,54 @@ MAX_STDIN_BYTES = 10 << 20
 INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
+class _TerminalFile(io.FileIO):
+    """A closed terminal is announced by SIGHUP. A failed write must not cut the wind-up short."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
+def _for_writing(stream: TextIO | None) -> TextIO:
+    if stream is None:
+        return open(os.devnull, "w")
+    if not stream.isatty():
+        return stream
+    buffer = io.BufferedWriter(_TerminalFile(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(buffer, stream.encoding, stream.errors, line_buffering=True)
+
+
+@contextmanager
+def standard_streams() -> Iterator[None]:
+    """Keeps the exit status right when a stream is closed from the start or goes away later."""
+    sys.stdin = sys.stdin or open(os.devnull)  # noqa: SIM115
+    streams = sys.stdout, sys.stderr = _for_writing(sys.stdout), _for_writing(sys.stderr)
+    try:
+        yield
+    finally:
+        # What a failed write left in a buffer would fail again at exit, and make the status 120.
+        for stream in streams:
+            try:
+                stream.flush()
+            except OSError:
+                discard_output(stream.fileno())
+
+
+def discard_output(descriptor: int) -> None:
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), descriptor)
+
+
 def say(text: str, color: str | None = None) -> None:
+    """Never fails: work and its exit status do not depend on somebody reading stderr."""
     plain = color is None or os.environ.get("NO_COLOR")
-    click.echo(visible(text) if plain else click.style(visible(text), fg=color), err=True)
+    with suppress(OSError):
+        click.echo(visible(text) if plain else click.style(visible(text), fg=color), err=True)
 
 
 def confirm(text: str) -> bool:
-    import termios
-
     # Keys typed before the question was shown must not answer it.
     termios.tcflush(sys.stdin, termios.TCIFLUSH)
     # The question blocks the event loop, through which an interrupt usually works.
@@ -41,8 +86,6 @@ def confirmer() -> Callable[[str], bool] | None:
 
 def piped_input() -> bytes:
     """All of stdin, or nothing when it is a terminal."""
-    import select
-
     if sys.stdin.isatty():
         return b""
     if not select.select([sys.stdin], [], [], 2)[0]:

@@ -1,12 +1,16 @@
 import json
+import os
 import signal
 
 import pexpect
 import psutil
+import pytest
 
 from tests.support.model import bash
 from tests.support.user import CAKE
 from tests.support.waiting import wait_until
+
+BUFFERED = {"PYTHONUNBUFFERED": ""}
 
 
 def test_ctrl_c_ends_a_question_at_start_up(repo, model):
@@ -59,3 +63,53 @@ def test_under_nohup_a_run_outlives_its_terminal(user, repo, model):
     process.send_signal(signal.SIGHUP)
     (repo / "go").touch()
     assert process.wait(60) == 0
+
+
+def close_the_terminal(args, once_it_shows):
+    with pexpect.spawn(CAKE, args, env=os.environ | BUFFERED, timeout=40) as terminal:
+        terminal.expect_exact(once_it_shows)
+        terminal.ptyproc.fileobj.close()
+        return terminal.wait()
+
+
+@pytest.mark.parametrize(
+    "args",
+    [["a task"], ["--output-format", "json", "a task"], ["exec", "--", "yes sleep"]],
+    ids=" ".join,
+)
+def test_closing_the_terminal_interrupts_a_plain_run(repo, model, args):
+    model.script(bash("sleep 600"))
+    assert close_the_terminal(args, "sleep") == 130
+
+
+def test_closing_the_terminal_ends_a_question_at_start_up(repo, model):
+    (repo / ".cake").mkdir()
+    (repo / ".cake/system.md").write_text("Be brief.")
+    assert close_the_terminal(["a task"], "[y/N]: ") == 130
+
+
+@pytest.mark.parametrize(
+    ("stream", "args", "status"),
+    [
+        ("stderr", ["a task"], 0),
+        ("stderr", ["sessions", "show", "unknown"], 3),
+        ("stderr", ["sessions", "--unknown"], 3),
+        ("stderr", ["guard"], 2),
+        ("stdout", ["sessions", "list", "--json"], 1),
+    ],
+)
+def test_output_that_cannot_be_written_leaves_a_true_status(
+    user, repo, model, stream, args, status
+):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as unread, open("/dev/full", "w") as full:
+        for target in (unread, full):
+            assert user.start(*args, env=BUFFERED, **{stream: target}).wait(60) == status
+
+
+@pytest.mark.parametrize("descriptor", [1, 2])
+def test_a_run_works_with_an_output_closed_from_the_start(user, repo, model, descriptor):
+    model.script(bash("touch ran"))
+    user.cake("a task", preexec_fn=lambda: os.close(descriptor))
+    assert (repo / "ran").exists()

@@ -173,9 +173,10 @@ def test_a_signal_in_the_editor_restores_the_terminal(start):
     assert cake.ended() == 130
 
 
-def test_closing_the_terminal_ends_cake_and_its_command(start, model, user):
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_closing_the_terminal_ends_cake_and_its_command(start, model, user, unbuffered):
     model.script(bash("echo $((6 * 7)); sleep 600"))
-    cake = start()
+    cake = start(env={"PYTHONUNBUFFERED": unbuffered})
     cake.enter("wait", "│ 42")
     family = psutil.Process(cake.child.pid).children(recursive=True)
     cake.child.ptyproc.fileobj.close()
