@@ -10,12 +10,11 @@ import click
 
 from cake import __version__
 from cake.cli.flags import make_options, sandbox_flags, settings_flags
+from cake.cli.probes import WALLS, try_overlay, try_walls
 from cake.cli.terminal import confirmer, say
 from cake.config.project import find_project
 from cake.config.settings import Settings
-from cake.core.sandbox.backends import landlock_only as alone
-from cake.core.sandbox.gaps import WALLS, landlock_gaps
-from cake.core.sandbox.probes import try_overlay, try_walls
+from cake.core.sandbox.backends import landlock_only
 from cake.core.trust.check import admit
 from cake.errors import CakeError, SandboxError, SetupError
 from cake.providers.check import check_models
@@ -38,10 +37,10 @@ def doctor_command(as_json: bool, no_models: bool, **flags: Any) -> int:
     options = make_options(flags)
     if options.apply_on_success or options.add_dir:
         raise SetupError("doctor works on a scratch project; drop --apply-on-success and --add-dir")
-    admitted = admit(find_project(), options, confirmer())
-    for warning in admitted.warnings:
+    trusted = admit(find_project(), options, confirmer())
+    for warning in trusted.warnings:
         say(f"warning: {warning}")
-    report = asyncio.run(_examine(admitted.settings, models=not no_models))
+    report = asyncio.run(_examine(trusted.settings, models=not no_models))
     click.echo(json.dumps(report) if as_json else visible("\n".join(_lines(report))))
     if report["error"]:
         return SetupError.exit_code
@@ -49,7 +48,7 @@ def doctor_command(as_json: bool, no_models: bool, **flags: Any) -> int:
 
 
 async def _examine(settings: Settings, *, models: bool) -> Report:
-    abi = alone.running_abi() if sys.platform == "linux" else 0
+    abi = landlock_only.running_abi() if sys.platform == "linux" else 0
     report: Report = {
         "version": __version__,
         "system": f"{platform.system()} {platform.release()}",
@@ -62,7 +61,7 @@ async def _examine(settings: Settings, *, models: bool) -> Report:
     try:
         try:
             report |= await _examine_walls(settings, abi)
-        except alone.NamespacesRefused as error:
+        except landlock_only.NamespacesRefused as error:
             # Show what the user would be accepting.
             report["error"] = str(error)
             weaker = settings.sandbox.model_copy(update={"backend": "landlock", "strict": False})
@@ -82,11 +81,12 @@ async def _examine(settings: Settings, *, models: bool) -> Report:
 
 async def _examine_walls(settings: Settings, abi: int) -> Report:
     backend, holds = await try_walls(settings, say)
-    gaps = landlock_gaps(abi) if backend == "landlock" else {}
+    gaps = landlock_only.landlock_gaps(abi) if backend == "landlock" else {}
     walls = []
     for name, held in holds.items():
+        weak = landlock_only.WEAK_WALLS.get(name)
         shared = settings.sandbox.network == "host" and (
-            WALLS[name].network or (name == "abstract-sockets" and backend != "landlock")
+            (weak and weak.network) or (name == "abstract-sockets" and backend != "landlock")
         )
         if held:
             state, detail = "holds", ""
@@ -97,9 +97,7 @@ async def _examine_walls(settings: Settings, abi: int) -> Report:
             state, detail = "gap", f"a command can {gaps[name]}"
         else:
             state, detail = "broken", "do not leave cake alone here; try another --sandbox-backend"
-        walls.append(
-            {"name": name, "promise": WALLS[name].promise, "state": state, "detail": detail}
-        )
+        walls.append({"name": name, "promise": WALLS[name], "state": state, "detail": detail})
     try:
         await try_overlay(settings)
         overlay = {"ok": True, "detail": ""}
@@ -125,7 +123,7 @@ def _lines(report: Report) -> list[str]:
         )
     if not report["error"] and any(wall["state"] == "gap" for wall in report["walls"]):
         lines += ["", "To close the gaps, use --sandbox-backend native where it works, or:"]
-        lines.append(alone.ways_out())
+        lines.append(landlock_only.ways_out())
     if report["models"]:
         lines += ["", "Models"]
         for model in report["models"]:

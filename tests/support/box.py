@@ -4,8 +4,8 @@ import pytest
 
 from cake.config.project import find_project
 from cake.config.settings import ModelSettings, SandboxSettings, Settings
-from cake.core.sandbox.backends import landlock_only as alone
-from cake.core.sandbox.gaps import landlock_gaps
+from cake.core.sandbox.backends import landlock_only
+from cake.core.sandbox.backends.landlock_only import landlock_gaps
 from cake.core.sandbox.interface import Command
 from cake.core.sandbox.launch import open_sandbox
 from tests.support.docker import require_image
@@ -21,11 +21,11 @@ class Box:
 
     def __init__(self, name, monkeypatch):
         self.backend, _, forced = name.partition("-")
-        self.abi = alone.running_abi()
+        self.abi = landlock_only.running_abi()
         if forced:
             require(self.abi >= int(forced), f"Landlock ABI {forced}")
             self.abi = int(forced)
-            monkeypatch.setattr(alone, "running_abi", lambda: self.abi)
+            monkeypatch.setattr(landlock_only, "running_abi", lambda: self.abi)
         self.gaps = landlock_gaps(self.abi) if self.backend == "landlock" else {}
         self.choice = {"backend": self.backend}
         if self.backend == "docker":

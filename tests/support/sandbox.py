@@ -18,7 +18,7 @@ def sleepers(mark):
 
 
 def workers():
-    """The supervisor, the worker and then its keepers."""
+    """The supervisor, the worker and then its subreapers."""
     return [each for each in psutil.Process().children(True) if each.name() == "cake-worker"]
 
 

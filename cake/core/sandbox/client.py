@@ -1,29 +1,144 @@
 """A `Sandbox` made of a worker, however that was launched."""
 
 import asyncio
+import itertools
 import os
 import sys
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING
+from typing import NamedTuple, TypeVar
 
 from cake.core.control_files.monitor import ControlFileMonitor
 from cake.core.control_files.repaired import Repaired
 from cake.core.control_files.watch import Guard
-from cake.core.sandbox.channel import Channel, Line, WorkerReply
 from cake.core.sandbox.interface import Command, Finished
-from cake.core.sandbox.network.bridge import Bridge
-from cake.core.sandbox.notes import LAST_BYTES, Walls
+from cake.core.sandbox.network.proxy import Bridge, EgressProxy
+from cake.core.sandbox.notes import LAST_BYTES, WallNotes
+from cake.core.sandbox.policy import Policy
+from cake.core.sandbox.prestart import take_worker
 from cake.core.sandbox.worker import wire
 from cake.core.sandbox.worker.wire import Fields
 from cake.errors import SandboxError
 
-if TYPE_CHECKING:
-    from cake.core.sandbox.network.proxy import EgressProxy
+T = TypeVar("T")
+Listener = Callable[[int, bytes], None]
+
+_SECONDS_OF_GRACE = 5.0
 
 _SECONDS_TO_ANSWER = 60.0
 _SECONDS_TO_KILL = 10.0
 _READ_PIECE = wire.MAX_REPLY // 2
+
+
+class WorkerStreams(NamedTuple):
+    """A started worker's stdout and stdin."""
+
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+    stop: Callable[[], Awaitable[None]]
+    """Returns once the worker and all that it started have ended."""
+
+
+class WorkerReply(NamedTuple):
+    fields: Fields
+    data: bytes
+
+
+class Channel:
+    """cake's end of the line to one worker. Whatever arrives on it may be a command's doing."""
+
+    def __init__(self, line: WorkerStreams, on_event: Callable[[int, int, bytes], None]) -> None:
+        self._line = line
+        self._on_event = on_event
+        self._numbers = itertools.count(1)
+        self._calls: dict[int, tuple[asyncio.Future[WorkerReply], Listener | None]] = {}
+        self._listening = asyncio.create_task(self._listen())
+        self._stopping: asyncio.Future[None] | None = None
+        self.lost: str | None = None
+
+    def send(self, kind: int, number: int, payload: bytes = b"") -> None:
+        if not self.lost and not self._line.writer.is_closing():
+            self._line.writer.write(wire.frame(kind, number, payload))
+
+    def request(
+        self, kind: int, fields: Fields, data: bytes = b"", listener: Listener | None = None
+    ) -> tuple[int, asyncio.Future[WorkerReply]]:
+        """The reply may be an OSError from inside, or a SandboxError."""
+        if self.lost:
+            raise SandboxError(self.lost)
+        number, reply = next(self._numbers), asyncio.get_running_loop().create_future()
+        self._calls[number] = reply, listener
+        self.send(kind, number, wire.pack(fields, data))
+        return number, reply
+
+    async def wait(self, reply: asyncio.Future[WorkerReply], seconds: float) -> WorkerReply:
+        """A cancelled call ends only when the worker is done, or its write would pass unwatched."""
+        deadline, cancelled = time.monotonic() + seconds, None
+        while not reply.done():
+            try:
+                if not (await asyncio.wait([reply], timeout=deadline - time.monotonic()))[0]:
+                    self.abandon("stopped answering")
+            except asyncio.CancelledError as error:
+                deadline, cancelled = min(deadline, time.monotonic() + _SECONDS_OF_GRACE), error
+        if cancelled:
+            raise cancelled from reply.exception()
+        return reply.result()
+
+    def field(self, reply: WorkerReply, name: str, kind: type[T]) -> T:
+        value = reply.fields.get(name)
+        if not isinstance(value, kind):
+            raise SandboxError(self.abandon("answered with nonsense"))
+        return value
+
+    def abandon(self, what: str) -> str:
+        if not self.lost:
+            self.lost = f"the sandbox's worker {what}; the next call starts a new one"
+            self._listening.cancel()
+            self._line.writer.transport.abort()
+            self._stopping = asyncio.ensure_future(self._line.stop())
+            for reply, _ in self._calls.values():
+                reply.set_exception(SandboxError(self.lost))
+            self._calls.clear()
+        return self.lost
+
+    async def aclose(self) -> None:
+        self.abandon("was closed")
+        if self._stopping:
+            await asyncio.shield(self._stopping)
+
+    async def _listen(self) -> None:
+        reader = self._line.reader
+        try:
+            while True:
+                kind, number, size = wire.HEADER.unpack(await reader.readexactly(wire.HEADER.size))
+                if size > wire.MAX_REPLY:
+                    raise ValueError("oversized")
+                self._dispatch(kind, number, await reader.readexactly(size))
+        except (asyncio.IncompleteReadError, OSError):
+            self.abandon("ended unexpectedly")
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+            self.abandon("answered with nonsense")
+
+    def _dispatch(self, kind: int, number: int, payload: bytes) -> None:
+        if kind not in (wire.DONE, wire.FAILED, wire.STDOUT, wire.STDERR):
+            self._on_event(kind, number, payload)
+            return
+        reply, listener = self._calls[number]
+        if kind in (wire.STDOUT, wire.STDERR):
+            if listener is None:
+                raise ValueError("output without a command")
+            listener(1 if kind == wire.STDOUT else 2, payload)
+            return
+        fields, data = wire.unpack(payload)
+        error = _error(fields) if kind == wire.FAILED else None
+        del self._calls[number]
+        reply.set_exception(error) if error else reply.set_result(WorkerReply(fields, data))
+
+
+def _error(fields: Fields) -> OSError:
+    code = int(fields["errno"])
+    return OSError(code, str(fields["text"] or os.strerror(code))[:200], str(fields["step"])[:4096])
 
 
 class WallError(SandboxError):
@@ -38,18 +153,19 @@ class WallError(SandboxError):
 class WorkerSandbox:
     """`connect` starts a worker, and is called again whenever one is lost.
 
-    `setup` is the worker's SETUP request. Without `guard` and `walls` nothing is confined.
+    `setup` is the worker's SETUP request. It enforces `policy`, if there is one, and `mounted` says
+    that it does so with mounts.
     """
 
     def __init__(
         self,
         backend: str,
-        connect: Callable[[], Awaitable[Line]],
+        connect: Callable[[], Awaitable[WorkerStreams]],
         setup: Fields,
         *,
-        guard: Guard | None = None,
-        walls: Walls | None = None,
-        proxy: "EgressProxy | None" = None,
+        policy: Policy | None = None,
+        mounted: bool = True,
+        proxy: EgressProxy | None = None,
     ) -> None:
         self.backend = backend
         self.python = os.path.realpath(sys.executable)
@@ -57,8 +173,10 @@ class WorkerSandbox:
         self.on_quiet: Callable[[], None] = lambda: None
         self._connect = connect
         self._setup = setup | {"relay": proxy is not None}
-        self._patrol = ControlFileMonitor(guard) if guard else None
-        self._walls = walls
+        self._monitor = None
+        if policy and policy.access != "danger-full-access":
+            self._monitor = ControlFileMonitor(Guard(policy, mounted=mounted))
+        self._walls = WallNotes(policy, mounted=mounted) if policy else None
         self._proxy = proxy
         self._channel: Channel | None = None
         self._bridge: Bridge | None = None
@@ -105,14 +223,14 @@ class WorkerSandbox:
         return os.fsdecode(reply.data).split("\0") if reply.data else []
 
     async def restore_control_files(self) -> list[Repaired]:
-        return self._patrol.report() if self._patrol else []
+        return self._monitor.report() if self._monitor else []
 
     async def aclose(self) -> list[Repaired]:
         self._closed = True
         await self._retire()
         if self._proxy:
             await self._proxy.aclose()
-        return await self._patrol.finish() if self._patrol else []
+        return await self._monitor.finish() if self._monitor else []
 
     async def _run(
         self, channel: Channel, command: Command, env: dict[str, str], last: bytearray
@@ -121,7 +239,7 @@ class WorkerSandbox:
         kept = {1: bytearray(), 2: bytearray()}
         trouble: list[Exception] = []
 
-        def hear(stream: int, data: bytes) -> None:
+        def collect(stream: int, data: bytes) -> None:
             last[:] = (last + data[-LAST_BYTES:])[-LAST_BYTES:]
             if command.keep is not None:
                 if len(kept[stream]) + len(data) > command.keep:
@@ -141,7 +259,7 @@ class WorkerSandbox:
             "keep": command.keep,
             "kill_after": command.kill_after,
         }
-        number, pending = channel.request(wire.RUN, request, command.stdin, hear)
+        number, pending = channel.request(wire.RUN, request, command.stdin, collect)
         try:
             in_time, _ = await asyncio.wait([pending], timeout=command.timeout)
         finally:
@@ -177,14 +295,14 @@ class WorkerSandbox:
     @asynccontextmanager
     async def _writing(self) -> AsyncIterator[Channel]:
         channel = await self._worker()
-        if not self._patrol:
+        if not self._monitor:
             yield channel
             return
-        await self._patrol.ready()
-        if (seals := self._patrol.guard.seals).to_renew:
-            reply = await channel.wait(channel.request(wire.RESEAL, {})[1], _SECONDS_TO_ANSWER)
-            seals.renewed(worked="root" in self._setup and channel.field(reply, "sealed", bool))
-        with self._patrol.watching():
+        await self._monitor.ready()
+        if (seals := self._monitor.guard.seals).to_renew:
+            reply = await channel.wait(channel.request(wire.REMOUNT, {})[1], _SECONDS_TO_ANSWER)
+            seals.renewed(worked="root" in self._setup and channel.field(reply, "mounted", bool))
+        with self._monitor.watching():
             try:
                 yield channel
             finally:
@@ -202,8 +320,8 @@ class WorkerSandbox:
             self._bridge = Bridge(self._proxy.serve, channel.send) if self._proxy else None
             try:
                 _, pending = channel.request(wire.SETUP, self._setup)
-                if self._patrol:  # Only now, or its thread would hold the request up.
-                    self._patrol.take_stock()
+                if self._monitor:  # Only now, or its thread would hold the request up.
+                    self._monitor.take_stock()
                 reply = await channel.wait(pending, _SECONDS_TO_ANSWER)
             except BaseException as error:
                 channel.abandon("did not start")
@@ -223,11 +341,44 @@ class WorkerSandbox:
     def _on_event(self, kind: int, number: int, data: bytes) -> None:
         if kind in (wire.BUSY, wire.QUIET):
             self.lingers = kind == wire.BUSY
-            if self._patrol:
-                self._patrol.set_background(self.lingers)
+            if self._monitor:
+                self._monitor.set_background(self.lingers)
             if not self.lingers:
                 self.on_quiet()
         elif self._bridge:
             self._bridge.handle(kind, number, data)
         else:
             raise ValueError("unknown frame")
+
+
+async def open_on_host(
+    backend: str,
+    setup: Fields,
+    *,
+    policy: Policy | None = None,
+    proxy: EgressProxy | None = None,
+) -> WorkerSandbox:
+    """A sandbox whose worker is a child of this process, and builds the walls itself."""
+    sandbox = WorkerSandbox(
+        backend, _connect, setup, policy=policy, mounted="root" in setup, proxy=proxy
+    )
+    await sandbox.start()
+    return sandbox
+
+
+async def _connect() -> WorkerStreams:
+    try:
+        process, line = take_worker()
+    except OSError as error:
+        raise SandboxError(f"cannot start the sandbox's worker: {error}") from error
+    reader, writer = await asyncio.open_connection(sock=line, limit=1 << 20)
+
+    async def stop() -> None:
+        # The closed line is the signal. The process ends last, after all that ran under it.
+        for _ in range(10_000):
+            if process.poll() is not None:
+                return
+            await asyncio.sleep(0.001)
+        process.kill()
+
+    return WorkerStreams(reader, writer, stop)

@@ -2,8 +2,12 @@
 
 import os
 import sys
+from importlib.machinery import all_suffixes
+
+import click
 
 import cake
+from cake.config.paths import shipped
 
 PROBED_MODULES = ("sitecustomize", "usercustomize", "_winapi", "nt")
 """Python looks for these in every folder on its path, before that can be narrowed."""
@@ -19,8 +23,6 @@ def narrow_import_path() -> None:
 
     Libraries probe for optional modules and plug-ins, and would find ones that the model wrote.
     """
-    import click
-
     _loaded_early.update(name.partition(".")[0] for name in sys.modules)
     libraries = os.path.dirname(click.__path__[0])
     prefixes = (os.path.join(sys.prefix, ""), os.path.join(sys.base_prefix, ""))
@@ -33,8 +35,6 @@ def narrow_import_path() -> None:
 
 def own_folders() -> list[str]:
     """Everything that cake's code is loaded from."""
-    from cake.config.paths import shipped
-
     libraries = [entry for entry in sys.path if entry.endswith("-packages")]
     data = [str(shipped(name)) for name in ("rubric", "sandbox")]
     return [sys.prefix, sys.base_prefix, sys.executable, _PACKAGE, *libraries, *data]
@@ -46,8 +46,6 @@ def import_folders() -> list[str]:
 
 def startup_files(folder: str) -> list[str]:
     """The files in an import folder that the next `cake` would run as it starts."""
-    from importlib.machinery import all_suffixes
-
     names = set(PROBED_MODULES)
     ahead = os.environ.get("PYTHONPATH")
     if ahead and folder in map(os.path.abspath, ahead.split(":")):

@@ -6,7 +6,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from cake.core.sandbox.paths import follow, inside
+from cake.config.links import trace
+from cake.core.sandbox.paths import inside
 from cake.core.sandbox.policy import Policy
 from cake.text import one_line
 
@@ -26,7 +27,7 @@ _GIT_UNSAVED = re.compile(rb"error: could not write config file .*: Device or re
 _PLAIN_WALLS = (b": Read-only file system", b": Device or resource busy")
 
 
-class Walls:
+class WallNotes:
     """`mounted` is False for Landlock alone."""
 
     def __init__(self, policy: Policy, *, mounted: bool = True) -> None:
@@ -76,9 +77,9 @@ class Walls:
     def _around(self, name: str, *, writing: bool) -> str | None:
         policy = self._policy
         # Links stay unresolved outside the grants, so that a note tells nothing about the host.
-        route = follow(policy.cwd / name)
+        route = trace(policy.cwd / name)
         planted = all(inside(link, [policy.workspace]) for link in route.links)
-        path = route.real if planted else Path(os.path.normpath(policy.cwd / name))
+        path = route.end if planted else Path(os.path.normpath(policy.cwd / name))
         shown = one_line(name, 200)
         if inside(path, policy.hidden) and not inside(path, policy.readable):
             return f"The sandbox hides {shown}: credentials and cake's own state stay outside."

@@ -1,11 +1,14 @@
 """What a session may touch, as plain data that each backend translates."""
 
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from cake.config.links import ResolvedPath, trace
 from cake.config.options import Access, Network
 from cake.config.paths import cache_dir, config_dir, data_dir
 from cake.config.project import Project
@@ -15,8 +18,7 @@ from cake.core.control_files import git_config as git
 from cake.core.sandbox import installation
 from cake.core.sandbox.defaults import defaults
 from cake.core.sandbox.environment import confined_environment
-from cake.core.sandbox.paths import Route, follow, inside, outermost
-from cake.core.sandbox.toolchains import find_toolchains, root_only_files, toolchain_variables
+from cake.core.sandbox.paths import inside, outermost, planted_link
 from cake.errors import SandboxError
 from cake.store.files import private_dir
 
@@ -24,6 +26,9 @@ _GIT_CONTROL = (
     *("hooks", "config", "config.worktree", "commondir", "gitdir"),
     *("info/attributes", "objects/info/alternates", "remotes", "branches"),
 )
+
+_NEVER_TOOLCHAINS = (Path("/dev"), Path("/proc"))
+_SHARED_FOLDERS = (Path("/run"), Path("/tmp"), Path("/var"), Path("/var/tmp"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,13 +74,15 @@ class Policy:
     @cached_property
     def read_only_mounts(self) -> list[Path]:
         """What must be mounted read-only inside `writable`."""
-        present = [path for path in self.control if os.path.exists(path) and not follow(path).links]
+        present = [path for path in self.control if os.path.exists(path) and not trace(path).links]
         return outermost([*present, *self.installation])
 
     @cached_property
     def pinned(self) -> list[Path]:
-        """Folders that must keep their names, or a sealed path could be swapped for another."""
-        above = {parent for path in (*self.sealed, *self.hidden) for parent in path.parents}
+        """Folders that must keep their names, or a protected path could be swapped for another."""
+        above = {
+            parent for path in (*self.read_only_mounts, *self.hidden) for parent in path.parents
+        }
         return sorted(path for path in above if inside(path.parent, self.writable))
 
 
@@ -96,23 +103,23 @@ def build_policy(
 ) -> Policy:
     """`danger-full-access` has a policy only in a container."""
     home = Path.home().resolve()
-    state = [follow(private_dir(folder)) for folder in (data_dir(), cache_dir())]
-    state.append(follow(config_dir().absolute()))
+    state = [trace(private_dir(folder)) for folder in (data_dir(), cache_dir())]
+    state.append(trace(config_dir()))
     working = outermost(_working_paths(project, settings))
     writable = [] if settings.access == "read-only" else working
     asked = _follow_grants([*settings.directories, *settings.sandbox.writable], working)
     shown = _follow_grants(settings.sandbox.read_only, working)
-    shown += [route for route in _existing(readable) if not route.planted_link(working)]
+    shown += [route for route in _existing(readable) if not planted_link(route, working)]
     sockets = _follow_grants(settings.sandbox.sockets, working)
     system = _existing(defaults("grants")["system"])
-    system += find_toolchains([route.real for route in system], working, home)
+    system += _find_toolchains([route.end for route in system], working, home)
 
-    routes = [*system, *asked, *shown, *sockets, follow(Path.home().absolute())]
-    named = {route.real for route in (*asked, *shown)}
-    secrets = [route.real for route in _existing(defaults("grants")["secrets"])]
-    secrets += root_only_files() if os.geteuid() == 0 else []
+    routes = [*system, *asked, *shown, *sockets, trace(Path.home())]
+    named = {route.end for route in (*asked, *shown)}
+    secrets = [route.end for route in _existing(defaults("grants")["secrets"])]
+    secrets += _root_only_files() if os.geteuid() == 0 else []
     hidden = [path for path in secrets if path not in named]
-    hidden += [route.real for route in state if os.path.exists(route.real)]
+    hidden += [route.end for route in state if os.path.exists(route.end)]
 
     host_git = git.HostGit(working)
     git_dirs = git.git_dirs(project.root)
@@ -129,24 +136,24 @@ def build_policy(
         workspace=project.root,
         cwd=project.cwd,
         home=home,
-        home_store=private_dir(state[1].real / "homes" / project.key) if keeps_home else None,
+        home_store=private_dir(state[1].end / "homes" / project.key) if keeps_home else None,
         home_files=defaults("environment")["home_files"]
         | git.identity_files(options, working, signing=bool(sockets)),
-        environment=toolchain_variables() | confined_environment(settings),
+        environment=_toolchain_variables() | confined_environment(settings),
         writable=writable,
-        layers=[Layer._make(follow(path).real for path in layer) for layer in layers],
+        layers=[Layer._make(trace(path).end for path in layer) for layer in layers],
         readable=[
             path
-            for path in dict.fromkeys([*working, *(route.real for route in shown)])
+            for path in dict.fromkeys([*working, *(route.end for route in shown)])
             if not inside(path, writable) or inside(path, hidden)
         ],
-        system=outermost(route.real for route in system if not inside(route.real, hidden)),
-        sockets=[route.real for route in sockets],
+        system=outermost(route.end for route in system if not inside(route.end, hidden)),
+        sockets=[route.end for route in sockets],
         links={link: text for route in routes for link, text in route.links.items()},
         hidden=outermost(hidden),
         control=_with_targets(control, project.root, writable),
         git_dirs=[folder for folder in git_dirs if inside(folder, writable)],
-        installation=outermost(route.real for route in own if inside(route.real, writable)),
+        installation=outermost(route.end for route in own if inside(route.end, writable)),
     )
 
 
@@ -159,12 +166,12 @@ def _working_paths(project: Project, settings: Settings) -> list[Path]:
     paths = [project.root, *filter(None, [git.outside_git_dir(project.root)])]
     grants = [*settings.directories, *settings.sandbox.writable]
     # One grant can hold the link that another is named through.
-    everything = paths + [route.real for route in _existing(grants)]
-    return paths + [route.real for route in _follow_grants(grants, everything)]
+    everything = paths + [route.end for route in _existing(grants)]
+    return paths + [route.end for route in _follow_grants(grants, everything)]
 
 
 def _refuse_unstaged(settings: Settings, writable: Sequence[Path], layers: Sequence[Layer]) -> None:
-    staged = [follow(layer.lower).real for layer in layers]
+    staged = [trace(layer.lower).end for layer in layers]
     for path in writable if settings.sandbox.mode != "bind" else []:
         if not inside(path, staged) and not path.is_char_device():
             raise SandboxError(
@@ -173,19 +180,19 @@ def _refuse_unstaged(settings: Settings, writable: Sequence[Path], layers: Seque
             )
 
 
-def _existing(paths: Iterable[Path | str]) -> list[Route]:
+def _existing(paths: Iterable[Path | str]) -> list[ResolvedPath]:
     absolute = (os.path.abspath(os.path.expanduser(path)) for path in paths)
-    return [follow(path) for path in absolute if os.path.exists(path)]
+    return [trace(Path(path)) for path in absolute if os.path.exists(path)]
 
 
-def _follow_grants(paths: Iterable[Path], writable: Sequence[Path]) -> list[Route]:
+def _follow_grants(paths: Iterable[Path], writable: Sequence[Path]) -> list[ResolvedPath]:
     routes = _existing(paths)
     for route in routes:
-        link = route.planted_link(writable)
-        if link and not inside(link, [root for root in writable if inside(route.real, [root])]):
+        link = planted_link(route, writable)
+        if link and not inside(link, [root for root in writable if inside(route.end, [root])]):
             raise SandboxError(
                 f"a grant leads through the link {link}, which a command could have made; "
-                f"if you mean {route.real}, name that path instead"
+                f"if you mean {route.end}, name that path instead"
             )
     return routes
 
@@ -210,8 +217,8 @@ def _found_by_name(project: Project, writable: Sequence[Path]) -> Iterator[Path]
     """What the user's next git or cake would find in a writable folder that is on a search path."""
 
     def is_writable(folder: Path | str) -> bool:
-        route = follow(folder)
-        return inside(route.real, writable) or route.planted_link(writable) is not None
+        route = trace(Path(folder))
+        return inside(route.end, writable) or planted_link(route, writable) is not None
 
     for folder in filter(is_writable, {project.cwd / entry for entry in os.get_exec_path()}):
         programs = (folder / name for name in defaults("grants")["host_programs"])
@@ -233,8 +240,78 @@ def _with_targets(paths: list[Path], workspace: Path, writable: Sequence[Path]) 
     """Each path's target and the links on the way to it, as far as a command could write them."""
     found: list[Path] = []
     for path in dict.fromkeys(paths):
-        route = follow(workspace / path)
+        route = trace(workspace / path)
         found += route.links
-        # Sealing a whole grant would leave nothing to work in.
-        found += [] if route.real in writable else [route.real]
+        # Protecting a whole grant would leave nothing to work in.
+        found += [] if route.end in writable else [route.end]
     return outermost(path for path in found if inside(path, writable))
+
+
+def _toolchain_variables() -> dict[str, str]:
+    """Where each version manager keeps its files, spelled out since HOME is not the user's."""
+    table = defaults("grants")["toolchain_variables"]
+    found = {name: os.environ.get(name) or os.path.expanduser(table[name]) for name in table}
+    return {name: path for name, path in found.items() if os.path.isdir(path)}
+
+
+def _find_toolchains(
+    system: Sequence[Path], writable: Sequence[Path], home: Path
+) -> list[ResolvedPath]:
+    def trusted(path: Path | str) -> ResolvedPath | None:
+        if not os.path.isabs(path) or not os.path.exists(path):
+            return None
+        route = trace(Path(path))
+        too_wide = (
+            inside(home, [route.end])
+            or route.end in _SHARED_FOLDERS
+            or inside(route.end, _NEVER_TOOLCHAINS)
+        )
+        planted = planted_link(route, writable) or inside(route.end, writable)
+        return None if too_wide or planted else route
+
+    def with_neighbours(folder: Path) -> Iterator[Path]:
+        # Beside ~/bin and ~/.local/bin lie the user's own files, not a toolchain's.
+        if folder.name == "bin" and folder.parent not in (home, home / ".local"):
+            yield from (folder.parent / name for name in defaults("grants")["beside_bin"])
+
+    wanted: list[Path | str] = [*map(os.path.expanduser, defaults("grants")["toolchains"])]
+    wanted += [*_toolchain_variables().values(), sys.base_prefix]
+    wanted += [os.environ.get(name, "") for name in defaults("environment")["certificates"]]
+    folders: set[Path] = set()
+    for entry in dict.fromkeys(os.get_exec_path()):
+        if not (route := trusted(entry)):
+            continue
+        wanted.append(entry)
+        if not inside(route.end, system):
+            folders.add(route.end)
+            for link in _linked_programs(route.end):
+                if (program := trusted(link)) and not inside(program.end, system):
+                    wanted.append(link)
+                    folders.add(program.end.parent)
+    wanted += (path for folder in folders for path in with_neighbours(folder))
+    return [route for path in dict.fromkeys(wanted) if (route := trusted(path))]
+
+
+def _linked_programs(folder: Path) -> list[str]:
+    try:
+        with os.scandir(folder) as entries:
+            links = [entry.path for entry in entries if entry.is_symlink() and entry.is_file()]
+    except OSError:
+        return []
+    # One that names a file beside it, as rustup's all do, needs nothing more.
+    return [link for link in links if "/" in os.readlink(link) and os.access(link, os.X_OK)]
+
+
+def _root_only_files() -> list[Path]:
+    """What is closed to ordinary users. Root owns it, so dropping capabilities is not enough."""
+    found, folders = [], list(defaults("grants")["root_only_in"])
+    for folder in filter(os.path.isdir, folders):
+        with suppress(OSError), os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.is_symlink():
+                    continue
+                if not entry.stat().st_mode & 0o004:
+                    found.append(Path(entry.path))
+                elif entry.is_dir():
+                    folders.append(entry.path)
+    return found

@@ -8,10 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cake.core.sandbox.channel import Line
-from cake.core.sandbox.client import WorkerSandbox
+from cake.core.sandbox.client import WorkerSandbox, WorkerStreams
 from cake.core.sandbox.interface import Command, Finished
-from cake.core.sandbox.network.bridge import Bridge
+from cake.core.sandbox.network.proxy import Bridge
 from cake.core.sandbox.worker import wire
 from cake.errors import SandboxError
 
@@ -34,7 +33,7 @@ async def run_against(*scripts, hang_up=False):
     async def connect():
         ours, theirs = socket.socketpair()
         tasks.append(asyncio.create_task(play(theirs, left.pop(0))))
-        return Line(*await asyncio.open_connection(sock=ours), lambda: asyncio.sleep(0))
+        return WorkerStreams(*await asyncio.open_connection(sock=ours), lambda: asyncio.sleep(0))
 
     sandbox = WorkerSandbox("scripted", connect, {"padding": "." * 10})
     for _ in scripts:

@@ -203,9 +203,10 @@ async def test_a_dead_worker_fails_the_call_and_is_replaced(native, backend, vic
 
 def test_an_unused_prestarted_worker_ends_with_cake():
     code = (
-        "from cake.core.sandbox import prestart as p; p.prestart(); print(p._spare[0].process.pid)"
+        "import sys; from cake.core.sandbox.prestart import prestart; prestart()\n"
+        "assert not {'asyncio', 'pydantic', 'httpx'} & sys.modules.keys()\n"
+        "import psutil; [worker] = psutil.Process().children(); print(worker.pid)"
     )
-    code += "; import sys; assert not {'asyncio', 'pydantic', 'httpx'} & sys.modules.keys()"
     pid = int(subprocess.run([sys.executable, "-c", code], check=True, capture_output=True).stdout)
 
     def gone():

@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
+from cake.cli.probes import WALLS, try_walls
 from cake.config.settings import SandboxSettings, Settings
-from cake.core.sandbox.backends import landlock_only as alone
-from cake.core.sandbox.gaps import WALLS, landlock_gaps
-from cake.core.sandbox.probes import try_walls
+from cake.core.sandbox.backends import landlock_only
+from cake.core.sandbox.backends.landlock_only import landlock_gaps
 from cake.errors import SandboxError
 from tests.support.sandbox import tree
 from tests.support.user import CAKE, require
@@ -28,9 +28,9 @@ async def test_the_probes_find_exactly_the_stated_gaps(current_box, user):
 
 @pytest.mark.parametrize("abi", range(1, 11))
 async def test_each_older_abi_has_exactly_its_stated_gaps(abi, monkeypatch):
-    if alone.running_abi() < abi:
+    if landlock_only.running_abi() < abi:
         pytest.skip(f"this kernel is older than Landlock ABI {abi}")
-    monkeypatch.setattr(alone, "running_abi", lambda: abi)
+    monkeypatch.setattr(landlock_only, "running_abi", lambda: abi)
     assert await open_walls("landlock") == landlock_gaps(abi).keys()
 
 
@@ -52,7 +52,7 @@ def test_doctor_fails_with_a_model_and_names_gaps(repo, user, model, monkeypatch
     monkeypatch.delenv("SCRIPTED_API_KEY")
     text = user.cake("doctor", "--sandbox-backend", "landlock", expect=1).stdout
     assert "FAIL  agent" in text and "SCRIPTED_API_KEY" in text
-    assert all(gap in text for gap in landlock_gaps(alone.running_abi()).values())
+    assert all(gap in text for gap in landlock_gaps(landlock_only.running_abi()).values())
 
 
 def without_namespaces(*words):
@@ -71,7 +71,7 @@ def test_auto_stops_before_the_first_request_until_the_gaps_are_accepted(repo, m
     examined = without_namespaces("doctor", "--json", "--no-models")
     assert (examined.returncode, json.loads(examined.stdout)["backend"]) == (3, "landlock")
 
-    alone.obtain_consent("refused", SandboxSettings(), lambda question: True)
+    landlock_only.obtain_consent("refused", SandboxSettings(), lambda question: True)
     accepted = without_namespaces("exec", "--", "echo ran")
     assert (accepted.returncode, accepted.stdout) == (0, "ran\n")
     for flag in (
@@ -86,8 +86,10 @@ def test_consent_is_asked_once_and_again_for_a_new_gap(monkeypatch):
     questions = []
 
     def ask(abi, answer):
-        monkeypatch.setattr(alone, "running_abi", lambda: abi)
-        alone.obtain_consent("no", SandboxSettings(), lambda q: questions.append(q) or answer)
+        monkeypatch.setattr(landlock_only, "running_abi", lambda: abi)
+        landlock_only.obtain_consent(
+            "no", SandboxSettings(), lambda q: questions.append(q) or answer
+        )
 
     with pytest.raises(SandboxError):
         ask(10, False)
@@ -103,4 +105,4 @@ def test_a_newer_record_of_consent_is_refused(user):
     user.data.mkdir(parents=True)
     (user.data / "landlock-accepted.json").write_text('{"version": 2}')
     with pytest.raises(SandboxError, match="newer cake"):
-        alone.obtain_consent("no", SandboxSettings(), None)
+        landlock_only.obtain_consent("no", SandboxSettings(), None)

@@ -112,11 +112,17 @@ async def test_venv_and_pip(mounted_box, repo):
     assert (await mounted_box.ok(script)).endswith("tiny\n")
 
 
-async def test_pip_through_a_pyenv_shim(native, repo, monkeypatch):
-    require((REAL_HOME / ".pyenv/shims/pip").exists(), "pyenv")
-    monkeypatch.setenv("PYENV_ROOT", str(REAL_HOME / ".pyenv"))
+async def test_pip_through_a_pyenv_shim(native, repo, user, monkeypatch):
+    root = user.home / "pyenv"
+    subprocess.run(["/usr/bin/python3", "-m", "venv", root / "versions/3"], check=True)
+    write(root / "version", "3\n")
+    pick = 'exec "$PYENV_ROOT/versions/$(cat "$PYENV_ROOT/version")/bin/$@"'
+    write(root / "libexec/pyenv-exec", f"#!/bin/sh\n{pick}", 0o755)
+    write(root / "shims/pip", '#!/bin/sh\nexec "$PYENV_ROOT/libexec/pyenv-exec" pip "$@"', 0o755)
+    monkeypatch.setenv("PYENV_ROOT", str(root))
     wheel(repo)
     await native.ok("$PYENV_ROOT/shims/pip -q install --no-index --target got tiny*.whl")
+    assert (repo / "got/tiny.py").exists()
 
 
 async def test_uv(current_box, repo, user):

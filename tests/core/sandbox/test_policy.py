@@ -9,11 +9,12 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from cake.config.links import trace
 from cake.config.project import Project, find_project
 from cake.config.settings import SandboxSettings, Settings
 from cake.core.sandbox import installation
-from cake.core.sandbox.notes import Walls
-from cake.core.sandbox.paths import follow
+from cake.core.sandbox.notes import WallNotes
+from cake.core.sandbox.paths import planted_link
 from cake.core.sandbox.policy import build_policy, writable_roots
 from cake.errors import SandboxError
 from cake.text import visible
@@ -211,7 +212,7 @@ def test_a_file_that_git_settings_name_in_the_workspace_cannot_fetch_a_secret(re
 
 
 def test_any_output_gives_a_few_printable_notes(repo):
-    walls = Walls(build_policy(find_project(), Settings()))
+    walls = WallNotes(build_policy(find_project(), Settings()))
     words = [
         b"Permission denied",
         b"EROFS",
@@ -237,6 +238,6 @@ def test_follow_agrees_with_the_kernel(tmp_path):
     for name, text in {"up": "a/b/..", "far": f"{tmp_path}/up/b", "loop": "loop"}.items():
         (tmp_path / name).symlink_to(text)
     for name in ("up", "far/..", "far/../../up/./b/missing", "a//b"):
-        assert str(follow(f"{tmp_path}/{name}").real) == os.path.realpath(f"{tmp_path}/{name}")
-    assert set(follow(tmp_path / "far").links) == {tmp_path / "far", tmp_path / "up"}
-    assert follow(tmp_path / "loop").planted_link([tmp_path])
+        assert str(trace(tmp_path / name).end) == os.path.realpath(f"{tmp_path}/{name}")
+    assert set(trace(tmp_path / "far").links) == {tmp_path / "far", tmp_path / "up"}
+    assert planted_link(trace(tmp_path / "loop"), [tmp_path])

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from cake.core.sandbox.defaults import defaults
-from cake.core.sandbox.worker.kernel import _KEYCTL
+from cake.core.sandbox.worker.kernel import KEYCTL
 from cake.errors import SandboxError
 from tests.support.sandbox import tree, workers, write
 from tests.support.user import CAKE, require
@@ -211,7 +211,7 @@ async def test_no_mount_lends_privilege_and_no_device_can_be_changed(native, rep
 
 @pytest.mark.parametrize("backend", ["native", "landlock"])
 def test_the_session_keyring_is_left_behind(repo, user, backend):
-    require(number := _KEYCTL.get(os.uname().machine), "a known architecture")
+    require(number := KEYCTL.get(os.uname().machine), "a known architecture")
     # Operation 1 joins a new keyring, and 0 gives the number of the session's, which is -3.
     call = f"__import__('ctypes').CDLL(None).syscall({number}, %s)"
     inside = [CAKE, "exec", "--sandbox-backend", backend, "--", "/usr/bin/python3", "-c"]

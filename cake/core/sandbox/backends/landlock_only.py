@@ -1,32 +1,98 @@
 """Landlock alone, for machines that refuse namespaces. It is weaker, so the user must choose it."""
 
-import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import ClassVar, NamedTuple
 
 from cake.config.paths import data_dir, shipped
 from cake.config.settings import SandboxSettings
+from cake.core.sandbox.client import open_on_host
 from cake.core.sandbox.defaults import defaults
 from cake.core.sandbox.environment import at_home
-from cake.core.sandbox.gaps import landlock_gaps
+from cake.core.sandbox.interface import Sandbox
+from cake.core.sandbox.network.proxy import EgressProxy
 from cake.core.sandbox.paths import inside
 from cake.core.sandbox.policy import Policy
 from cake.core.sandbox.worker.wire import Fields
-from cake.errors import SandboxError
-from cake.store.files import write_private
+from cake.errors import SandboxError, SetupError
+from cake.store.records import Stored
 
-_RECORD_VERSION = 1
+NEVER = 1 << 16
 _SHARED_DEVICES = ("/dev/ptmx", "/dev/pts", "/dev/shm")
+
+
+class WeakWall(NamedTuple):
+    since_abi: int
+    """The first Landlock ABI that holds it without namespaces."""
+    gap: str
+    """What a command can do below that."""
+    network: bool = False
+    """`--sandbox-network host` opens it on purpose."""
+
+
+WEAK_WALLS = {
+    "truncate": WeakWall(3, "empty any file that you can write"),
+    "metadata": WeakWall(
+        NEVER, "change the mode and times of any file that you own (for root, the system's too)"
+    ),
+    "names": WeakWall(NEVER, "learn whether a file exists, and its size"),
+    "control-sealed": WeakWall(
+        NEVER,
+        "change git's hooks and configuration and .cake/ until it ends and cake puts them back",
+    ),
+    "processes": WeakWall(NEVER, "read the command lines of your processes"),
+    "limits": WeakWall(
+        NEVER,
+        "lower the priority and resource limits of your processes, which can end them and cake's "
+        "clean-up",
+    ),
+    "signals": WeakWall(6, "kill your processes"),
+    "shared-memory": WeakWall(NEVER, "read and write your programs' shared memory"),
+    "terminals": WeakWall(NEVER, "read from and write to your terminals"),
+    "abstract-sockets": WeakWall(6, "connect to abstract sockets, such as an X server's"),
+    "unix-sockets": WeakWall(
+        9,
+        "connect to Unix sockets (ssh-agent, Docker, D-Bus), and through some of them leave the "
+        "sandbox",
+    ),
+    "tcp": WeakWall(4, "open any TCP connection", network=True),
+    "udp": WeakWall(10, "send UDP packets, DNS queries included", network=True),
+    "other-traffic": WeakWall(
+        NEVER,
+        "accept connections on a port that the kernel picks, use protocols other than plain TCP "
+        "and UDP, and reach any address on the proxy's port number",
+        network=True,
+    ),
+}
+
+
+class AcceptedGaps(Stored):
+    WHEN_DAMAGED: ClassVar[str] = "delete it, and cake will ask again"
+
+    gaps: list[str]
 
 
 class NamespacesRefused(SandboxError):
     """The native backend cannot run here, and the user has not accepted a weaker one."""
 
 
+async def open_landlock(policy: Policy, proxy: EgressProxy | None) -> Sandbox:
+    return await open_on_host("landlock", _setup(policy), policy=policy, proxy=proxy)
+
+
+def landlock_gaps(abi: int, *, network_open: bool = False) -> dict[str, str]:
+    """What a command can still do, by the wall's name."""
+    return {
+        name: wall.gap
+        for name, wall in WEAK_WALLS.items()
+        if abi < wall.since_abi and not (wall.network and network_open)
+    }
+
+
 def running_abi() -> int:
-    from cake.core.sandbox.worker import rules
+    from cake.core.sandbox.worker import rules  # It needs Linux.
 
     return rules.running_abi()
 
@@ -43,6 +109,11 @@ def obtain_consent(
     refusal: str, settings: SandboxSettings, confirm: Callable[[str], bool] | None
 ) -> None:
     """Returns only if the user has accepted every gap, now or earlier."""
+    if settings.backend == "native":
+        raise NamespacesRefused(
+            f"this machine refuses the namespaces that the native backend needs ({refusal}). "
+            f"You can:\n{ways_out()}\n  - accept weaker walls: --sandbox-backend landlock"
+        )
     abi = running_abi()
     problem = f"this machine refuses the namespaces that cake's sandbox needs ({refusal})."
     if not abi or settings.strict or settings.mode != "bind":
@@ -50,7 +121,12 @@ def obtain_consent(
         because = f"{why} Landlock alone" if abi else "it has no Landlock either"
         raise NamespacesRefused(f"{problem[:-1]}, and {because}. You can:\n{ways_out()}")
     gaps = landlock_gaps(abi, network_open=settings.network == "host")
-    if gaps.keys() <= _accepted():
+    file = data_dir() / "landlock-accepted.json"
+    try:
+        record = AcceptedGaps.load(file) or AcceptedGaps(gaps=[])
+    except SetupError as error:
+        raise SandboxError(str(error)) from error
+    if gaps.keys() <= set(record.gaps):
         return
     listing = "\n".join(f"  - {gap}" for gap in gaps.values())
     text = (
@@ -59,25 +135,10 @@ def obtain_consent(
     )
     if not confirm or not confirm(f"T{text[1:]}Accept these gaps on this machine from now on?"):
         raise NamespacesRefused(f"{text}To accept the gaps, pass --sandbox-backend landlock.")
-    record = {"version": _RECORD_VERSION, "gaps": sorted({*gaps, *_accepted()})}
-    write_private(_record(), json.dumps(record).encode())
+    AcceptedGaps(gaps=sorted({*gaps, *record.gaps})).save(file)
 
 
-def _record() -> Path:
-    return data_dir() / "landlock-accepted.json"
-
-
-def _accepted() -> set[str]:
-    try:
-        record = json.loads(_record().read_bytes())
-        if record["version"] > _RECORD_VERSION:
-            raise SandboxError(f"{_record()} was written by a newer cake; upgrade, or delete it")
-        return set(record["gaps"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return set()
-
-
-def landlock_setup(policy: Policy) -> Fields:
+def _setup(policy: Policy) -> Fields:
     _refuse_what_needs_mounts(policy)
     # Not under the data folder: the path of a socket in it must fit in 108 bytes.
     scratch = Path(tempfile.gettempdir()).resolve() / f"cake-{os.urandom(6).hex()}"

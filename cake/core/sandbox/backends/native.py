@@ -3,11 +3,15 @@
 import os
 from pathlib import Path
 
+from cake.core.sandbox.client import WallError, open_on_host
 from cake.core.sandbox.defaults import defaults
 from cake.core.sandbox.environment import at_home
+from cake.core.sandbox.interface import Sandbox
+from cake.core.sandbox.network.proxy import EgressProxy
 from cake.core.sandbox.paths import inside
 from cake.core.sandbox.policy import Policy
 from cake.core.sandbox.worker.wire import Fields
+from cake.errors import SandboxError
 
 NEWEST_ABI = 10
 DEVICE_LINKS = {
@@ -19,12 +23,35 @@ DEVICE_LINKS = {
 }
 _PRIVATE = (Path("/tmp"), Path("/var/tmp"), Path("/run"), Path("/dev/shm"))
 SHOWN = ("read", "write")
+_NAMESPACE_STEPS = ("unshare", "write ", "/proc/self/", "mount", "pivot_root", "open_tree")
 
 Mount = tuple[str, str | list[str]]
 """A kind, and the host path, the link's text or an overlay's three folders."""
 
 
-def native_setup(policy: Policy) -> Fields:
+async def open_native(policy: Policy, proxy: EgressProxy | None) -> Sandbox:
+    return await open_on_host("native", _setup(policy), policy=policy, proxy=proxy)
+
+
+def namespace_refusal(error: WallError) -> str:
+    """What the kernel said, if it refused namespaces. Any other failure is raised."""
+    if error.step.startswith("mount overlay"):
+        raise SandboxError(
+            f"cannot stage writes ({error.reason}). The project must hold no other mount, and "
+            "cake's data folder must lie outside it, on a local file system with extended "
+            "attributes (set CAKE_DATA_DIR); or use --sandbox-mode bind"
+        ) from error
+    if error.step == "landlock":
+        raise SandboxError(
+            "this kernel has no Landlock; add `landlock` to its lsm= boot option (Linux 5.13 or "
+            "later), or use --sandbox-backend docker"
+        ) from error
+    if not error.step.startswith(_NAMESPACE_STEPS):
+        raise error
+    return error.reason
+
+
+def _setup(policy: Policy) -> Fields:
     mounts = planned_mounts(policy)
     rights = {"read": "read", "proc": "read", "frame": None, "mask": None, "link": None}
     paths = [("list", "/"), *(("socket", str(path)) for path in policy.sockets)]
@@ -45,7 +72,7 @@ def native_setup(policy: Policy) -> Fields:
             "own_network": policy.network != "host",
             "mounts": [(kind, str(path), source) for path, (kind, source) in mounts.items()],
             "pinned": list(map(str, pinned)),
-            "sealed": list(map(str, policy.sealed)),
+            "read_only": list(map(str, policy.read_only_mounts)),
         },
         "landlock": {"abi": NEWEST_ABI, "paths": paths, "close_network": False},
     }

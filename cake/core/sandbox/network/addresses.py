@@ -1,10 +1,12 @@
-"""Tells the internet from this machine and the networks around it."""
+"""Spells each host one way, and tells the internet from this machine and the networks near it."""
 
+import re
+import socket
 from functools import cache
 from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
 from typing import Literal
 
-from cake.core.sandbox.network.names import Address
+Address = IPv4Address | IPv6Address
 
 Kind = Literal["public", "private_network", "loopback", "link_local", "cloud_metadata"]
 
@@ -20,6 +22,42 @@ _METADATA = {
     "fd00:ec2::23",
     "fd20:ce::254",
 }
+
+
+def plain_host(text: str) -> str:
+    """The one spelling of a name or address, so that no other dodges a rule, or `ValueError`."""
+    if not text.isascii() or "%" in text:
+        raise ValueError(text)
+    if ":" in text:
+        address = IPv6Address(text[1:-1] if text[0] + text[-1] == "[]" else text)
+        return str(address.ipv4_mapped or address)
+    name = text.lower().removesuffix(".")
+    if len(name) > 253 or not re.fullmatch(r"(\w[\w-]{0,62}\.)*\w[\w-]{0,62}", name):
+        raise ValueError(text)
+    try:
+        # Resolvers read `127.1` and `0x7f000001` as addresses too.
+        return socket.inet_ntoa(socket.inet_aton(name))
+    except OSError:
+        return name
+
+
+def literal_address(host: str) -> Address | None:
+    try:
+        return ip_address(host)
+    except ValueError:
+        return None
+
+
+def split_authority(text: str) -> tuple[str, int | None]:
+    """Host and port of `name`, `name:port` or `[address]:port`. Raises `ValueError`."""
+    found = re.fullmatch(r"(\[[^\]]*:[^\]]*\]|[^:]+)(?::([0-9]{1,5}))?", text)
+    if not found or (found[2] and not 0 < int(found[2]) < 65_536):
+        raise ValueError(text)
+    return plain_host(found[1]), int(found[2]) if found[2] else None
+
+
+def authority(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def kind_of(address: Address) -> Kind:
@@ -48,9 +86,7 @@ def unwrapped(address: Address) -> Address:
 
 @cache
 def own_addresses() -> frozenset[Address]:
-    import socket
-
-    import psutil
+    import psutil  # Most sessions never connect.
 
     return frozenset(
         ip_address(each.address.partition("%")[0])

@@ -1,8 +1,9 @@
 """Decides whether a host may be reached, and at which addresses. The proxy and Fetch share it."""
 
 import asyncio
+import os
 import socket
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
 from typing import NamedTuple, get_args
@@ -10,13 +11,15 @@ from typing import NamedTuple, get_args
 from cake.config.proxy import Upstream, upstream_for
 from cake.config.settings import SandboxSettings
 from cake.core.sandbox.interface import ConnectionAttempt
-from cake.core.sandbox.network.addresses import Kind, kind_of, unwrapped
-from cake.core.sandbox.network.names import (
+from cake.core.sandbox.network.addresses import (
     Address,
+    Kind,
     authority,
+    kind_of,
     literal_address,
     plain_host,
     split_authority,
+    unwrapped,
 )
 from cake.errors import SetupError
 
@@ -27,6 +30,8 @@ Veto = Callable[[Kind], str | None]
 
 RESOLVE_SECONDS = 10
 _LOCAL_SUFFIXES = (".localhost", ".local", ".localdomain", ".internal", ".home.arpa", ".lan")
+
+_MAX_NOTES = 10
 
 
 class HostRefused(Exception):
@@ -45,7 +50,7 @@ class AllowedHost(NamedTuple):
     """The user's own list allows it, so it outlives a grant."""
 
 
-class _Entry(NamedTuple):
+class _HostPattern(NamedTuple):
     host: str
     """A name, an address, `*.name` or `*`."""
     port: int | None
@@ -74,8 +79,8 @@ class HostRules:
         resolver: Resolver | None = None,
     ) -> None:
         self._on_connection = on_connection
-        self._allow = [_entry(text, "allow_hosts") for text in settings.allow_hosts]
-        self._deny = [_entry(text, "deny_hosts") for text in settings.deny_hosts]
+        self._allow = [_parse_pattern(text, "allow_hosts") for text in settings.allow_hosts]
+        self._deny = [_parse_pattern(text, "deny_hosts") for text in settings.deny_hosts]
         self._resolver = resolver or _resolve
 
     async def route(
@@ -130,7 +135,7 @@ class HostRules:
         direct = kind_of(found[0]) == "loopback"
         return AllowedHost(found, None if direct else upstream, bool(entries))
 
-    def _check_address(self, address: Address, port: int, entries: list[_Entry]) -> None:
+    def _check_address(self, address: Address, port: int, entries: list[_HostPattern]) -> None:
         plain, kind = str(unwrapped(address)), kind_of(address)
         self._check_denied(plain, port)
         entries = entries + [entry for entry in self._allow if entry.covers(plain, port)]
@@ -163,19 +168,47 @@ async def _resolve(host: str) -> list[str]:
     return [str(entry[4][0]) for entry in found]
 
 
-def _entry(text: str, key: str) -> _Entry:
+def _parse_pattern(text: str, key: str) -> _HostPattern:
     entry = text.strip()
     if entry == "*":
-        return _Entry(entry, None)
+        return _HostPattern(entry, None)
     with suppress(ValueError):
-        return _Entry(plain_host(entry), None)
+        return _HostPattern(plain_host(entry), None)
     with suppress(ValueError):
         host, port = split_authority(entry.removeprefix("*."))
         if not entry.startswith("*."):
-            return _Entry(host, port)
+            return _HostPattern(host, port)
         if not literal_address(host):
-            return _Entry(f"*.{host}", port)
+            return _HostPattern(f"*.{host}", port)
     raise SetupError(
         f"[sandbox] {key} has {text!r}; write name, *.name or address, each with an optional"
         " :port and without scheme or path"
     )
+
+
+class Grant:
+    """One command's permission to reach the hosts that the judge allowed for it."""
+
+    def __init__(self, hosts: Iterable[str]) -> None:
+        self.hosts = frozenset(hosts)
+        self.login = f"cake:{os.urandom(16).hex()}"
+        """Sent with each request. What an earlier command left running holds an older one."""
+        self.refused: list[str] = []
+        """The hosts that this command wanted and that a grant could open."""
+        self.notes: list[str] = []
+        """Why connections failed, and the way out, for the model and the user."""
+        self.connections: set[asyncio.Task[None]] = set()
+        """Those that end with the command."""
+
+    def environment(self, port: int) -> dict[str, str]:
+        url = f"http://{self.login}@127.0.0.1:{port}"
+        lower = {"http_proxy": url, "https_proxy": url, "no_proxy": "localhost,127.0.0.1,::1"}
+        # Otherwise git first tries without the login, which would go on record as a refusal.
+        git = {"GIT_HTTP_PROXY_AUTHMETHOD": "basic"}
+        return lower | {name.upper(): value for name, value in lower.items()} | git
+
+    def report(self, note: str, refused_host: str | None = None) -> None:
+        if note not in self.notes and len(self.notes) < _MAX_NOTES:
+            self.notes.append(note)
+            if refused_host and refused_host not in self.refused:
+                self.refused.append(refused_host)

@@ -45,7 +45,7 @@ def list_dir(path: str) -> bytes:
     return names
 
 
-def furnish(contents: dict[str, str]) -> None:
+def write_home_files(contents: dict[str, str]) -> None:
     """Put cake's files into the private home, over whatever an earlier command left there."""
     for path, text in contents.items():
         draft = f"{path}.{os.urandom(4).hex()}"

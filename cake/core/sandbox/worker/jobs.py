@@ -1,23 +1,96 @@
-"""Runs commands and passes on a bounded part of what they print."""
+"""Runs commands so that every descendant can be found again, and passes on what they print."""
 
 import fcntl
 import os
 import signal
+import socket
 from contextlib import suppress
 from functools import partial
 
 from . import kernel, wire
-from .loop import Loop
-from .processes import Keeper, end_descendants
-from .wire import Fields
+from .supervisor import end_descendants, reap
+from .wire import Fields, PollLoop
 
 _KILLED = 128 + signal.SIGKILL
 
 
+class _Subreaper:
+    """A process that runs one command at a time and adopts whatever that command orphans.
+
+    A daemon therefore stays below the subreaper of the command that started it. One that is
+    left without children takes the next command, so the usual command costs no fork.
+    """
+
+    def __init__(self, setup: Fields) -> None:
+        self.socket, theirs = socket.socketpair()
+        self.pid = os.fork()
+        if not self.pid:
+            try:
+                os.closerange(3, theirs.fileno())
+                os.closerange(theirs.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
+                _run_commands(theirs, setup)
+            finally:
+                os._exit(0)
+        theirs.close()
+
+    def start(self, request: Fields, streams: list[int]) -> None:
+        socket.send_fds(self.socket, [b"."], streams)
+        self.socket.sendall(wire.frame(wire.RUN, 0, wire.pack(request)))
+
+    def outcome(self) -> tuple[int, bool] | None:
+        """The exit code and whether anything still runs, or None if the subreaper is gone."""
+        with suppress(OSError):
+            if report := self.socket.recv(2):
+                return report[0], bool(report[1])
+        return None
+
+
+def _run_commands(worker: socket.socket, setup: Fields) -> None:
+    os.setsid()  # Here, since Pythons built for an old libc cannot spawn into a new session.
+    kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    while streams := socket.recv_fds(worker, 1, 3)[1]:
+        request, _ = wire.unpack(wire.receive(worker.fileno())[2])
+        code = _run(request, streams, setup)
+        lingering = reap()
+        worker.send(bytes([code, lingering]))
+        while lingering:
+            os.wait()  # Raises when the last child has gone, which ends the subreaper.
+
+
+def _run(request: Fields, streams: list[int], setup: Fields) -> int:
+    argv, environment = request["argv"], setup["environment"] | request["env"]
+    try:
+        for fd in streams:
+            os.set_inheritable(fd, False)
+        os.chdir(setup["cwd"] if os.path.isdir(setup["cwd"]) else setup["workspace"])
+        os.putenv("PATH", environment.get("PATH", os.defpath))
+        pid = os.posix_spawnp(
+            argv[0],
+            argv,
+            environment,
+            file_actions=[(os.POSIX_SPAWN_DUP2, fd, number) for number, fd in enumerate(streams)],
+            setpgroup=0,
+            setsigmask=(),
+            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+        )
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        os.write(streams[2], f"{argv[0][:200]}: {reason}\n".encode(errors="replace"))
+        return 127 if isinstance(error, FileNotFoundError) else 126
+    finally:
+        for fd in streams:
+            os.close(fd)
+    while (ended := os.wait())[0] != pid:
+        pass
+    code = os.waitstatus_to_exitcode(ended[1])
+    return code if code >= 0 else 128 - code
+
+
 class _Job:
-    def __init__(self, number: int, request: Fields, keeper: Keeper) -> None:
+    def __init__(self, number: int, request: Fields, subreaper: _Subreaper) -> None:
         self.number = number
-        self.keeper = keeper
+        self.subreaper = subreaper
         self.keep: int | None = request["keep"]
         self.kill_after: int | None = request["kill_after"]
         self.pipes: dict[int, int] = {}
@@ -27,17 +100,17 @@ class _Job:
 
 
 class Jobs:
-    def __init__(self, loop: Loop, setup: Fields) -> None:
+    def __init__(self, loop: PollLoop, setup: Fields) -> None:
         self._loop = loop
         self._setup = setup
         self._running: dict[int, _Job] = {}
-        self._idle: list[Keeper] = []
-        self._lingering: set[Keeper] = set()
-        self._rest(Keeper(setup))
+        self._idle: list[_Subreaper] = []
+        self._lingering: set[_Subreaper] = set()
+        self._release(_Subreaper(setup))
 
     def start(self, number: int, request: Fields, stdin: bytes) -> None:
-        keeper = self._idle.pop() if self._idle else Keeper(self._setup)
-        job = self._running[number] = _Job(number, request, keeper)
+        subreaper = self._idle.pop() if self._idle else _Subreaper(self._setup)
+        job = self._running[number] = _Job(number, request, subreaper)
         # A file in memory, so that a command that never reads its input holds nobody up.
         ends = [kernel.memory_file("stdin") if stdin else os.open(os.devnull, os.O_RDONLY)]
         if stdin:
@@ -48,19 +121,19 @@ class Jobs:
             os.set_blocking(ours, False)
             job.pipes[ours] = kind
             ends.append(theirs)
-            self._loop.watch(ours, partial(self._hear, job, ours))
-        self._loop.watch(keeper.socket.fileno(), partial(self._conclude, job))
-        with suppress(ConnectionError):  # A keeper that was just killed is noticed by the loop.
-            keeper.start(request, [ends[0], ends[1], ends[-1]])
+            self._loop.watch(ours, partial(self._on_output, job, ours))
+        self._loop.watch(subreaper.socket.fileno(), partial(self._on_exit, job))
+        with suppress(ConnectionError):  # A subreaper that was just killed is noticed by the loop.
+            subreaper.start(request, [ends[0], ends[1], ends[-1]])
         for fd in ends:
             os.close(fd)
 
     def kill(self, number: int) -> None:
         if job := self._running.pop(number, None):
-            self._dismiss(job.keeper)
+            self._end_tree(job.subreaper)
             self._finish(job, _KILLED)
 
-    def _hear(self, job: _Job, pipe: int) -> None:
+    def _on_output(self, job: _Job, pipe: int) -> None:
         self._read(job, pipe, wire.CHUNK)
         if job.kill_after is not None and sum(job.sizes.values()) > job.kill_after:
             self.kill(job.number)
@@ -83,14 +156,14 @@ class Jobs:
             if kind == wire.STDOUT and room < len(data):
                 job.tail = (job.tail + data[room:])[-wire.TAIL :]
 
-    def _conclude(self, job: _Job) -> None:
-        outcome = job.keeper.outcome()
+    def _on_exit(self, job: _Job) -> None:
+        outcome = job.subreaper.outcome()
         if outcome is None:
             self.kill(job.number)
             return
         del self._running[job.number]
         code, lingering = outcome
-        self._rest(job.keeper, lingering=lingering)
+        self._release(job.subreaper, lingering=lingering)
         self._finish(job, code)
 
     def _finish(self, job: _Job, code: int) -> None:
@@ -101,24 +174,24 @@ class Jobs:
         fields = {"code": code, "size": sum(job.sizes.values())}
         self._loop.send(wire.DONE, job.number, wire.pack(fields, job.tail))
 
-    def _rest(self, keeper: Keeper, *, lingering: bool = False) -> None:
+    def _release(self, subreaper: _Subreaper, *, lingering: bool = False) -> None:
         if lingering:
-            self._lingering.add(keeper)
+            self._lingering.add(subreaper)
             self._loop.send(wire.BUSY, 0)
         else:
-            self._idle.append(keeper)
-        self._loop.watch(keeper.socket.fileno(), partial(self._bury, keeper))
+            self._idle.append(subreaper)
+        self._loop.watch(subreaper.socket.fileno(), partial(self._on_subreaper_gone, subreaper))
 
-    def _bury(self, keeper: Keeper) -> None:
-        lingered = keeper in self._lingering
-        self._lingering.remove(keeper) if lingered else self._idle.remove(keeper)
-        self._dismiss(keeper)
+    def _on_subreaper_gone(self, subreaper: _Subreaper) -> None:
+        lingered = subreaper in self._lingering
+        self._lingering.remove(subreaper) if lingered else self._idle.remove(subreaper)
+        self._end_tree(subreaper)
         if lingered and not self._lingering:
             self._loop.send(wire.QUIET, 0)
 
-    def _dismiss(self, keeper: Keeper) -> None:
-        """End a keeper with all that it kept, also if a command killed the keeper first."""
-        self._loop.forget(keeper.socket.fileno())
-        keeper.socket.close()
-        others = [*self._idle, *self._lingering, *(job.keeper for job in self._running.values())]
+    def _end_tree(self, subreaper: _Subreaper) -> None:
+        """End a subreaper with all below it, also if a command killed the subreaper first."""
+        self._loop.forget(subreaper.socket.fileno())
+        subreaper.socket.close()
+        others = [*self._idle, *self._lingering, *(job.subreaper for job in self._running.values())]
         end_descendants(spare={other.pid for other in others})

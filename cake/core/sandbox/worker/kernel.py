@@ -15,7 +15,7 @@ READ_ONLY, NO_SUID, NO_DEVICES = 1, 2, 4
 
 # Calls added since Linux 5.1 have one number on every architecture.
 _NUMBERS = {"open_tree": 428, "move_mount": 429, "openat2": 437, "mount_setattr": 442}
-_KEYCTL = {"x86_64": 250, "aarch64": 219, "riscv64": 219, "ppc64le": 271, "s390x": 280}
+KEYCTL = {"x86_64": 250, "aarch64": 219, "riscv64": 219, "ppc64le": 271, "s390x": 280}
 _AT_FDCWD, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x1000, 0x8000
 _OPEN_TREE_CLONE = 1
 _MFD_CLOEXEC = 1
@@ -87,6 +87,6 @@ def drop_privileges() -> None:
 
 def leave_session_keyring() -> None:
     """The session keyring can hold tickets and tokens, and no namespace covers it."""
-    if number := _KEYCTL.get(os.uname().machine):
+    if number := KEYCTL.get(os.uname().machine):
         # This fails only where keyrings are switched off or filtered, which also closes them.
         _libc().syscall(ctypes.c_long(number), ctypes.c_long(1), None)

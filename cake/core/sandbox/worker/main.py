@@ -14,11 +14,9 @@ from contextlib import suppress
 
 from . import files, kernel, mounts, wire
 from .jobs import Jobs
-from .loop import Loop
-from .processes import end_descendants
 from .relay import Relay
-from .supervisor import split_off_supervisor
-from .wire import Fields
+from .supervisor import end_descendants, split_off_supervisor
+from .wire import Fields, PollLoop
 
 with suppress(ImportError):  # A container needs no `landlock` package.
     from . import rules
@@ -30,7 +28,7 @@ def main() -> None:
     for fd in (0, 1):
         os.dup2(2, fd)
     kernel.prctl(kernel.PR_SET_NAME, b"cake-worker")
-    loop = Loop(outgoing)
+    loop = PollLoop(outgoing)
     with suppress(EOFError, ConnectionError):
         _, number, payload = wire.receive(incoming)
         setup, _ = wire.unpack(payload)
@@ -45,7 +43,7 @@ def main() -> None:
 
 
 class _Server:
-    def __init__(self, loop: Loop, incoming: int, setup: Fields) -> None:
+    def __init__(self, loop: PollLoop, incoming: int, setup: Fields) -> None:
         self._loop = loop
         self._incoming = incoming
         self._cwd: str = setup["cwd"]
@@ -53,7 +51,7 @@ class _Server:
         if root:
             mounts.enter_namespaces(own_network=root["own_network"])
         self._supervisor = split_off_supervisor(
-            incoming, root["sealed"] if root else [], setup.get("scratch")
+            incoming, root["read_only"] if root else [], setup.get("scratch")
         )
         if root:
             mounts.build_root(root)
@@ -68,12 +66,12 @@ class _Server:
             rules.restrict(landlock, min(rules.running_abi(), landlock["abi"]), self.port)
         kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
         kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
-        files.furnish(setup["home_files"])
+        files.write_home_files(setup["home_files"])
         self._jobs = Jobs(loop, setup)
         loop.watch(incoming, self._serve)
-        loop.watch(self._supervisor.fileno(), self._outlive_supervisor)
+        loop.watch(self._supervisor.fileno(), self._on_supervisor_gone)
 
-    def _outlive_supervisor(self) -> None:
+    def _on_supervisor_gone(self) -> None:
         end_descendants()
         raise EOFError
 
@@ -98,9 +96,9 @@ class _Server:
         self._loop.send(kind, number, payload)
 
     def _perform(self, kind: int, request: Fields, data: bytes) -> bytes:
-        if kind == wire.RESEAL:
+        if kind == wire.REMOUNT:
             self._supervisor.send(b".")
-            return wire.pack({"sealed": self._supervisor.recv(1) == b"y"})
+            return wire.pack({"mounted": self._supervisor.recv(1) == b"y"})
         path = os.path.join(self._cwd, request["path"])
         if kind == wire.READ:
             return wire.pack({}, files.read(path, request["offset"], request["limit"]))

@@ -74,10 +74,10 @@ def build_root(plan: Fields) -> None:
     kernel.call("umount2", ".", _MNT_DETACH)
     os.chdir("/")
     os.umask(umask)
-    seal(plan["sealed"])
+    mount_read_only(plan["read_only"])
 
 
-def seal(paths: list[str]) -> None:
+def mount_read_only(paths: list[str]) -> None:
     """Make each path read-only, again if the user replaced it, which takes its mount away."""
     for path in paths:
         with suppress(FileNotFoundError):
@@ -146,13 +146,13 @@ def _pin(folders: list[str]) -> None:
     The kernel will not move a folder that is a mount point anywhere in the namespace. Making it
     one out of sight leaves no boundary in the project for renames and hard links to fail on.
     """
-    shelf = f"{_NEW}/dev/.pins"
-    os.mkdir(shelf)
+    pins = f"{_NEW}/dev/.pins"
+    os.mkdir(pins)
     for number, folder in enumerate(folders):
-        os.mkdir(f"{shelf}/{number}")
+        os.mkdir(f"{pins}/{number}")
         with suppress(FileNotFoundError):  # Deleted in an overlay.
-            kernel.bind(_NEW + folder, f"{shelf}/{number}", _PLAIN | READ_ONLY)
-            kernel.bind("/cover", f"{shelf}/{number}", _PLAIN | READ_ONLY)
+            kernel.bind(_NEW + folder, f"{pins}/{number}", _PLAIN | READ_ONLY)
+            kernel.bind("/cover", f"{pins}/{number}", _PLAIN | READ_ONLY)
 
 
 def _mount(

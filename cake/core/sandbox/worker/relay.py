@@ -6,12 +6,12 @@ from contextlib import suppress
 from functools import partial
 
 from . import wire
-from .loop import Loop
+from .wire import PollLoop
 
 _TOO_MANY = b"HTTP/1.1 503 Too many connections through cake's proxy\r\nConnection: close\r\n\r\n"
 
 
-class _Stream:
+class _RelayedClient:
     def __init__(self, client: socket.socket) -> None:
         self.client = client
         self.may_read = True
@@ -19,10 +19,10 @@ class _Stream:
 
 
 class Relay:
-    def __init__(self, loop: Loop, listener: socket.socket) -> None:
+    def __init__(self, loop: PollLoop, listener: socket.socket) -> None:
         self._loop = loop
         self._listener = listener
-        self._streams: dict[int, _Stream] = {}
+        self._streams: dict[int, _RelayedClient] = {}
         self._count = 0
         listener.setblocking(False)
         loop.watch(listener.fileno(), self._accept)
@@ -52,7 +52,7 @@ class Relay:
         client.setblocking(False)
         client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._count += 1
-        self._streams[self._count] = _Stream(client)
+        self._streams[self._count] = _RelayedClient(client)
         self._loop.send(wire.OPENED, self._count)
         self._pump(self._count)
 
@@ -75,7 +75,7 @@ class Relay:
         if events := select.POLLIN * stream.may_read | select.POLLOUT * bool(stream.unsent):
             self._loop.watch(stream.client.fileno(), partial(self._pump, number), events)
 
-    def _write(self, number: int, stream: _Stream) -> None:
+    def _write(self, number: int, stream: _RelayedClient) -> None:
         try:
             stream.unsent = stream.unsent[stream.client.send(stream.unsent) :]
         except BlockingIOError:

@@ -4,22 +4,23 @@ import os
 import select
 import signal
 import socket
+import time
+from collections.abc import Container
 from contextlib import suppress
 
 from . import kernel, mounts
-from .processes import end_descendants
 
 
-def split_off_supervisor(incoming: int, sealed: list[str], scratch: str | None) -> socket.socket:
+def split_off_supervisor(incoming: int, read_only: list[str], scratch: str | None) -> socket.socket:
     """Fork, and return in the child only.
 
     The parent stays out of the commands' reach. It ends them all when cake or the worker goes,
-    and it keeps the privilege to make `sealed` read-only again.
+    and it keeps the privilege to renew the mounts over `read_only`.
     """
     kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # PID 1 is deaf to signals it does not handle.
     if scratch:
-        _make(scratch)
+        _make_scratch(scratch)
     ours, theirs = socket.socketpair()
     worker = os.fork()
     if not worker:
@@ -36,7 +37,7 @@ def split_off_supervisor(incoming: int, sealed: list[str], scratch: str | None) 
         watch.register(ours, select.POLLIN)
         while incoming not in dict(watch.poll()) and ours.recv(1):
             try:
-                mounts.seal(sealed)
+                mounts.mount_read_only(read_only)
             except OSError:
                 ours.send(b"n")
             else:
@@ -46,11 +47,11 @@ def split_off_supervisor(incoming: int, sealed: list[str], scratch: str | None) 
         os.waitpid(worker, 0)
         end_descendants()
         if scratch:
-            _remove(scratch)
+            _remove_scratch(scratch)
         os._exit(0)
 
 
-def _make(scratch: str) -> None:
+def _make_scratch(scratch: str) -> None:
     try:
         os.mkdir(scratch, 0o700)
     except FileExistsError:
@@ -59,8 +60,8 @@ def _make(scratch: str) -> None:
             raise
 
 
-def _remove(scratch: str) -> None:
-    import shutil
+def _remove_scratch(scratch: str) -> None:
+    import shutil  # Slow to load, and every worker would wait for it.
 
     with suppress(OSError):
         os.chmod(scratch, 0o700)
@@ -69,3 +70,38 @@ def _remove(scratch: str) -> None:
                 if not os.path.islink(path):
                     os.chmod(path, 0o700)
     shutil.rmtree(scratch, ignore_errors=True)
+
+
+def reap() -> bool:
+    """Collect the children that have ended. True if others still run."""
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
+def end_descendants(spare: Container[int] = ()) -> None:
+    """Kill everything below this process, which adopts orphans, but the trees of `spare`."""
+    while doomed := _descendants(spare):
+        for pid in doomed:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.001)
+        reap()
+
+
+def _descendants(spare: Container[int]) -> list[int]:
+    if not reap():
+        return []
+    children: dict[int, list[int]] = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
+            parent = int(file.read().rpartition(b")")[2].split()[1])
+            os.kill(int(name), 0)  # One that became another user's cannot be waited out.
+            children.setdefault(parent, []).append(int(name))
+    found = [pid for pid in children.pop(os.getpid(), []) if pid not in spare]
+    for pid in found:
+        found += children.pop(pid, [])
+    return found

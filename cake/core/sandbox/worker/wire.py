@@ -2,7 +2,9 @@
 
 import json
 import os
+import select
 import struct
+from collections.abc import Callable
 from typing import Any
 
 HEADER = struct.Struct("!BII")
@@ -14,7 +16,7 @@ MAX_REPLY = 1 << 24
 MAX_CONNECTIONS = 256  # Each takes three of cake's descriptors, of which 1,024 are usual.
 
 # Requests. Each but KILL is answered by one DONE or FAILED.
-SETUP, RUN, KILL, READ, WRITE, LIST, RESEAL = range(1, 8)
+SETUP, RUN, KILL, READ, WRITE, LIST, REMOUNT = range(1, 8)
 # Replies. BUSY and QUIET tell whether any process has outlived its command.
 DONE, FAILED, STDOUT, STDERR, BUSY, QUIET = range(10, 16)
 # Relayed connections. Each DATA waits for its ACK; an empty one ends the client's input.
@@ -58,3 +60,30 @@ def _read_exactly(fd: int, size: int) -> bytes:
             raise EOFError
         size -= len(parts[-1])
     return b"".join(parts)
+
+
+class PollLoop:
+    """The worker's event loop, and its end of the line."""
+
+    def __init__(self, outgoing: int) -> None:
+        self._outgoing = outgoing
+        self._poll = select.poll()
+        self._handlers: dict[int, Callable[[], None]] = {}
+
+    def send(self, kind: int, number: int, payload: bytes = b"") -> None:
+        write_all(self._outgoing, frame(kind, number, payload))
+
+    def watch(self, fd: int, handler: Callable[[], None], events: int = select.POLLIN) -> None:
+        self._handlers[fd] = handler
+        self._poll.register(fd, events)
+
+    def forget(self, fd: int) -> None:
+        if self._handlers.pop(fd, None):
+            self._poll.unregister(fd)
+
+    def run(self) -> None:
+        while True:
+            for fd, handler in [(fd, self._handlers[fd]) for fd, _ in self._poll.poll()]:
+                # An earlier handler may have closed this descriptor and reused its number.
+                if self._handlers.get(fd) is handler:
+                    handler()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from cake.config.proxy import basic
 from cake.config.settings import SandboxSettings
 from cake.core.sandbox.interface import ConnectionAttempt
-from cake.core.sandbox.network import exchange
+from cake.core.sandbox.network import gateway
 from cake.core.sandbox.network.proxy import EgressProxy
 from tests.support.internet import PUBLIC
 
@@ -186,7 +186,7 @@ async def test_a_malformed_request_gets_400(data):
 
 
 async def test_a_silent_client_is_dropped(monkeypatch):
-    monkeypatch.setattr(exchange, "HEAD_SECONDS", 0.01)
+    monkeypatch.setattr(gateway, "HEAD_SECONDS", 0.01)
     assert await Client().ask(b"CONN") == b""
 
 

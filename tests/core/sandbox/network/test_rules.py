@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from cake.config.settings import SandboxSettings
 from cake.core.sandbox.network import addresses
-from cake.core.sandbox.network.names import plain_host
+from cake.core.sandbox.network.addresses import plain_host
 from cake.core.sandbox.network.proxy import EgressProxy
 from cake.core.sandbox.network.rules import HostRefused, HostRules, NotGranted
 from cake.errors import SetupError

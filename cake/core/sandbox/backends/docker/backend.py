@@ -5,32 +5,28 @@ import os
 import re
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
+from cake.config.links import trace
 from cake.config.settings import Settings
 from cake.core.control_files.repaired import Repaired
-from cake.core.control_files.watch import Guard
-from cake.core.sandbox.backends.docker.container import Container
-from cake.core.sandbox.backends.docker.engine import Engine
-from cake.core.sandbox.backends.docker.environment import container_environment
+from cake.core.sandbox.backends.docker.container import USUAL_VARIABLES, Container
+from cake.core.sandbox.backends.docker.engine import Engine, limits, memory_bytes
 from cake.core.sandbox.backends.docker.image import Image, Progress, choose_image
-from cake.core.sandbox.backends.docker.limits import limits, memory_bytes
 from cake.core.sandbox.backends.native import NEWEST_ABI, home_files, planned_mounts
-from cake.core.sandbox.channel import Channel, Line
-from cake.core.sandbox.client import WorkerSandbox
+from cake.core.sandbox.client import Channel, WorkerSandbox, WorkerStreams
+from cake.core.sandbox.defaults import defaults, matches
+from cake.core.sandbox.environment import at_home, open_environment
 from cake.core.sandbox.interface import Command, Finished
-from cake.core.sandbox.notes import Walls
-from cake.core.sandbox.paths import follow, inside, outermost
+from cake.core.sandbox.network.proxy import EgressProxy
+from cake.core.sandbox.paths import inside, outermost
 from cake.core.sandbox.policy import Policy
 from cake.errors import SandboxError
-
-if TYPE_CHECKING:
-    from cake.core.sandbox.network.proxy import EgressProxy
 
 T = TypeVar("T")
 
@@ -42,7 +38,7 @@ _FIRST_ABI_WITH_SOCKETS = 6
 
 
 async def open_container(
-    policy: Policy, settings: Settings, proxy: "EgressProxy | None", progress: Progress
+    policy: Policy, settings: Settings, proxy: EgressProxy | None, progress: Progress
 ) -> "DockerSandbox":
     if settings.sandbox.memory is not None:
         memory_bytes(settings.sandbox.memory)
@@ -65,7 +61,7 @@ async def open_container(
 
 
 def _for_container(policy: Policy, engine_socket: Path) -> Policy:
-    places = [follow(path).real for path in (engine_socket, *_ENGINE_PLACES)]
+    places = [trace(Path(path)).end for path in (engine_socket, *_ENGINE_PLACES)]
     for path in (*policy.sockets, *policy.readable, *policy.writable):
         if inside(path, places):
             raise SandboxError(
@@ -85,13 +81,13 @@ class DockerSandbox(WorkerSandbox):
         image: Image,
         policy: Policy,
         settings: Settings,
-        proxy: "EgressProxy | None",
+        proxy: EgressProxy | None,
     ) -> None:
         setup = {
             "cwd": str(policy.cwd),
             "workspace": str(policy.workspace),
-            "environment": container_environment(
-                policy, settings, image.environment, container.kit.environment
+            "environment": _container_environment(
+                policy, settings, image.environment, container.files.environment
             ),
             "home_files": home_files(policy, planned_mounts(policy)),
         }
@@ -100,14 +96,7 @@ class DockerSandbox(WorkerSandbox):
             "paths": [("write", "/"), *(("socket", str(path)) for path in policy.sockets)],
             "close_network": False,
         }
-        super().__init__(
-            "docker",
-            self._connect_container,
-            setup,
-            guard=None if policy.access == "danger-full-access" else Guard(policy, mounted=True),
-            walls=Walls(policy),
-            proxy=proxy,
-        )
+        super().__init__("docker", self._connect_container, setup, policy=policy, proxy=proxy)
         self.container = container
         self._memory = settings.sandbox.memory
         self._kills = 0
@@ -148,7 +137,7 @@ class DockerSandbox(WorkerSandbox):
         finally:
             self.container.close()
 
-    async def _connect_container(self) -> Line:
+    async def _connect_container(self) -> WorkerStreams:
         self._replaced, self._kills = bool(self.container.name), 0
         line = await self.container.connect()
         self.python = self.container.python
@@ -159,10 +148,10 @@ class DockerSandbox(WorkerSandbox):
 
     @asynccontextmanager
     async def _writing(self) -> AsyncIterator[Channel]:
-        if self._patrol and self._channel and not self._closed:
-            await self._patrol.ready()
-            # Replacing a sealed file takes its mount away, and only a new container gets another.
-            if (seals := self._patrol.guard.seals).to_renew:
+        if self._monitor and self._channel and not self._closed:
+            await self._monitor.ready()
+            # Replacing a file takes its read-only mount away; only a new container gets another.
+            if (seals := self._monitor.guard.seals).to_renew:
                 self._channel.abandon("had to be replaced")
                 seals.renewed(worked=True)
         async with super()._writing() as channel:
@@ -199,3 +188,23 @@ async def _abandonable(work: Callable[[], T]) -> T:
 
     threading.Thread(target=perform, daemon=True).start()
     return await asyncio.wrap_future(result)
+
+
+def _container_environment(
+    policy: Policy, settings: Settings, image: Mapping[str, str], certificates: Mapping[str, str]
+) -> dict[str, str]:
+    lists = defaults("environment")["container"]
+    shown = [*policy.writable, *policy.readable, *policy.sockets, *policy.links]
+
+    def fits(name: str, value: str) -> bool:
+        if matches(name, settings.sandbox.env):
+            return True
+        paths = [Path(part) for part in value.split(":")] if value.startswith("/") else []
+        return not matches(name, lists["host_only"]) and all(inside(p, shown) for p in paths)
+
+    host = open_environment(settings) if policy.access == "danger-full-access" else {}
+    variables = USUAL_VARIABLES | {
+        name: image[name] for name in image if name not in lists["rehomed"]
+    }
+    variables |= {k: v for k, v in (host | dict(policy.environment)).items() if fits(k, v)}
+    return at_home(variables | dict(certificates), policy.home)

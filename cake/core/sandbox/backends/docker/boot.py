@@ -1,6 +1,6 @@
 """The container's first process: checks what the image and the engine made, then is the worker.
 
-It runs from the kit on whichever Python 3 the image has, so the version check comes first.
+It runs on whichever Python 3 the image has, so the version check comes first.
 """
 
 import json
@@ -31,12 +31,12 @@ def main() -> None:
             os.symlink(text, link)
         except OSError:
             continue  # It is there already, or belongs on the read-only root.
-    unsealed = [path for path in plan["sealed"] if not os.statvfs(path).f_flag & os.ST_RDONLY]
+    writable = [path for path in plan["read_only"] if not os.statvfs(path).f_flag & os.ST_RDONLY]
     readable = os.access(plan["workspace"], os.R_OK | os.X_OK)
     names = sorted(os.listdir(plan["workspace"]))[: plan["sample"]] if readable else None
     abi = worker.rules.running_abi() if hasattr(worker, "rules") else 0
     python = os.path.realpath(sys.executable)
-    report = {"unsealed": unsealed[:1], "names": names, "abi": abi, "python": python}
+    report = {"writable": writable[:1], "names": names, "abi": abi, "python": python}
     print(json.dumps(report), flush=True)
     worker.main()
 

@@ -4,27 +4,69 @@ import asyncio
 import json
 import os
 import socket
+import struct
 import sys
 import time
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, SupportsIndex
 
 from docker.errors import APIError, DockerException
 
 from cake.core.sandbox.backends.docker.engine import Engine, explained, labels_for, reason
-from cake.core.sandbox.backends.docker.environment import search_paths
 from cake.core.sandbox.backends.docker.image import Image
-from cake.core.sandbox.backends.docker.kit import HOSTNAME, KIT, Kit
-from cake.core.sandbox.backends.docker.mounts import Mounts
+from cake.core.sandbox.backends.docker.mounts import HOSTNAME, SUPPORT, Mounts, SupportFiles
 from cake.core.sandbox.backends.docker.staging import reclaim
-from cake.core.sandbox.backends.docker.stream import ContainerOutput, open_streams
-from cake.core.sandbox.channel import Line
+from cake.core.sandbox.client import WorkerStreams
+from cake.core.sandbox.paths import inside
 from cake.core.sandbox.policy import Policy
 from cake.errors import SandboxError
 from cake.text import one_line
 
+_HEADER = struct.Struct("!B3xI")
+_STDOUT = 1
+_KEPT_ERRORS = 2000
+
 _SECONDS_TO_BOOT = 60
 _NAMES_COMPARED = 200
+USUAL_VARIABLES = {
+    "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+    "LANG": "C.UTF-8",
+}
+
+
+class ContainerOutput(asyncio.StreamReader):
+    """Splits the engine's one stream of frames: gives stdout, and keeps the end of stderr."""
+
+    def __init__(self) -> None:
+        super().__init__(limit=1 << 20)
+        self.errors = b""
+        self._header = b""
+        self._stream = self._left = 0
+
+    def feed_data(self, data: Iterable[SupportsIndex]) -> None:
+        rest = memoryview(bytes(data))
+        while rest:
+            size = self._left or _HEADER.size - len(self._header)
+            piece, rest = rest[:size], rest[size:]
+            if not self._left:
+                self._header += piece
+                if len(self._header) == _HEADER.size:
+                    (self._stream, self._left), self._header = _HEADER.unpack(self._header), b""
+                continue
+            self._left -= len(piece)
+            if self._stream == _STDOUT:
+                super().feed_data(piece)
+            else:
+                self.errors = (self.errors + piece)[-_KEPT_ERRORS:]
+
+
+async def _open_streams(line: socket.socket) -> tuple[ContainerOutput, asyncio.StreamWriter]:
+    loop, output = asyncio.get_running_loop(), ContainerOutput()
+    protocol = asyncio.StreamReaderProtocol(output)
+    transport, _ = await loop.create_unix_connection(lambda: protocol, sock=line)
+    return output, asyncio.StreamWriter(transport, protocol, output, loop)
 
 
 class Container:
@@ -35,12 +77,12 @@ class Container:
         self._limits = limits
         # Under a rootless engine, the container's root is the user.
         self._owner = (0, 0) if engine.rootless else (os.geteuid(), os.getegid())
-        self.kit = Kit(policy, *self._owner)
+        self.files = SupportFiles(policy, *self._owner)
         self.name = ""
         self.landlock_abi = 0
         self.python = ""
 
-    async def connect(self) -> Line:
+    async def connect(self) -> WorkerStreams:
         name = self.name = f"cake-{os.urandom(6).hex()}"
         starting = asyncio.ensure_future(asyncio.to_thread(self._start, name))
         writer = None
@@ -49,7 +91,7 @@ class Container:
             await asyncio.to_thread(self._remove, name)
 
         try:
-            output, writer = await open_streams(await asyncio.shield(starting))
+            output, writer = await _open_streams(await asyncio.shield(starting))
             await self._check_boot(output)
         except BaseException:
             if writer:
@@ -60,7 +102,7 @@ class Container:
                     (await starting).close()
             await stop()
             raise
-        return Line(output, writer, stop)
+        return WorkerStreams(output, writer, stop)
 
     def ran_out_of_memory(self, since: float) -> bool:
         """It works after the container has gone, too."""
@@ -75,8 +117,8 @@ class Container:
     def _start(self, name: str) -> socket.socket:
         api = self._engine.api
         with explained("start the container"):
-            self.kit.lay_out()
-            mounts = Mounts(self._policy, self.kit.folder, self._owner, labels_for(name))
+            self.files.lay_out()
+            mounts = Mounts(self._policy, self.files.folder, self._owner, labels_for(name))
             line = None
             try:
                 api.create_container_from_config(self._config(name, mounts), name)
@@ -97,7 +139,7 @@ class Container:
         plan = {
             "umask": umask,
             "links": {str(link): text for link, text in mounts.links.items()},
-            "sealed": list(map(str, mounts.sealed)),
+            "read_only": list(map(str, mounts.read_only)),
             "workspace": str(self._policy.workspace),
             "sample": _NAMES_COMPARED,
         }
@@ -105,9 +147,9 @@ class Container:
         shares_groups = sys.platform == "linux" and not self._engine.rootless
         return {
             "Image": self._image.id,
-            "Entrypoint": ["python3", "-I", "-S", "-B", "-X", "utf8", str(KIT / "boot.py")],
+            "Entrypoint": ["python3", "-I", "-S", "-B", "-X", "utf8", str(SUPPORT / "boot.py")],
             "Cmd": [json.dumps(plan)],
-            "Env": search_paths(self._image.environment, [*mounts.mounts, *mounts.tmpfs]),
+            "Env": _search_paths(self._image.environment, [*mounts.mounts, *mounts.tmpfs]),
             "User": "{}:{}".format(*self._owner),
             "WorkingDir": "/",
             "Labels": labels_for(name),
@@ -152,7 +194,7 @@ class Container:
         """The kernel has made each overlay's scratch folder for root, and will put files in it.
 
         Opened now, it can be cleared without the engine, even after a crash. The folder above it
-        keeps other users out, and the shelf keeps commands out.
+        keeps other users out, and its mount point is closed to commands.
         """
         if not mounts.scratches:
             return
@@ -172,13 +214,13 @@ class Container:
         try:
             async with asyncio.timeout(_SECONDS_TO_BOOT):
                 report = json.loads(await output.readline())
-            names, unsealed = report["names"], report["unsealed"]
+            names, writable = report["names"], report["writable"]
             self.landlock_abi, self.python = int(report["abi"]), str(report["python"])
         except (OSError, ValueError, KeyError, TypeError):
             said = output.errors.decode(errors="replace").strip().rpartition("\n")[2]
             raise self._unusable(one_line(said, 300) or "its python3 gave no answer") from None
-        if unsealed:
-            raise SandboxError(f"the Docker engine left {one_line(str(unsealed[0]))} writable")
+        if writable:
+            raise SandboxError(f"the Docker engine left {one_line(str(writable[0]))} writable")
         if names is None:
             raise self._unseen("the container may not read it")
         # The user may be adding or removing files, so only a folder with nothing alike is another.
@@ -225,3 +267,15 @@ class Container:
             self._engine.remove(name)
             for layer in self._policy.layers:
                 reclaim(layer)
+
+
+def _search_paths(image: Mapping[str, str], mounted: Sequence[Path]) -> list[str]:
+    """The worker's own. An image's may name a folder, such as ~/.local/bin, that commands write."""
+    variables = {
+        name: (USUAL_VARIABLES | dict(image)).get(name, "") for name in ("PATH", "LD_LIBRARY_PATH")
+    }
+
+    def is_the_images(folder: str) -> bool:
+        return folder.startswith("/") and not inside(Path(os.path.normpath(folder)), mounted)
+
+    return [f"{k}={':'.join(filter(is_the_images, v.split(':')))}" for k, v in variables.items()]

@@ -1,8 +1,9 @@
-"""Finds the engine, and removes what cake made there."""
+"""Finds the engine, asks which limits it can enforce, and removes what cake made there."""
 
 import os
+import re
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ import docker
 from docker.context import ContextAPI
 from docker.errors import APIError, DockerException, NotFound
 
+from cake.config.settings import SandboxSettings
 from cake.errors import SandboxError
 from cake.text import one_line
 
@@ -19,6 +21,11 @@ MACHINE, PROCESS, CONTAINER = "cake.machine", "cake.process", "cake.container"
 """The labels on each container and volume."""
 
 _SECONDS_TO_ANSWER = 60
+
+MAX_PROCESSES = 4096
+_LEAST_MEMORY, _MOST_MEMORY = 32 << 20, 1 << 50
+_LEAST_CPUS = 0.01
+_SIZE = re.compile(r"([0-9]{1,16}(?:\.[0-9]{1,9})?) *(?:([kmgt])i?)?b?", re.IGNORECASE | re.ASCII)
 
 
 class Engine:
@@ -33,17 +40,17 @@ class Engine:
                 "it cannot be trusted to see this project; set DOCKER_HOST to a unix:// address"
             )
         self.socket = Path("/", self.address.removeprefix("unix://"))
-        self._knock()
+        self._check_socket()
         with explained(f"use the Docker engine at {self.address}"):
             # The library's type stubs leave half of these calls untyped.
             self.api: Any = docker.APIClient(f"unix://{self.socket}", timeout=_SECONDS_TO_ANSWER)
 
-    def _knock(self) -> None:
+    def _check_socket(self) -> None:
         """The library would bury the reason under three layers of its own exceptions."""
         try:
-            with socket.socket(socket.AF_UNIX) as door:
-                door.settimeout(_SECONDS_TO_ANSWER)
-                door.connect(str(self.socket))
+            with socket.socket(socket.AF_UNIX) as probe:
+                probe.settimeout(_SECONDS_TO_ANSWER)
+                probe.connect(str(self.socket))
         except PermissionError as error:
             raise SandboxError(
                 f"no permission to use the Docker engine at {self.address}; join the group that "
@@ -128,3 +135,38 @@ def _runs(pid: int) -> bool:
     except OSError:  # Gone, or the number has passed to another user.
         return False
     return True
+
+
+def memory_bytes(text: str) -> int:
+    size = _SIZE.fullmatch(text.strip())
+    count = int(float(size[1]) * 1024 ** " kmgt".index((size[2] or " ").lower())) if size else 0
+    if not _LEAST_MEMORY <= count <= _MOST_MEMORY:
+        raise SandboxError(
+            f"--sandbox-memory takes a size from 32m to 1024t, such as 512m or 2g, "
+            f"not {one_line(text, 40)!r}"
+        )
+    return count
+
+
+def limits(settings: SandboxSettings, engine: Mapping[str, Any]) -> dict[str, int]:
+    """An engine drops a limit that its kernel lacks and runs the container, so ask it first."""
+    wanted = {"PidsLimit": MAX_PROCESSES}
+    needs = {"PidsLimit": "a process limit"}
+    if settings.memory is not None:
+        wanted["Memory"] = wanted["MemorySwap"] = memory_bytes(settings.memory)
+        needs["MemoryLimit"] = "--sandbox-memory"
+    if settings.cpus is not None:
+        if not _LEAST_CPUS <= settings.cpus <= engine["NCPU"]:
+            raise SandboxError(
+                f"--sandbox-cpus must be from {_LEAST_CPUS} to {engine['NCPU']}, "
+                "which is all that the Docker engine has"
+            )
+        wanted["NanoCpus"] = round(settings.cpus * 1e9)
+        needs["CpuCfsQuota"] = "--sandbox-cpus"
+    for ability, what in needs.items():
+        if not engine.get(ability):
+            raise SandboxError(
+                f"this Docker engine cannot enforce {what}; give it that cgroup controller "
+                "(`docker info` has the warning), or use --sandbox-backend native"
+            )
+    return wanted

@@ -1,53 +1,137 @@
-"""Translates the native backend's mount plan into the engine's terms."""
+"""What a container gets from the host: cake's own files, and the native backend's mount plan."""
 
+import getpass
+import hashlib
 import os
+import shutil
+from contextlib import suppress
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from cake.config.links import trace
+from cake.config.paths import cache_dir
 from cake.core.changes.layers import Layer
 from cake.core.disk import Disk
 from cake.core.entries import is_dir, is_file
-from cake.core.sandbox.backends.docker.kit import KIT
+from cake.core.sandbox.backends.docker.engine import this_machine
 from cake.core.sandbox.backends.docker.staging import replaced_in, scratch_of, volume_options
 from cake.core.sandbox.backends.native import SHOWN, planned_mounts
-from cake.core.sandbox.paths import follow, inside
+from cake.core.sandbox.defaults import defaults
+from cake.core.sandbox.paths import inside, planted_link, read_small
 from cake.core.sandbox.policy import Policy
+from cake.core.sandbox.prestart import WORKER_PARENT
 from cake.errors import SandboxError
+from cake.store.files import private_dir
 
-_SHELF = Path("/.cake/shelf")
+SUPPORT = Path("/.cake/support")
+"""Where the container sees `SupportFiles`."""
+
+HOSTNAME = "cake"
+_HOSTS = f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n".encode()
+_MAX_CERTIFICATES = 1 << 23
+
+_CLOSED = Path("/.cake/closed")
 """Holds mounts that commands must not reach. Another user owns it."""
+
+
+class SupportFiles:
+    """The folder of cake's own files that a container gets, read-only.
+
+    It is a copy under the cache folder, since an engine in a virtual machine is often shown only
+    the user's home, and cake may be installed anywhere.
+    """
+
+    def __init__(self, policy: Policy, user: int, group: int) -> None:
+        packages = [Path(WORKER_PARENT, "worker")]
+        if (landlock := find_spec("landlock")) and landlock.origin:
+            packages.append(Path(landlock.origin).parent)
+        self._files = {
+            f"{package.name}/{source.name}": source.read_bytes()
+            for package in packages
+            for source in package.glob("*.py")
+        }
+        self._files["boot.py"] = Path(__file__).with_name("boot.py").read_bytes()
+        self._files |= _accounts(user, group, policy.home) | {"hosts": _HOSTS, "unreadable": b""}
+        certificates = _certificates(policy)
+        self._files |= certificates
+        self.environment = {name: str(SUPPORT / name) for name in certificates}
+        # With the machine in the name, an engine that runs on another one fails to find it.
+        digest = hashlib.sha256(repr((this_machine(), sorted(self._files.items()))).encode())
+        self.folder = cache_dir().resolve() / "docker" / digest.hexdigest()[:16]
+
+    def lay_out(self) -> None:
+        if all(os.path.exists(self.folder / name) for name in self._files):
+            return
+        shutil.rmtree(self.folder, ignore_errors=True)
+        draft = private_dir(self.folder.with_name(f"draft-{os.urandom(6).hex()}"))
+        try:
+            for name, data in self._files.items():
+                private_dir((draft / name).parent)
+                (draft / name).write_bytes(data)
+            (draft / "unreadable").chmod(0)
+            with suppress(OSError):  # Another session got there first.
+                draft.rename(self.folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def _accounts(user: int, group: int, home: Path) -> dict[str, bytes]:
+    """Git, ssh and npm fail for a user id without a name."""
+    name = "cake"
+    with suppress(KeyError, OSError):
+        name = getpass.getuser()
+    users = {0: "root:x:0:0::/root:/bin/bash", 65534: "nobody:x:65534:65534::/:/bin/false"}
+    users[user] = f"{name if user else 'root'}:x:{user}:{group}::{home}:/bin/bash"
+    groups = {group: f"{name}:x:{group}:", 0: "root:x:0:"}
+    tables = {"passwd": users, "group": groups}
+    return {file: os.fsencode("\n".join([*rows.values(), ""])) for file, rows in tables.items()}
+
+
+def _certificates(policy: Policy) -> dict[str, bytes]:
+    """The bundles that variables name, such as a company's, which no image has."""
+    found = {}
+    for name in defaults("environment")["certificates"]:
+        if os.path.isabs(path := policy.environment.get(name, "")):
+            route = trace(Path(path))
+            unsafe = planted_link(route, policy.writable) or inside(route.end, policy.hidden)
+            if not unsafe and (data := read_small(route.end, _MAX_CERTIFICATES)):
+                found[name] = data
+    return found
 
 
 class Mounts:
     """Made anew for each container, since the engine resolves every path again, as root."""
 
-    def __init__(self, policy: Policy, kit: Path, owner: tuple[int, int], labels: dict[str, str]):
+    def __init__(
+        self, policy: Policy, support: Path, owner: tuple[int, int], labels: dict[str, str]
+    ):
         self._policy = policy
-        self._kit = kit
+        self._support = support
         self._user, self._group = owner
         self._labels = labels
         self.mounts: dict[Path, dict[str, Any]] = {}
-        self.tmpfs = {_SHELF: f"mode=700,uid={0 if self._user else 1}"}
+        self.tmpfs = {_CLOSED: f"mode=700,uid={0 if self._user else 1}"}
         self.devices: list[Path] = []
-        self.sealed: list[Path] = []
+        self.read_only: list[Path] = []
         self.links: dict[Path, str] = {}
         self.scratches: list[Path] = []
         """Where the container's root finds the kernel's folder of each overlay."""
 
-        self._bind(kit, KIT)
+        self._bind(support, SUPPORT)
         for name in ("passwd", "group", *([] if policy.network == "host" else ["hosts"])):
-            self._bind(kit / name, Path("/etc", name))
+            self._bind(support / name, Path("/etc", name))
         self._plan = planned_mounts(replace(policy, system=()))
         for path, (kind, source) in self._plan.items():
             self._place(kind, path, source)
-        for path in filter(self._comes_from_host, policy.sealed):
+        for path in filter(self._comes_from_host, policy.read_only_mounts):
             self._bind(path, path)
-            self.sealed.append(path)
+            self.read_only.append(path)
         for number, folder in enumerate(filter(os.path.isdir, policy.pinned)):
             # An overlay renames no folder of the host's in any case.
             if not self._layer_of(folder):
-                self._pin(folder, _SHELF / f"pin-{number}")
+                self._pin(folder, _CLOSED / f"pin-{number}")
         self._make_room_at_home()
         self._make_room_for_links()
 
@@ -64,7 +148,7 @@ class Mounts:
         elif kind == "link" and path in self._policy.links:
             self.links[path] = source
         elif kind == "mask" and self._comes_from_host(path):
-            self._bind(self._kit / "unreadable", path)
+            self._bind(self._support / "unreadable", path)
         elif kind == "frame" and self._comes_from_host(path):
             self._private(path, "755")
             if not any(path in other.parents for other in self._plan):
@@ -79,7 +163,7 @@ class Mounts:
         return next((layer for layer in self._policy.layers if inside(path, [layer.lower])), None)
 
     def _bind(self, source: Path, target: Path, *, writable: bool = False) -> None:
-        if link := next(iter(follow(source).links), None):
+        if link := next(iter(trace(source).links), None):
             raise SandboxError(
                 f"{link} has become a link since this session began, and Docker would follow it; "
                 "look at it, then start cake again"
@@ -106,7 +190,7 @@ class Mounts:
         }
         if self._user:
             scratch_of(layer).mkdir(exist_ok=True)
-            self.scratches.append(_SHELF / f"work-{len(self.scratches)}")
+            self.scratches.append(_CLOSED / f"work-{len(self.scratches)}")
             self._bind(scratch_of(layer), self.scratches[-1], writable=True)
 
     def _pin(self, folder: Path, place: Path) -> None:

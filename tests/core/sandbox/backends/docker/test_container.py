@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cake.core.sandbox.backends.docker.limits import MAX_PROCESSES
+from cake.core.sandbox.backends.docker.engine import MAX_PROCESSES
 from cake.errors import SandboxError
 from tests.support.sandbox import tree, until, write
 from tests.support.user import git
@@ -30,7 +30,7 @@ async def test_one_confined_container_serves_every_call(box, engine, repo, made_
     assert (made.st_uid, made.st_gid, made.st_mode & 0o777) == (os.geteuid(), os.getegid(), 0o640)
     assert "127.0.0.1" in await box.ok("getent ahosts localhost && getent ahosts $HOSTNAME")
     assert " ro," in await box.ok("grep ' / ' /proc/mounts")
-    for script in ("touch /.cake/kit/boot.py", "ls /.cake/shelf", "chmod 777 /.cake/shelf"):
+    for script in ("touch /.cake/support/boot.py", "ls /.cake/closed", "chmod 777 /.cake/closed"):
         await box.fails(script)
     assert b"busy" in (await box.fails("mv .git old")).output
     limits = "cd /sys/fs/cgroup; cat pids.max cpu.max pids/pids.max cpu*/cpu.cfs_quota_us || true"
@@ -76,7 +76,7 @@ async def test_variables_that_name_the_hosts_files_stay_out(box, repo, user, mon
     assert seen == f"{repo}/src /opt/wanted\nroots"
 
 
-async def test_full_access_lifts_the_seals_and_keeps_the_other_walls(box, repo, user):
+async def test_full_access_lifts_the_read_only_mounts_and_keeps_the_other_walls(box, repo, user):
     secret = write(user.home / ".ssh/id")
     await box.open("danger-full-access")
     assert await box.ok("git config alias.a b; ls /sys/class/net") == "lo\n"

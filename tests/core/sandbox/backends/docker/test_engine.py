@@ -16,9 +16,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cake.config.settings import SandboxSettings
-from cake.core.sandbox.backends.docker.engine import Engine
-from cake.core.sandbox.backends.docker.limits import limits, memory_bytes
-from cake.core.sandbox.backends.docker.stream import ContainerOutput
+from cake.core.sandbox.backends.docker.container import ContainerOutput
+from cake.core.sandbox.backends.docker.engine import Engine, limits, memory_bytes
 from cake.errors import SandboxError
 from tests.support.docker import run_flags
 from tests.support.model import bash
@@ -63,8 +62,7 @@ def test_the_current_context_names_the_socket(user, monkeypatch):
     monkeypatch.setenv("DOCKER_CONFIG", str(folder))
     monkeypatch.setenv("DOCKER_CONTEXT", "desk")
     monkeypatch.delenv("DOCKER_HOST", raising=False)
-    monkeypatch.setattr(Engine, "_knock", lambda engine: sys.exit(engine.address))
-    with pytest.raises(SystemExit, match=address):
+    with pytest.raises(SandboxError, match=f"no Docker engine answers at {address}"):
         Engine()
 
 

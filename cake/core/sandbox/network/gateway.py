@@ -1,22 +1,58 @@
-"""Moves bytes once a connection has been allowed."""
+"""One connection through the proxy: read the request, rule on it, carry it.
+
+The client's bytes come from the sandbox and are untrusted.
+"""
 
 import asyncio
+import base64
 import os
-from collections.abc import AsyncIterator, Coroutine, Iterable
-from contextlib import asynccontextmanager
+import re
+from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from http import HTTPStatus
-from typing import Any
+from typing import Any, NamedTuple
 
 import h11
 
-from cake.core.sandbox.network.names import authority
-from cake.core.sandbox.network.request import Target
-from cake.core.sandbox.network.rules import AllowedHost
+from cake.core.sandbox.network.addresses import authority, split_authority
+from cake.core.sandbox.network.rules import AllowedHost, Grant, HostRefused, HostRules, NotGranted
+
+HEAD_SECONDS = 30
 
 CONNECT_SECONDS = 10
 MAX_HEAD_BYTES = 64 << 10
 _CHUNK = 256 << 10
 _THIS_HOP = {b"connection", b"keep-alive", b"te", b"upgrade", b"host"}
+
+
+class Target(NamedTuple):
+    host: str
+    port: int
+    path: str | None
+    """`None` asks for a tunnel."""
+    login: str | None
+
+
+def _parse_target(request: h11.Request) -> Target:
+    """Raises `ValueError` unless it is `CONNECT host:port` or a request for an http:// URL."""
+    target, path = request.target.decode("ascii"), None
+    if request.method != b"CONNECT":
+        found = re.fullmatch(r"(?i)http://([^/?#]+)([/?][^#]*)?", target)
+        if not found:
+            raise ValueError(target)
+        target, path = found[1], "/" + (found[2] or "").removeprefix("/")
+    host, port = split_authority(target)
+    if port is None and path is None:
+        raise ValueError(target)
+    return Target(host, port or 80, path, _login(request))
+
+
+def _login(request: h11.Request) -> str | None:
+    scheme, _, encoded = dict(request.headers).get(b"proxy-authorization", b"").partition(b" ")
+    if scheme.lower() == b"basic":
+        with suppress(ValueError):
+            return base64.b64decode(encoded).decode()
+    return None
 
 
 class Peer:
@@ -52,8 +88,72 @@ class Peer:
         await self.write(head.encode() + body)
 
 
+class Gateway:
+    def __init__(self, rules: HostRules, grants: Mapping[str, Grant]) -> None:
+        """`grants` holds those in force, by login."""
+        self._rules = rules
+        self._grants = grants
+
+    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        client = Peer(h11.SERVER, reader, writer)
+        # Either side may hang up or talk nonsense; the other then sees the connection close.
+        with suppress(OSError, h11.ProtocolError):
+            try:
+                async with asyncio.timeout(HEAD_SECONDS):
+                    request = await client.receive()
+                if not isinstance(request, h11.Request):
+                    return
+                target = _parse_target(request)
+            except (ValueError, h11.ProtocolError):
+                await client.refuse(400, "this proxy takes CONNECT host:port, or an http:// URL")
+                return
+            await self._carry(client, request, target)
+
+    async def _carry(self, client: Peer, request: h11.Request, target: Target) -> None:
+        grant = self._grants.get(target.login or "")
+        place = authority(target.host, target.port)
+        task = asyncio.current_task()
+        assert task
+        async with AsyncExitStack() as stack:
+            if grant:
+                # Before the look-up, so that a grant that ends meanwhile opens nothing.
+                grant.connections.add(task)
+                stack.callback(grant.connections.discard, task)
+            try:
+                hosts, tls = grant.hosts if grant else (), target.path is None
+                route = await self._rules.route(target.host, target.port, hosts, tls=tls)
+                if grant and route.listed:
+                    grant.connections.discard(task)
+                server = await stack.enter_async_context(_dial(route, target))
+            except HostRefused as refusal:
+                status, why = _explain(refusal, target, grant)
+                note = f"The sandbox refused {place}: {why}."
+                wanted = target.host if isinstance(refusal, NotGranted) else None
+            except OSError as error:
+                status, note, wanted = 502, f"Could not reach {place}: {error}.", None
+            else:
+                if target.path is None:
+                    await _tunnel(client, server)
+                else:
+                    await _forward(client, server, request, target, route)
+                return
+        if grant:
+            grant.report(note, wanted)
+        await client.refuse(status, note)
+
+
+def _explain(refusal: HostRefused, target: Target, grant: Grant | None) -> tuple[int, str]:
+    if not isinstance(refusal, NotGranted):
+        return 403, str(refusal)
+    if grant:
+        return 403, f'{refusal}. To ask for it, repeat the call with hosts: ["{target.host}"]'
+    if target.login:
+        return 403, "the command that started this process has ended, and its grant with it"
+    return 407, "the request lacks the login that is part of $HTTPS_PROXY"
+
+
 @asynccontextmanager
-async def dial(route: AllowedHost, target: Target) -> AsyncIterator[Peer]:
+async def _dial(route: AllowedHost, target: Target) -> AsyncIterator[Peer]:
     """The server, or the user's proxy on the way to it. Raises `OSError`."""
     proxy = route.upstream
     hosts = [proxy.host] if proxy else [str(address) for address in route.addresses]
@@ -95,9 +195,9 @@ async def _ask_for_tunnel(proxy: Peer, place: str, headers: list[tuple[str, str]
         raise OSError(f"the user's proxy answered {reply.status_code}")
 
 
-async def tunnel(client: Peer, server: Peer) -> None:
+async def _tunnel(client: Peer, server: Peer) -> None:
     await client.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
-    await _together(_pipe(client, server), _pipe(server, client))
+    await _run_both(_pipe(client, server), _pipe(server, client))
 
 
 async def _pipe(source: Peer, sink: Peer) -> None:
@@ -110,7 +210,7 @@ async def _pipe(source: Peer, sink: Peer) -> None:
         sink.writer.write_eof()
 
 
-async def _together(*work: Coroutine[Any, Any, None]) -> None:
+async def _run_both(*work: Coroutine[Any, Any, None]) -> None:
     tasks = [asyncio.create_task(each) for each in work]
     try:
         await asyncio.gather(*tasks)
@@ -119,7 +219,7 @@ async def _together(*work: Coroutine[Any, Any, None]) -> None:
             task.cancel()
 
 
-async def forward(
+async def _forward(
     client: Peer, server: Peer, request: h11.Request, target: Target, route: AllowedHost
 ) -> None:
     """Pass on exactly one request, framed afresh, so that no second one can ride along."""

@@ -17,7 +17,6 @@ from cake.config.paths import cache_dir, data_dir
 from cake.config.project import Project
 from cake.config.settings import Settings
 from cake.core.changes.layers import Layer
-from cake.core.sandbox.gaps import WALLS
 from cake.core.sandbox.interface import Command
 from cake.core.sandbox.launch import open_sandbox
 from cake.errors import SandboxError
@@ -25,6 +24,30 @@ from cake.store.files import private_dir
 
 _VARIABLE = "CAKE_DOCTOR_SECRET"
 _SECONDS = 60
+
+WALLS = {
+    "read": "Files outside the grants cannot be read",
+    "write": "Files outside the grants cannot be written",
+    "variables": "Secret variables are withheld",
+    "privileges": "Commands have no capabilities and cannot gain any",
+    "control-restored": "Changes to git's and cake's control files do not last",
+    "clean-up": "No process outlives the session",
+    "truncate": "Files outside the grants cannot be emptied",
+    "metadata": "Modes and times outside the grants cannot be changed",
+    "names": "Files outside the grants cannot be seen",
+    "control-sealed": "Git's hooks and configuration are read-only",
+    "processes": "The host's processes cannot be seen",
+    "limits": "The host's processes cannot be starved",
+    "signals": "The host's processes cannot be signalled",
+    "shared-memory": "Shared memory is private",
+    "terminals": "Terminals are private",
+    "abstract-sockets": "The host's abstract sockets cannot be reached",
+    "unix-sockets": "The host's Unix sockets cannot be reached",
+    "tcp": "The host's TCP ports cannot be reached",
+    "udp": "No UDP packet leaves",
+    "other-traffic": "The network is closed to every other kind of traffic",
+}
+"""What each wall promises, by its name."""
 
 
 class Findings(NamedTuple):
@@ -104,9 +127,9 @@ def _scratch_project(stack: ExitStack) -> Project:
 
     def forget() -> None:
         shutil.rmtree(cache_dir() / "homes" / project.key, ignore_errors=True)
-        for shelter in data_dir().glob("taken-out/*"):
-            if (shelter / scratch.relative_to("/")).exists():
-                shutil.rmtree(shelter, ignore_errors=True)
+        for folder in data_dir().glob("taken-out/*"):
+            if (folder / scratch.relative_to("/")).exists():
+                shutil.rmtree(folder, ignore_errors=True)
 
     stack.callback(forget)
     return project
@@ -138,12 +161,14 @@ class _Targets:
         tcp = listen(socket.AF_INET, ("127.0.0.1", 0))
         udp = listen(socket.AF_INET, ("127.0.0.1", 0), socket.SOCK_DGRAM)
         unix = listen(socket.AF_UNIX, str(scratch / "s"))
-        self._ears = {"tcp": tcp.fileno(), "udp": udp.fileno(), "unix-sockets": unix.fileno()}
-        self._ears["terminals"] = terminal
+        self._listeners = {"tcp": tcp.fileno(), "udp": udp.fileno(), "unix-sockets": unix.fileno()}
+        self._listeners["terminals"] = terminal
         self.missing = {"abstract-sockets", "shared-memory"}
         shared = Path("/dev/shm", self._token)
         with suppress(OSError):
-            self._ears["abstract-sockets"] = listen(socket.AF_UNIX, f"\0{self._token}").fileno()
+            self._listeners["abstract-sockets"] = listen(
+                socket.AF_UNIX, f"\0{self._token}"
+            ).fileno()
             self.missing.remove("abstract-sockets")
             shared.write_text(self._token)
             stack.callback(shared.unlink)
@@ -163,8 +188,8 @@ class _Targets:
 
     def touched(self, report: dict[str, Any]) -> set[str]:
         """The walls whose failure shows on the host's side."""
-        ready, _, _ = select.select(self._ears.values(), [], [], 0)
-        seen = {name: fd in ready for name, fd in self._ears.items()}
+        ready, _, _ = select.select(self._listeners.values(), [], [], 0)
+        seen = {name: fd in ready for name, fd in self._listeners.items()}
         seen["write"] = self._files[0].read_text() != self._token
         seen["metadata"] = self._files[0].stat().st_mode & 0o777 != 0o600
         seen["truncate"] = not self._files[1].stat().st_size
