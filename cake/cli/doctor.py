@@ -15,8 +15,9 @@ from cake.cli.terminal import confirmer, say
 from cake.config.project import find_project
 from cake.config.settings import Settings
 from cake.core.sandbox.backends import landlock_only
-from cake.core.trust.check import admit
+from cake.core.trust.config import load_trusted
 from cake.errors import CakeError, SandboxError, SetupError
+from cake.presentation.trust import trust_asker
 from cake.providers.check import check_models
 from cake.text import visible
 
@@ -37,7 +38,7 @@ def doctor_command(as_json: bool, no_models: bool, **flags: Any) -> int:
     options = make_options(flags)
     if options.apply_on_success or options.add_dir:
         raise SetupError("doctor works on a scratch project; drop --apply-on-success and --add-dir")
-    trusted = admit(find_project(), options, confirmer())
+    trusted = load_trusted(find_project(), options, trust_asker(confirmer()))
     for warning in trusted.warnings:
         say(f"warning: {warning}")
     report = asyncio.run(_examine(trusted.settings, models=not no_models))
