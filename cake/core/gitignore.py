@@ -1,15 +1,14 @@
 """Matches paths against gitignore rules as git does, without git.
 
-The search tools send this source into the sandbox, so it uses only the standard library of
-Python 3.9. A model may have written the rules, so no pattern can take exponential time.
+The search tools send this source into the sandbox, so it uses only the standard library. A model
+may have written the rules, so no pattern can take exponential time.
 """
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
-from itertools import count, groupby
+from itertools import groupby
 
 NAMED_CLASSES = {
     "alnum": "a-zA-Z0-9",
@@ -44,14 +43,13 @@ class IgnoreRules:
         # The last rule that matches decides. Among neighbours of one sign the order is free, so
         # those of a kind share a regex, which is many times faster.
         for negated, rules in groupby(reversed(_rules(data)), lambda rule: rule.startswith("!")):
-            kinds: dict[tuple[bool, bool, str], list[str]] = {}
+            kinds: dict[tuple[bool, bool], list[str]] = {}
             for rule in rules:
                 glob = rule.removeprefix("!").removesuffix("/")
                 regex = glob_to_regex(glob.removeprefix("/"))
-                alone = regex if "(?P<" in regex else ""  # Its groups' names would clash.
-                kinds.setdefault(("/" in glob, rule.endswith("/"), alone), []).append(regex)
-            for (anchored, folders_only, _), regexes in kinds.items():
-                pattern = re.compile("|".join(dict.fromkeys(regexes)))
+                kinds.setdefault(("/" in glob, rule.endswith("/")), []).append(regex)
+            for (anchored, folders_only), regexes in kinds.items():
+                pattern = re.compile("|".join(regexes))
                 self._patterns.append((pattern, anchored, folders_only, negated))
 
     def matches(self, path: str, is_folder: bool) -> bool:
@@ -110,24 +108,19 @@ def glob_to_regex(glob: str) -> str:
             return _NOTHING
         else:
             names[-1][-1] += "[^/]" if part == "?" else re.escape(part[-1])
-    ids = count()
-    regexes = ["/".join(_join(name, "[^/]*", ids) for name in names) for names in stretches]
-    return _join(regexes, "(?:[^/]*/)*", ids)
+    regexes = ["/".join(_join(name, "[^/]*") for name in names) for names in stretches]
+    return _join(regexes, "(?:[^/]*/)*")
 
 
-def _join(pieces: list[str], gap: str, ids: Iterator[int]) -> str:
+def _join(pieces: list[str], gap: str) -> str:
     """`pieces` with a wildcard between each two.
 
-    The earliest place for a middle piece is always the best, so no other is tried. A lookahead
-    and a reference to it make an atomic group, which Python 3.9 lacks.
+    The earliest place for a middle piece is always the best, so an atomic group tries no other.
     """
     if len(pieces) == 1:
         return pieces[0]
     first, *middle, last = pieces
-    for piece in middle:
-        group = f"g{next(ids)}"
-        first += f"(?=(?P<{group}>{gap}?{piece}))(?P={group})"
-    return first + gap + last
+    return first + "".join(f"(?>{gap}?{piece})" for piece in middle) + gap + last
 
 
 def _class_members(glob: str, at: int) -> tuple[str, int]:

@@ -10,44 +10,10 @@ from cake.core.gitignore import IgnoreRules
 
 NAMES = [*"abAz1-]![\\*?#^:é \t", "ab", "aab", "aba", "a ", "a\\", "a.b", "!a", "#a", "a\r", "[a]"]
 FOLDERS = ["a", "b", "a/a", "a/b", "a/b/a", "a/b/a/b", "b/a"]
-PARTS = [
-    *"aaabb///***?-]![\\#^:é \t\r\0",
-    *[
-        r"**/",
-        r"/**",
-        r"/**/",
-        r"\*",
-        r"\?",
-        r"\[",
-        r"\\",
-        r"\!",
-        r"\#",
-        r"\a",
-        r"\/",
-        r"**\/",
-        r"[ab]",
-        r"[!a]",
-        r"[^a]",
-        r"[a-z]",
-        r"[z-a]",
-        r"[]]",
-        r"[!]]",
-        r"[a-]",
-    ],
-    *[
-        r"[\]]",
-        r"[a\-z]",
-        r"[A-\]]",
-        r"[--1]",
-        r"[a-b-z]",
-        r"[/a]",
-        r"[é]",
-        r"[[:alpha:]]",
-        r"[[:space:]1]",
-        r"[![:punct:]]",
-    ],
-    *["[[:nothing:]]", "[[:a]", "[[:digit:]-z]", "\\ ", "  "],
-]
+WORDS = r"""**/ /** /**/ \* \? \[ \\ \! \# \a \/ **\/ [ab] [!a] [^a] [a-z] [z-a] []] [!]] [a-]
+[\]] [a\-z] [A-\]] [--1] [a-b-z] [/a] [é] [[:alpha:]] [[:space:]1] [![:punct:]] [[:nothing:]]
+[[:a] [[:digit:]-z] *a* /**/a/**/"""
+PARTS = [*"aaabb///***?-]![\\#^:é \t\r\0", "\\ ", "  ", *WORDS.split()]
 
 
 def ignore_file(chance):
