@@ -1,14 +1,135 @@
-"""Opens sessions on a running server."""
+"""Opens and drives sessions on a running server."""
 
-import json
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing, suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
+from urllib.parse import quote
 
+from cake.agent.events import Decision, Event, Json, from_record
+from cake.agent.handle import Status
 from cake.client.connection import ServerConnection
 from cake.client.registry import find_server
-from cake.client.remote import RemoteSession, fetch_sessions, session_url
 from cake.config.options import Access, Mode, Network
+from cake.core.changes.results import Revision
+from cake.errors import CakeError
 from cake.store.sessions import SessionInfo
+
+
+def _session_url(session_id: str) -> str:
+    return f"/v1/sessions/{quote(session_id, safe='')}"
+
+
+async def _fetch_sessions(connection: ServerConnection) -> list[SessionInfo]:
+    listed = (await connection.json("GET", "/v1/sessions"))["sessions"]
+    return [SessionInfo(*(info[name] for name in SessionInfo._fields)) for info in listed]
+
+
+class RemoteSession:
+    """The `Handle` on a session that a server runs."""
+
+    def __init__(self, connection: ServerConnection, session_id: str, asked: Json) -> None:
+        """`asked` is what a new session is opened with after `switch`."""
+        self.id = session_id
+        self._connection = connection
+        self._asked = asked
+        self._left = asyncio.Event()
+
+    async def stream(self, since: str | None = None) -> AsyncGenerator[tuple[str, Event]]:
+        """Like `events`, with ids. Given one as `since`, it starts after that event."""
+        source = self._connection.follow(f"{_session_url(self.id)}/events", since)
+        left = asyncio.create_task(self._left.wait())
+        coming = asyncio.ensure_future(anext(source))
+        try:
+            while True:
+                await asyncio.wait([coming, left], return_when=asyncio.FIRST_COMPLETED)
+                if left.done():
+                    return
+                event_id, record = coming.result()
+                if event := from_record(record):
+                    yield event_id, event
+                coming = asyncio.ensure_future(anext(source))
+        finally:
+            left.cancel()
+            coming.cancel()
+            await asyncio.gather(coming, return_exceptions=True)
+            await source.aclose()
+
+    async def events(self) -> AsyncIterator[Event]:
+        async with aclosing(self.stream()) as stream:
+            async for _, event in stream:
+                yield event
+
+    async def status(self) -> Status:
+        fields = await self._call("GET", "")
+        return Status(*(fields[name] for name in Status._fields))
+
+    async def send(self, prompt: str) -> None:
+        await self._call("POST", "/messages", {"content": prompt})
+
+    async def interrupt(self) -> None:
+        await self._call("POST", "/interrupt")
+
+    async def answer(self, question_id: str, decision: Decision, advice: str = "") -> None:
+        body = {"decision": decision, "advice": advice}
+        await self._call("POST", f"/permissions/{quote(question_id, safe='')}", body)
+
+    async def revoke(self, rule_index: int) -> None:
+        await self._call("DELETE", f"/rules/{rule_index}")
+
+    async def changes(self) -> Json:
+        return dict(await self._call("GET", "/diff"))
+
+    async def patch(self, paths: Sequence[str] = ()) -> str:
+        url = f"{_session_url(self.id)}/patch"
+        patch = await self._connection.call("POST", url, {"paths": list(paths)})
+        return patch.decode(errors="replace")
+
+    async def revise(
+        self, action: Revision, paths: Sequence[str] = (), *, slash: bool = False
+    ) -> list[str]:
+        reply = await self._call("POST", f"/{action}", {"paths": list(paths), "slash": slash})
+        return list(reply["lines"])
+
+    async def compact(self) -> None:
+        await self._call("POST", "/compact")
+
+    async def use_model(self, name: str) -> None:
+        await self._call("POST", "/model", {"name": name})
+
+    async def sessions(self) -> list[SessionInfo]:
+        return await _fetch_sessions(self._connection)
+
+    async def fork(self) -> "RemoteSession":
+        forked = await self._call("POST", "/fork")
+        return RemoteSession(self._connection, forked["session_id"], self._asked)
+
+    async def switch(self, *, resume: str | None = None, fork: str | None = None) -> None:
+        if resume and self.id.startswith(resume):
+            raise CakeError("that session is already open here")
+        if resume:
+            reply = await self._connection.json("GET", _session_url(resume))
+        elif fork:
+            reply = await self._connection.json("POST", f"{_session_url(fork)}/fork")
+        else:
+            reply = await self._connection.json("POST", "/v1/sessions", self._asked)
+        left, self._left = self._left, asyncio.Event()
+        previous, self.id = self.id, reply["session_id"]
+        left.set()
+        await self._release(previous)
+
+    async def aclose(self) -> None:
+        """Ends `events`, and frees the session's sandbox unless a task is running."""
+        self._left.set()
+        await self._release(self.id)
+
+    async def _release(self, session_id: str) -> None:
+        with suppress(CakeError):
+            await self._connection.call("POST", f"{_session_url(session_id)}/close")
+
+    async def _call(self, method: str, path: str, body: Json | None = None) -> Any:
+        return await self._connection.json(method, _session_url(self.id) + path, body)
 
 
 class Client:
@@ -33,13 +154,13 @@ class Client:
     ) -> RemoteSession:
         """A new session. What is left out is the server's; what is given can only be tighter."""
         asked = {"model": model, "access": access, "mode": mode, "network": network}
-        reply = await self._connection.call("POST", "/v1/sessions", asked)
-        return RemoteSession(self._connection, json.loads(reply)["session_id"], asked)
+        reply = await self._connection.json("POST", "/v1/sessions", asked)
+        return RemoteSession(self._connection, reply["session_id"], asked)
 
     async def resume(self, session_id: str) -> RemoteSession:
         """By its id, a prefix of that, or `latest`."""
-        reply = await self._connection.call("GET", session_url(session_id))
-        return RemoteSession(self._connection, json.loads(reply)["session_id"], {})
+        reply = await self._connection.json("GET", _session_url(session_id))
+        return RemoteSession(self._connection, reply["session_id"], {})
 
     async def sessions(self) -> list[SessionInfo]:
-        return await fetch_sessions(self._connection)
+        return await _fetch_sessions(self._connection)

@@ -45,13 +45,16 @@ class ServerConnection:
     async def aclose(self) -> None:
         await self._http.aclose()
 
-    async def call(self, method: str, path: str, body: Json | None = None, **query: Any) -> bytes:
+    async def call(self, method: str, path: str, body: Json | None = None) -> bytes:
         content = None if body is None else json.dumps(body)
         try:
-            async with aclosing(await self._send(method, path, {}, content, query)) as response:
+            async with aclosing(await self._send(method, path, {}, content)) as response:
                 return await response.aread()
         except httpx.TransportError as error:
             raise Unreachable from error
+
+    async def json(self, method: str, path: str, body: Json | None = None) -> Any:
+        return json.loads(await self.call(method, path, body))
 
     async def follow(self, path: str, last_id: str | None) -> AsyncGenerator[tuple[str, Json]]:
         """Each event's id and record. After a break it goes on where it was."""
@@ -73,12 +76,7 @@ class ServerConnection:
             await asyncio.sleep(0.1)
 
     async def _send(
-        self,
-        method: str,
-        path: str,
-        headers: dict[str, str],
-        content: str | None = None,
-        query: Json | None = None,
+        self, method: str, path: str, headers: dict[str, str], content: str | None = None
     ) -> httpx.Response:
         try:
             instance = instance_in(self._folder)
@@ -89,7 +87,7 @@ class ServerConnection:
             raise Unreachable
         headers |= {"authorization": f"Bearer {token}", "content-type": "application/json"}
         request = self._http.build_request(
-            method, instance.url + path, headers=headers, content=content, params=query
+            method, instance.url + path, headers=headers, content=content
         )
         response = await self._http.send(request, stream=True)
         if response.is_success:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from cake.client.stored import server_dir, servers_dir
+from cake.config.paths import data_dir
 from cake.config.project import Project, find_project
 from cake.core.changes.store.records import Lock, names_in
 from cake.errors import SetupError, explained
@@ -13,6 +13,15 @@ from cake.store.files import write_private
 from cake.store.records import Stored
 
 _LOCK_TRIES = 20
+
+
+def servers_dir() -> Path:
+    """Inside cake's data folder, which no sandbox shows."""
+    return data_dir() / "servers"
+
+
+def server_dir(project: Project) -> Path:
+    return servers_dir() / project.key
 
 
 class Instance(Stored):

@@ -1,18 +1,17 @@
-"""The tools that extensions bring. Their code is imported only if there are any."""
+"""The tools that extensions bring. The MCP SDK is imported only if there is a server."""
 
 import asyncio
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cake.config.options import Options
 from cake.config.project import Project
 from cake.core.gate.tool import Tool
 from cake.core.trust.config import TrustedConfig
-
-if TYPE_CHECKING:
-    from cake.extensions.runner import RunSandboxed
+from cake.extensions.runner import Runner, RunSandboxed
+from cake.extensions.toolbox import load_toolbox
 
 
 async def load_extension_tools(
@@ -21,7 +20,7 @@ async def load_extension_tools(
     options: Options,
     *,
     session_id: str,
-    run_sandboxed: "RunSandboxed",
+    run_sandboxed: RunSandboxed,
     warn: Callable[[str], None],
     stack: AsyncExitStack,
 ) -> list[Tool[Any]]:
@@ -31,9 +30,6 @@ async def load_extension_tools(
     loading: list[asyncio.Task[list[Tool[Any]]]] = []
     async with asyncio.TaskGroup() as group:
         if trusted.scan.tools and _wanted(trusted, "toolbox", "tb__"):
-            from cake.extensions.runner import Runner
-            from cake.extensions.toolbox.tool import load_toolbox
-
             runner = Runner(trusted, run_sandboxed)
             loading.append(group.create_task(load_toolbox(runner, project, session_id, warn)))
         if trusted.scan.servers and _wanted(trusted, "mcp", "mcp__"):

@@ -9,22 +9,24 @@ spool's name is never used again, so an id from before a restart falls back on t
 
 import asyncio
 import json
+import mmap
 import os
 import re
 import tempfile
 import weakref
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 
-from cake.agent.events import TRANSIENT, Event, to_record
+from cake.agent.events import TRANSIENT, Event, TaskComplete, to_record
 from cake.config.paths import cache_dir
-from cake.serve.refusals import BadRequest
+from cake.errors import SetupError
+from cake.serve.limits import BadRequest
 from cake.store.files import private_dir
-from cake.store.sessions import record_line, session_path
+from cake.store.sessions import Transcript, record_line, session_path
 
 MAX_SPOOL_BYTES = 64 << 20
 KEEP_ALIVE_SECONDS = 15
-_BATCH_BYTES = 64 << 10
+BATCH_BYTES = 64 << 10
 _ID = re.compile(r"(\d{1,15})(?:-([0-9a-f]{12})-(\d{1,15}))?", re.ASCII)
 
 
@@ -156,7 +158,7 @@ def _frame(event_id: str, line: bytes) -> bytes:
 
 def _lines(fd: int, start: int, end: int) -> list[bytes]:
     """A batch of whole lines: at least one, if one ends before `end`."""
-    size = _BATCH_BYTES
+    size = BATCH_BYTES
     while True:
         data = os.pread(fd, max(0, min(size, end - start)), start)
         if b"\n" in data or len(data) < size:
@@ -168,3 +170,29 @@ def _between_lines(fd: int, offset: int) -> bool:
     """A line that a crash tore gets its line end only with the next record."""
     around = os.pread(fd, 2, max(offset - 1, 0))
     return offset == 0 or b"\n" in around or len(around) == 1
+
+
+def close_killed_task(session_id: str) -> None:
+    """Ends the task that a killed cake left open, so that no reader waits for its end."""
+    # A transcript that cannot be locked belongs to a cake that is alive.
+    with suppress(SetupError):
+        if _open_task(session_id):
+            with closing(Transcript(session_id)) as transcript:
+                if task_id := _open_task(session_id):
+                    done = TaskComplete("interrupted", True, 0, 0, 0, session_id, task_id, {})
+                    error = "cake stopped before this task ended"
+                    transcript.append(to_record(done._replace(error=error, exit_code=130)))
+
+
+def _open_task(session_id: str) -> str | None:
+    with (
+        session_path(session_id).open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text,
+    ):
+        start = text.rfind(b'\n{"type":"task_start"')
+        if start < 0 or text.find(b'\n{"type":"task_complete"', start) >= 0:
+            return None
+        file.seek(start + 1)
+        with suppress(ValueError, KeyError):
+            return str(json.loads(file.readline())["task_id"])
+    return None

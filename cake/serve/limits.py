@@ -1,11 +1,11 @@
-"""How much a session may do. The server's terms are the ceiling for every session's."""
+"""How much a session may do under the server's ceiling, and the ways that a server refuses."""
 
 from dataclasses import replace
 from typing import Self
 
 from cake.config.options import Access, Mode, Network, Options
 from cake.config.settings import Settings
-from cake.serve.refusals import Forbidden
+from cake.errors import CakeError, SetupError
 from cake.store.records import Stored
 
 # Each wall's flag, and its values from the tightest to the widest.
@@ -14,6 +14,22 @@ _SCALES = {
     "mode": ("--sandbox-mode", ("ephemeral", "overlay", "bind")),
     "network": ("--sandbox-network", ("none", "judged", "host")),
 }
+
+
+class BadRequest(SetupError):
+    """The request itself is at fault."""
+
+
+class Forbidden(SetupError):
+    """It asks for more than the server's ceiling."""
+
+
+class Occupied(CakeError):
+    """Another session has the project for now."""
+
+
+class Unavailable(CakeError):
+    """The server is full, or is stopping."""
 
 
 def can_stage(settings: Settings) -> bool:
@@ -27,7 +43,7 @@ class SessionLimits(Stored):
     model: str | None = None
 
     def grant(self, **asked: str | None) -> Self:
-        """These terms with what was asked for, which may only be tighter."""
+        """These limits with what was asked for, which may only be tighter."""
         given = {name: value for name, value in asked.items() if value is not None}
         for name, (flag, scale) in _SCALES.items():
             limit = getattr(self, name)

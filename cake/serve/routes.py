@@ -16,6 +16,7 @@ from cake.agent.events import Json
 from cake.core.changes.results import Revision
 from cake.core.changes.review import Review
 from cake.errors import CakeError
+from cake.presentation.changes import changes_json
 from cake.serve import bodies
 from cake.serve.pool import Pool, PooledSession
 from cake.store.sessions import list_sessions
@@ -30,12 +31,12 @@ class ApiCall:
     request: Request
     body: Any
 
-    def seat(self) -> PooledSession:
+    def session(self) -> PooledSession:
         return self.pool.seat(self.request.path_params["session_id"])
 
     def review(self) -> Review:
         """Reading changes needs no sandbox, so it leaves a closed session closed."""
-        return Review(self.pool.project, self.seat().id)
+        return Review(self.pool.project, self.session().id)
 
 
 class Operation(NamedTuple):
@@ -66,7 +67,7 @@ async def _about(call: ApiCall) -> Json:
 
 async def _list(call: ApiCall) -> Json:
     stored = await asyncio.to_thread(lambda: list(list_sessions(call.pool.project)))
-    busy = {seat.id: seat.busy for seat in call.pool.open}
+    busy = {pooled.id: pooled.busy for pooled in call.pool.open}
     return {
         "sessions": [
             info._asdict()
@@ -76,39 +77,39 @@ async def _list(call: ApiCall) -> Json:
     }
 
 
-async def _status_of(pool: Pool, seat: PooledSession) -> Json:
-    async with pool.using(seat) as handle:
+async def _status_of(pool: Pool, pooled: PooledSession) -> Json:
+    async with pool.using(pooled) as handle:
         return (await handle.status())._asdict()
 
 
 async def _create(call: ApiCall) -> Json:
-    terms = call.pool.ceiling.grant(**call.body.model_dump())
-    return await _status_of(call.pool, await call.pool.create(terms))
+    limits = call.pool.ceiling.grant(**call.body.model_dump())
+    return await _status_of(call.pool, await call.pool.create(limits))
 
 
 async def _status(call: ApiCall) -> Json:
-    return await _status_of(call.pool, call.seat())
+    return await _status_of(call.pool, call.session())
 
 
 async def _fork(call: ApiCall) -> Json:
-    return await _status_of(call.pool, await call.pool.fork(call.seat()))
+    return await _status_of(call.pool, await call.pool.fork(call.session()))
 
 
 async def _close(call: ApiCall) -> None:
-    await call.pool.close(call.seat())
+    await call.pool.close(call.session())
 
 
 async def _message(call: ApiCall) -> None:
-    await call.pool.start(call.seat(), call.body.content)
+    await call.pool.start(call.session(), call.body.content)
 
 
 async def _interrupt(call: ApiCall) -> None:
-    if handle := call.seat().handle:
+    if handle := call.session().handle:
         await handle.interrupt()
 
 
 async def _answer(call: ApiCall) -> None:
-    if (handle := call.seat().handle) is None:
+    if (handle := call.session().handle) is None:
         raise CakeError("that question is no longer open")
     question_id = call.request.path_params["question_id"]
     await handle.answer(question_id, call.body.decision, call.body.advice)
@@ -116,21 +117,21 @@ async def _answer(call: ApiCall) -> None:
 
 async def _revoke(call: ApiCall) -> None:
     index = call.request.path_params["index"]
-    async with call.pool.using(call.seat()) as handle:
+    async with call.pool.using(call.session()) as handle:
         await handle.revoke(int(index) if index.isdecimal() and len(index) < 9 else -1)
 
 
 async def _compact(call: ApiCall) -> None:
-    async with call.pool.using(call.seat()) as handle:
+    async with call.pool.using(call.session()) as handle:
         await handle.compact()
 
 
 async def _use_model(call: ApiCall) -> None:
-    await call.pool.use_model(call.seat(), call.body.name)
+    await call.pool.use_model(call.session(), call.body.name)
 
 
 async def _diff(call: ApiCall) -> Json:
-    return await asyncio.to_thread(call.review().summary)
+    return await asyncio.to_thread(changes_json, call.review())
 
 
 async def _patch(call: ApiCall) -> Response:
@@ -140,21 +141,23 @@ async def _patch(call: ApiCall) -> Response:
 
 async def _revise(action: Revision, call: ApiCall) -> Json:
     return {
-        "lines": await call.pool.revise(call.seat(), action, call.body.paths, slash=call.body.slash)
+        "lines": await call.pool.revise(
+            call.session(), action, call.body.paths, slash=call.body.slash
+        )
     }
 
 
 async def _events(call: ApiCall) -> Response:
-    seat, request = call.seat(), call.request
+    pooled, request = call.session(), call.request
     last_id = request.headers.get("last-event-id") or request.query_params.get("since")
-    frames = seat.feed.read(last_id)
+    frames = pooled.feed.read(last_id)
 
     async def holding(kept: PooledSession) -> AsyncIterator[bytes]:
-        """The pool forgets a closed seat that nobody holds, and its feed with it."""
+        """The pool forgets a closed session that nobody holds, and its feed with it."""
         async for frame in frames:
             yield frame
 
-    return StreamingResponse(holding(seat), 200, {"cache-control": "no-store"}, EVENTS)
+    return StreamingResponse(holding(pooled), 200, {"cache-control": "no-store"}, EVENTS)
 
 
 def operations() -> list[Operation]:

@@ -25,7 +25,7 @@ from cake.serve.app import make_app
 from cake.serve.heartbeat import Heartbeat
 from cake.serve.limits import SessionLimits, can_stage
 from cake.serve.pool import Pool, PoolLimits
-from cake.serve.scheduler import Scheduler
+from cake.serve.schedules import Scheduler
 from cake.serve.settings import ServeSettings, load_serve_settings
 
 
@@ -65,18 +65,18 @@ async def open_server(
         pool = await _open_pool(project, options, operator, limits)
         scheduler = Scheduler(pool)
         beat = Heartbeat(pool, settings.heartbeat) if heartbeat else None
-        chores = [pool.close_idle_for_ever, scheduler.run_for_ever]
-        chores += [beat.run_for_ever] if beat else []
+        loops = [pool.close_idle_for_ever, scheduler.run_for_ever]
+        loops += [beat.run_for_ever] if beat else []
         if telegram:
             from cake.serve.telegram.bot import open_bot
 
             bot = await stack.enter_async_context(open_bot(pool, settings.telegram, beat))
-            chores.append(bot.run_for_ever)
+            loops.append(bot.run_for_ever)
         token = secrets.token_urlsafe(32)
         await stack.enter_async_context(_serving(pool, token, listener))
         stack.push_async_callback(pool.aclose)
-        for chore in chores:
-            await stack.enter_async_context(_running(chore, failure))
+        for loop in loops:
+            await stack.enter_async_context(_running(loop, failure))
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         yield Server(publish(project, os.getpid(), url, token), pool, scheduler, beat, failure)
 
@@ -147,10 +147,10 @@ async def _serving(pool: Pool, token: str, listener: socket.socket) -> AsyncIter
 
 @asynccontextmanager
 async def _running(
-    chore: Callable[[], Coroutine[Any, Any, None]], failure: asyncio.Future[CakeError]
+    loop: Callable[[], Coroutine[Any, Any, None]], failure: asyncio.Future[CakeError]
 ) -> AsyncIterator[None]:
     async def watched() -> None:
-        if isinstance(fault := await attempt(chore()), CakeError) and not failure.done():
+        if isinstance(fault := await attempt(loop()), CakeError) and not failure.done():
             failure.set_result(fault)
 
     task = asyncio.create_task(watched())

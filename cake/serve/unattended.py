@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from cake.agent.events import Changed, Event, TaskComplete
 from cake.agent.session import Busy
+from cake.serve.limits import Occupied
 from cake.serve.pool import Pool, PooledSession
-from cake.serve.refusals import Occupied
 from cake.text import one_line, plural
 
 
@@ -20,7 +20,7 @@ class UnattendedResult(NamedTuple):
 
 async def run_unattended(
     pool: Pool,
-    seat: PooledSession,
+    pooled: PooledSession,
     label: str,
     prompt: str,
     timeout: float,
@@ -34,9 +34,9 @@ async def run_unattended(
         if isinstance(event, Changed):
             lines.extend(event.lines)
 
-    pool.say(f"{label}: started session {seat.id[:8]}")
+    pool.say(f"{label}: started session {pooled.id[:8]}")
     try:
-        done, late = await _run(pool, seat, prompt, timeout, hear)
+        done, late = await _run(pool, pooled, prompt, timeout, hear)
         text = f"timed out after {timeout:g} s" if late or done is None else done.subtype
         if done and done.permission_denials:
             text += f", {plural(len(done.permission_denials), 'call')} denied"
@@ -45,7 +45,7 @@ async def run_unattended(
         pool.say("\n  ".join([f"{label}: {text}{error}", *lines]))
         # An open overlay is locked, and `cake apply` is what comes next.
         with suppress(Busy):
-            await pool.close(seat)
+            await pool.close(pooled)
     except Exception:
         outcome = UnattendedResult(False, "it could not run")
         raise
@@ -54,16 +54,16 @@ async def run_unattended(
 
 
 async def _run(
-    pool: Pool, seat: PooledSession, prompt: str, timeout: float, hear: Callable[[Event], None]
+    pool: Pool, pooled: PooledSession, prompt: str, timeout: float, hear: Callable[[Event], None]
 ) -> tuple[TaskComplete | None, bool]:
     """The closing record, if the task ever had its turn, and whether time ran out."""
     task = None
-    async with pool.using(seat) as handle:
+    async with pool.using(pooled) as handle:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while task is None:
                     try:
-                        task = await pool.start(seat, prompt, hear)
+                        task = await pool.start(pooled, prompt, hear)
                     except Occupied:
                         await asyncio.sleep(0.5)
                 return await asyncio.shield(task), False

@@ -9,7 +9,15 @@ from cake.config.options import Options
 from cake.config.project import Project
 from cake.core.trust.config import load_trusted
 from cake.errors import SetupError
-from tests.extensions.kit import approve, before_bash, hooks_json, load_tools, script, start, write
+from tests.extensions.helpers import (
+    approve,
+    before_bash,
+    hooks_json,
+    load_tools,
+    script,
+    start,
+    write,
+)
 
 
 @pytest.mark.parametrize(

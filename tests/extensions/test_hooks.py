@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cake.errors import SetupError
-from cake.extensions.hooks.reply import read_reply
+from cake.extensions.hooks import read_reply
 from cake.extensions.runner import Ran
-from tests.extensions.kit import (
+from tests.extensions.helpers import (
     all_ended,
     approve,
     before_bash,

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 
 from cake.errors import SetupError, ToolError
-from tests.extensions.kit import (
+from tests.extensions.helpers import (
     all_ended,
     approve,
     json_with,

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from mcp import Client, StdioServerParameters
 
-from tests.extensions.kit import hooks_json, until, write
+from tests.extensions.helpers import hooks_json, until, write
 from tests.support.model import ALLOW, block
 from tests.support.user import CAKE
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cake.errors import SetupError, ToolError
-from cake.extensions.toolbox import tool as toolbox
-from cake.extensions.toolbox.describe import parse_description
-from tests.extensions.kit import (
+from cake.extensions import toolbox
+from cake.extensions.toolbox import parse_description
+from tests.extensions.helpers import (
     all_ended,
     approve,
     json_with,

@@ -10,7 +10,7 @@ import pytest
 
 from cake.config.paths import shipped
 from cake.core.trust.programs import EVENTS
-from tests.extensions.kit import (
+from tests.extensions.helpers import (
     all_ended,
     approve,
     before_bash,

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from cake.agent import events
 from cake.serve import feed as feed_module
 from cake.serve.feed import EventFeed
-from cake.serve.refusals import BadRequest
+from cake.serve.limits import BadRequest
 from cake.store.sessions import Transcript
 from tests.serve.helpers import serving, take_until, tasks_done
 
@@ -60,7 +60,7 @@ def impatient(monkeypatch):
 @given(st.lists(st.sampled_from(["stored", "stored", "live", "read", "idle", "restart"])))
 def test_stored_events_come_once_and_in_order_whatever_happens(impatient, monkeypatch, steps):
     monkeypatch.setattr(feed_module, "MAX_SPOOL_BYTES", 400)
-    monkeypatch.setattr(feed_module, "_BATCH_BYTES", 50)
+    monkeypatch.setattr(feed_module, "BATCH_BYTES", 50)
 
     async def play():
         writer, got, emitted = Writer(), [], []

@@ -9,7 +9,7 @@ import pytest
 
 from cake.agent.events import to_record
 from cake.client import Client
-from cake.serve.guard import MAX_BODY_BYTES
+from cake.serve.app import MAX_BODY_BYTES
 from tests.serve.helpers import obey_prompts, run, serving, tasks_done
 from tests.support.model import bash
 

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cake.client.stored import server_dir
+from cake.client.registry import server_dir
 from cake.config.project import find_project
 from cake.errors import SetupError
-from cake.serve.ledger import Ledger, parse_ledger
+from cake.serve.heartbeat import TaskFile, parse_tasks
 from cake.serve.settings import load_serve_settings
 from cake.store.files import private_dir
 from tests.serve.helpers import Held, serving
@@ -38,14 +38,14 @@ def path(repo):
 
 
 def states(path):
-    return {task.id: task.state for task in parse_ledger(path.read_text().split("\n"), path)}
+    return {task.id: task.state for task in parse_tasks(path.read_text().split("\n"), path)}
 
 
 async def first_beat(server):
     await until(
         lambda: any(line.startswith("heartbeat") and "started" not in line for line in server.said)
     )
-    await until(lambda: not server.heartbeat.ledger.tasks("in-progress"))
+    await until(lambda: not server.heartbeat.task_file.tasks("in-progress"))
 
 
 @pytest.mark.parametrize(
@@ -57,9 +57,9 @@ async def first_beat(server):
         TASKS.replace("\n", "  \n").replace("- [pending]", "*  [ Pending ] "),
     ],
 )
-def test_a_ledger_reads_the_same_however_it_was_saved(path, saved):
+def test_a_task_file_reads_the_same_however_it_was_saved(path, saved):
     path.write_bytes(saved.encode())
-    assert [(task.id, task.prompt) for task in Ledger(path).tasks("pending")] == [
+    assert [(task.id, task.prompt) for task in TaskFile(path).tasks("pending")] == [
         ("logs", "Read the logs: all of them\nLook for errors.\n\n- [ ] also warnings"),
         ("docs", "Fix the docs"),
     ]
@@ -67,14 +67,14 @@ def test_a_ledger_reads_the_same_however_it_was_saved(path, saved):
 
 def test_only_the_allowed_transitions_happen_and_the_rest_of_the_file_stays(path):
     path.write_text(TASKS)
-    ledger = Ledger(path)
+    task_file = TaskFile(path)
     for task_id, state in (("logs", "done"), ("old", "in-progress"), ("gone", "in-progress")):
-        assert ledger.move(task_id, state) is None
-    prompt = ledger.move("logs", "in-progress").prompt
-    ledger.move("logs", "failed", "why")
+        assert task_file.move(task_id, state) is None
+    prompt = task_file.move("logs", "in-progress").prompt
+    task_file.move("logs", "failed", "why")
     expected = TASKS.replace("[pending] logs", "[failed] logs")
     assert path.read_text() == expected.replace("warnings\n", "warnings\n  > cake: why\n")
-    assert ledger.tasks("failed")[0].prompt == prompt
+    assert task_file.tasks("failed")[0].prompt == prompt
 
 
 @pytest.mark.parametrize(
@@ -88,29 +88,31 @@ def test_only_the_allowed_transitions_happen_and_the_rest_of_the_file_stays(path
 )
 def test_a_mistyped_task_is_named(line, cause):
     with pytest.raises(SetupError, match=cause):
-        parse_ledger(["- [done] first: One", line], "x")
+        parse_tasks(["- [done] first: One", line], "x")
 
 
 @given(
     st.lists(st.sampled_from([*TASKS.split("\n"), "  - [failed] x: y", "-[]", "\t"]) | st.text())
 )
-def test_any_ledger_is_refused_or_moves_exactly_one_task(path, lines):
+def test_any_task_file_is_refused_or_moves_exactly_one_task(path, lines):
     path.write_bytes("\n".join(lines).encode())
-    ledger = Ledger(path)
+    task_file = TaskFile(path)
     try:
-        pending = ledger.tasks("pending")
+        pending = task_file.tasks("pending")
     except SetupError:
         return
     if pending:
-        ledger.move(pending[0].id, "in-progress", "a note")
-        assert [task[:3] for task in ledger.tasks("pending")] == [task[:3] for task in pending[1:]]
+        task_file.move(pending[0].id, "in-progress", "a note")
+        assert [task[:3] for task in task_file.tasks("pending")] == [
+            task[:3] for task in pending[1:]
+        ]
 
 
-def test_a_ledger_that_links_into_the_project_is_refused(path, repo):
+def test_a_task_file_that_links_into_the_project_is_refused(path, repo):
     (repo / "HEARTBEAT.md").write_text(TASKS)
     path.symlink_to(repo / "HEARTBEAT.md")
     with pytest.raises(SetupError, match="is a link"):
-        Ledger(path).tasks("pending")
+        TaskFile(path).tasks("pending")
 
 
 async def test_tasks_are_taken_in_order_and_end_as_their_runs_do(path, repo, model, user):

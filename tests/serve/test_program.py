@@ -14,8 +14,7 @@ import pytest
 
 from cake.agent import events
 from cake.client import Client
-from cake.client.registry import running
-from cake.client.stored import server_dir
+from cake.client.registry import running, server_dir
 from cake.config.project import find_project
 from cake.errors import CakeError
 from cake.serve.schedules import Schedule, Schedules

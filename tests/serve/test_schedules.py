@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cake.cli.schedule import schedule_command
-from cake.client.stored import server_dir
+from cake.client.registry import server_dir
 from cake.config.project import find_project
 from cake.core.changes.review import Review
 from cake.errors import SetupError

@@ -113,7 +113,7 @@ async def test_switching_ends_the_events_and_frees_the_session_left(repo, model)
             await take_until(stream)
             await session.switch()
             assert [event async for event in stream] == []
-        assert [seat.id for seat in server.pool.open] == [session.id] != [first]
+        assert [pooled.id for pooled in server.pool.open] == [session.id] != [first]
         await session.switch(resume=first[:8])
         assert [info.session_id for info in await session.sessions()] == [first]
         await session.switch(fork=first)
@@ -192,7 +192,7 @@ async def test_a_full_server_closes_an_idle_session_or_refuses(repo, model):
     model.script(*(held := [Held(), Held()]))
     async with serving(max_sessions=2) as server:
         sessions = [await server.client.create() for _ in range(3)]
-        assert {seat.id for seat in server.pool.open} == {sessions[1].id, sessions[2].id}
+        assert {pooled.id for pooled in server.pool.open} == {sessions[1].id, sessions[2].id}
         for session, reply in zip(sessions, held, strict=False):
             await session.send("Think.")
             await until(reply.reached.is_set)

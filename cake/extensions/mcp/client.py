@@ -20,7 +20,7 @@ from cake.core.gate.tool import CallContext, Output, Tool
 from cake.core.trust.config import TrustedConfig
 from cake.core.trust.programs import McpServer, neutral_folder
 from cake.errors import ToolError
-from cake.extensions.environment import blame_guards, guard_variables
+from cake.extensions.runner import blame_guards, guard_variables
 from cake.store.files import private_dir
 from cake.text import one_line
 from cake.tools.outputs import OutputStore, readable

@@ -17,7 +17,7 @@ from cake.core.trust import files
 from cake.core.trust.config import load_trusted
 from cake.core.trust.named import named_paths
 from cake.errors import SetupError
-from tests.extensions.kit import approve, before_bash, hooks_json, script, start, write
+from tests.extensions.helpers import approve, before_bash, hooks_json, script, start, write
 from tests.support.user import CAKE
 
 JUDGE_OFF = "[tools.bash.judge]\nenabled = false\n"

@@ -11,7 +11,7 @@ from cake.config.options import Options
 from cake.config.project import find_project
 from cake.core.gate.tool import CallContext
 from cake.core.trust.config import load_trusted
-from cake.extensions.hooks.fire import load_hooks
+from cake.extensions.hooks import load_hooks
 from cake.extensions.tools import load_extension_tools
 from cake.presentation.trust import trust_asker
 
