@@ -35,6 +35,8 @@ class Output(NamedTuple):
     refused_hosts: Sequence[str] = ()
     refusal: Refusal | None = None
     """Set by the gate when the call never ran."""
+    cause: str = ""
+    """Set by the gate: why the call failed or never ran, without the advice meant for the model."""
 
 
 class Tool(ABC, Generic[Args]):
