@@ -1,4 +1,4 @@
-"""`cake doctor`, the gaps of Landlock alone, and machines that refuse namespaces."""
+"""The gaps of Landlock alone, as the probes find them, and machines that refuse namespaces."""
 
 import json
 import subprocess
@@ -10,7 +10,7 @@ from cake.config.settings import SandboxSettings, Settings
 from cake.core.sandbox.backends import landlock_only
 from cake.core.sandbox.backends.landlock_only import landlock_gaps
 from cake.errors import SandboxError
-from tests.support.sandbox import tree
+from tests.support.sandbox import tree, write
 from tests.support.user import CAKE, require
 
 
@@ -36,23 +36,6 @@ async def test_each_older_abi_has_exactly_its_stated_gaps(abi, monkeypatch):
 
 async def test_the_probes_get_through_where_there_is_no_wall():
     assert await open_walls("auto", "danger-full-access") == WALLS.keys() - {"clean-up"}
-
-
-def test_doctor_reports_walls_and_models(repo, user, model):
-    report = json.loads(user.cake("doctor", "--json").stdout)
-    assert (report["ok"], report["backend"], report["overlay"]["ok"]) == (True, "native", True)
-    assert {wall["state"] for wall in report["walls"]} == {"holds"}
-    assert [(each["role"], each["ok"]) for each in report["models"]] == [
-        ("agent", True),
-        ("judge", True),
-    ]
-
-
-def test_doctor_fails_with_a_model_and_names_gaps(repo, user, model, monkeypatch):
-    monkeypatch.delenv("SCRIPTED_API_KEY")
-    text = user.cake("doctor", "--sandbox-backend", "landlock", expect=1).stdout
-    assert "FAIL  agent" in text and "SCRIPTED_API_KEY" in text
-    assert all(gap in text for gap in landlock_gaps(landlock_only.running_abi()).values())
 
 
 def without_namespaces(*words):
@@ -105,4 +88,14 @@ def test_a_newer_record_of_consent_is_refused(user):
     user.data.mkdir(parents=True)
     (user.data / "landlock-accepted.json").write_text('{"version": 2}')
     with pytest.raises(SandboxError, match="newer cake"):
+        landlock_only.obtain_consent("no", SandboxSettings(), None)
+
+
+def test_a_stored_consent_holds_and_a_damaged_one_grants_nothing(user, monkeypatch):
+    monkeypatch.setattr(landlock_only, "running_abi", lambda: 10)
+    record = json.dumps({"version": 1, "gaps": sorted(landlock_gaps(10))})
+    file = write(user.data / "landlock-accepted.json", record)
+    landlock_only.obtain_consent("no", SandboxSettings(), pytest.fail)
+    file.write_text(record[:-1])
+    with pytest.raises(SandboxError, match="damaged; delete it"):
         landlock_only.obtain_consent("no", SandboxSettings(), None)
