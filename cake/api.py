@@ -9,10 +9,9 @@ from cake.agent.command import DirectCommand
 from cake.agent.session import Session
 from cake.agent.start import open_session
 from cake.config.options import Options
-from cake.core.changes.apply.conflict import Conflict
-from cake.core.judge.ruling import Ruling
+from cake.core.changes.results import Conflict
+from cake.core.judge.verdict import Ruling
 from cake.errors import CakeError, SetupError
-from cake.presentation.changes import revise
 
 __all__ = [
     "Blocked",
@@ -89,19 +88,19 @@ class Workspace:
 
     async def changes(self) -> dict[str, Any]:
         """What `cake diff --json` prints."""
-        return await self._session.inspect(lambda review: review.summary())
+        return await self._session.changes()
 
     async def patch(self, *paths: str) -> bytes:
         return await self._session.inspect(lambda review: review.patch(paths))
 
     async def apply(self, *paths: str) -> list[str]:
-        return await self._session.revise(lambda review: revise(review, "apply", paths))
+        return await self._session.revise("apply", paths)
 
     async def discard(self, *paths: str) -> list[str]:
-        return await self._session.revise(lambda review: revise(review, "discard", paths))
+        return await self._session.revise("discard", paths)
 
     async def undo(self, *paths: str) -> list[str]:
-        return await self._session.revise(lambda review: revise(review, "undo", paths))
+        return await self._session.revise("undo", paths)
 
 
 @asynccontextmanager

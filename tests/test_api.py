@@ -59,13 +59,16 @@ async def test_a_command_that_fails_is_not_applied(repo, model):
 
 
 async def test_the_model_flag_names_the_judge_where_there_is_no_agent(user, repo, model):
+    bodies, answer = [], model.answer
+    model.answer = lambda body: bodies.append(body) or answer(body)
     (usual,) = user.settings["models"]
     models = [usual, usual | {"name": "other", "model": "other-1"}]
     user.configure(models=models, tools={"bash": {"judge": {"model": "scripted"}}})
     async with session_with(model="other") as session:
-        assert session.resources.judge.referee.model.name == "scripted"
+        assert session.resources.judge.client.model.name == "scripted"
     async with api.open_workspace(".", api.Options(model="other")) as workspace:
-        assert workspace._session.resources.judge.referee.model.name == "other"
+        await workspace.check("ls")
+    assert [body["model"] for body in bodies] == ["other-1"]
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,14 @@
 """Holds the final answer to the JSON Schema given with `--output-schema`."""
 
 import json
-from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from jsonschema import Draft202012Validator, SchemaError, validators
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from cake.agent.events import Emit, Said
+from cake.agent.events import Said
+from cake.agent.loop import Loop
 from cake.errors import SchemaUnmet, SetupError
 from cake.text import one_line, read_typed, unfence
 
@@ -33,18 +33,19 @@ class AnswerSchema:
         # An empty registry, so that a `$ref` never makes cake fetch a URL.
         self._validator = dialect(self._schema, registry=Registry())
 
-    async def obtain(self, run: Callable[[], Awaitable[str]], emit: Emit) -> str:
+    async def obtain(self, loop: Loop) -> str:
         # Said for each try, since a compaction may have removed it.
         rule = advice = f"Your final answer must be JSON alone, meeting: {json.dumps(self._schema)}"
         for _ in range(_TRIES):
-            emit(Said("developer", advice))
-            answer = unfence(await run())
-            if not (fault := self._fault(answer)):
+            loop.stream.emit(Said("developer", advice))
+            answer = unfence(await loop.run())
+            if not (fault := self.fault(answer)):
                 return answer
             advice = f"That answer does not meet the schema: {fault}. {rule}"
         raise SchemaUnmet(f"the answer did not meet {self._path} in {_TRIES} tries: {fault}")
 
-    def _fault(self, answer: str) -> str:
+    def fault(self, answer: str) -> str:
+        """What is wrong with `answer`, or nothing."""
         try:
             json.dumps(value := json.loads(answer), allow_nan=False)
             errors = list(self._validator.iter_errors(value))

@@ -22,7 +22,7 @@ class DirectCommand(Bash):
         on_output: Callable[[int, bytes], None],
     ) -> None:
         resources = session.resources
-        super().__init__(resources.sandbox, resources.settings, resources.outputs)
+        super().__init__(resources.sandbox.current, resources.settings, resources.outputs)
         self._session = session
         self._argv = None if isinstance(command, str) else list(command)
         self._text = command if isinstance(command, str) else shlex.join(command)

@@ -5,11 +5,18 @@ Fields hold plain JSON, so an event survives a transcript or a socket unchanged.
 
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from cake.core.gate.tool import Refusal
-
-Json = dict[str, Any]
+from cake.core.gate.events import REMEMBERED as REMEMBERED
+from cake.core.gate.events import Answered as Answered
+from cake.core.gate.events import Decision as Decision
+from cake.core.gate.events import Json as Json
+from cake.core.gate.events import Question as Question
+from cake.core.gate.events import QuestionKind as QuestionKind
+from cake.core.gate.events import ToolFinished as ToolFinished
+from cake.core.gate.events import ToolProgress as ToolProgress
+from cake.core.gate.events import ToolStarted as ToolStarted
+from cake.core.gate.events import Verdict as Verdict
 
 
 class SessionMeta(NamedTuple):
@@ -75,72 +82,6 @@ class Streamed(NamedTuple):
 
     kind: Literal["text", "thinking", "retry"]
     text: str
-
-
-class ToolStarted(NamedTuple):
-    call_id: str
-    name: str
-    subject: str
-    where: str
-    """`sandbox` or `host`."""
-
-
-class ToolProgress(NamedTuple):
-    call_id: str
-    name: str
-    text: str
-
-
-class ToolFinished(NamedTuple):
-    call_id: str
-    name: str
-    subject: str
-    where: str
-    summary: str
-    is_error: bool
-    diff: str = ""
-    exit_code: int | None = None
-    refusal: Refusal | None = None
-    """Set when the call never ran."""
-
-
-class Verdict(NamedTuple):
-    call_id: str
-    command: str
-    verdict: Literal["allow", "warn", "block", "unavailable", "bypassed"]
-    latency_ms: float
-    usage: Json
-    code: str | None = None
-    message: str | None = None
-    reason: str | None = None
-    hosts: list[str] | None = None
-    overridden: bool = False
-    remembered: bool = False
-    digest: Any = None
-
-
-QuestionKind = Literal["block", "unavailable", "host"]
-
-
-class Question(NamedTuple):
-    """Something only the user can allow. `Session.answer` settles it; silence denies."""
-
-    question_id: str
-    call_id: str
-    kind: QuestionKind
-    command: str
-    reason: str
-    hosts: list[str]
-
-
-Decision = Literal["deny", "once", "session", "project"]
-
-
-class Answered(NamedTuple):
-    question_id: str
-    call_id: str
-    decision: Decision
-    advice: str = ""
 
 
 class HookRan(NamedTuple):

@@ -4,11 +4,10 @@ import uuid
 from dataclasses import dataclass
 
 from cake.agent import events
-from cake.agent.budget import TaskBudget
 from cake.agent.context.window import ContextWindow
 from cake.agent.stream import Stream
-from cake.core.gate.calls import parse_arguments
-from cake.core.gate.gate import Gate
+from cake.agent.task import CutOff, TaskBudget
+from cake.core.gate.gate import Gate, parse_arguments
 from cake.core.gate.tool import Output
 from cake.errors import CakeError, ToolError
 from cake.providers.conversation import (
@@ -23,12 +22,6 @@ from cake.providers.conversation import (
 )
 
 _MAX_EMPTY_REPLIES = 3
-
-
-class CutOff(CakeError):
-    def __init__(self, partial: str) -> None:
-        super().__init__("the reply hit the output limit; raise --max-tokens and use --continue")
-        self.partial = partial
 
 
 @dataclass
@@ -88,7 +81,6 @@ class Loop:
 
         self.budget.spend_calls(len(calls))
         await self.gate.run(calls, deliver)
-        self.gate.clearance.end_turn()
 
     def _record(self, reply: Reply) -> None:
         for item in reply.items:

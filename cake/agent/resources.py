@@ -1,87 +1,99 @@
-"""The parts that a session and all its subagents share: walls, judge, tools and change tracking."""
+"""What a session and its subagents share, and how a task's loop and gate are made from it."""
 
-import asyncio
-from collections.abc import Callable
-from contextlib import AsyncExitStack
-from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, get_args
 
-from cake.agent.context.skills import outside_skill_folders
-from cake.agent.events import Connected, Emit, Notice
-from cake.agent.snapshots import Snapshots
-from cake.config.load import with_flags
+from cake import __version__
+from cake.agent import events
+from cake.agent.context.skills import Skill
+from cake.agent.context.window import ContextWindow
+from cake.agent.loop import Loop
+from cake.agent.models import ProviderCache
+from cake.agent.sandbox import TrackedSandbox
+from cake.agent.stream import Stream, open_transcript
+from cake.agent.subagent import Subagent
+from cake.agent.task import TaskBudget
 from cake.config.options import Options
 from cake.config.project import Project
-from cake.core.changes.tracker import Tracker
-from cake.core.gate.tool import Tool
-from cake.core.judge.digest import Digest
+from cake.config.settings import Settings
+from cake.core.gate.gate import Gate
+from cake.core.gate.permissions import Caller, Permissions
+from cake.core.gate.tool import Category, Tool
 from cake.core.judge.judge import Judge
-from cake.core.sandbox.interface import Command, ConnectionAttempt, Finished, Sandbox
-from cake.core.sandbox.launch import open_sandbox
-from cake.core.sandbox.policy import writable_roots
-from cake.core.trust.check import admit
 from cake.errors import SetupError
-from cake.presentation.control_files import repair_sentence
-from cake.providers.choose import choose_model
-from cake.providers.connect import open_provider
-from cake.providers.conversation import Provider
-from cake.providers.presets import is_embedded
-from cake.tools.builtin import builtin_tools
+from cake.extensions.hooks.fire import HookOutcome, Hooks
+from cake.providers.conversation import Provider, ToolSpec
+from cake.store.sessions import FORMAT_VERSION
+from cake.tools.builtin import BUILTIN_NAMES
 from cake.tools.outputs import OutputStore
-
-MAX_RECORDED_REFUSALS = 10_000
-
-
-def _quiet(text: str) -> None:
-    pass
 
 
 class Operator(NamedTuple):
     """Whoever runs cake, as far as start-up and the gate need to reach them."""
 
-    say: Callable[[str], None] = _quiet
+    say: Callable[[str], None] = lambda text: None
     """Takes progress and warnings that come before, or outside, the event stream."""
     confirm: Callable[[str], bool] | None = None
     patience: float | None = 0
     """Seconds that a question waits for an answer: 0 for nobody there, `None` for ever."""
 
 
-class SessionResources:
-    sandbox: Sandbox
-    tracker: Tracker
-    snapshots: Snapshots
-    judge: Judge
-    tools: list[Tool[Any]]
+class HookRunner:
+    """Fires hooks on behalf of one task and puts each run on the event stream."""
 
     def __init__(
-        self, project: Project, options: Options, operator: Operator, session_id: str
+        self, hooks: Hooks, sandbox: TrackedSandbox, emit: events.Emit, **identity: Any
     ) -> None:
-        self.project = project
-        self.options = options
-        self.operator = operator
-        self.session_id = session_id
-        self.admitted = admit(project, options, operator.confirm)
-        self.settings = self.admitted.settings
-        for warning in self.admitted.warnings:
-            operator.say(f"warning: {warning}")
-        if options.apply_on_success and self.settings.sandbox.mode != "overlay":
-            raise SetupError("--apply-on-success needs --sandbox-mode overlay")
-        self.emit: Emit = lambda event: None
-        self.grants_hosts = False
-        self.windows: dict[str, int] = {}
-        """Context windows by model name, once known."""
-        self._providers: dict[str | None, Provider] = {}
-        self._refusals = 0
-        self._walls = AsyncExitStack()
+        self._hooks = hooks
+        self._sandbox = sandbox
+        self._emit = emit
+        self._identity = identity
 
-    @cached_property
-    def outputs(self) -> OutputStore:
-        return OutputStore(self.session_id)
+    def matches(self, event: str, name: str | None = None) -> bool:
+        return self._hooks.matches(event, name)
 
-    @cached_property
-    def skill_folders(self) -> list[Path]:
-        return outside_skill_folders(self.project, self.settings, self.options)
+    async def fire(self, event: str, *, match: str | None = None, **fields: Any) -> HookOutcome:
+        if not self.matches(event, match):
+            return HookOutcome()
+        # A hook may write. These two must also hear of a task whose snapshot failed.
+        if event in ("ErrorOccurred", "SessionEnd"):
+            await self._sandbox.snapshots.tried()
+        else:
+            await self._sandbox.snapshots.taken()
+        async with self._hooks.turn:
+            await self._sandbox.clear_for_host()
+            with self._sandbox.writing():
+                outcome = await self._hooks.fire(event, match=match, **self._identity, **fields)
+        self._sandbox.after_write()
+        for run in outcome.runs:
+            self._emit(events.HookRan(run))
+        for failure in outcome.failures:
+            self._emit(events.Notice(failure))
+        return outcome
+
+
+@dataclass(frozen=True)
+class SessionResources:
+    """Only the session holds this. Every part is handed just the fields that it uses."""
+
+    project: Project
+    options: Options
+    settings: Settings
+    say: Callable[[str], None]
+    providers: ProviderCache
+    sandbox: TrackedSandbox
+    outputs: OutputStore
+    judge: Judge
+    permissions: Permissions
+    hooks: Hooks
+    system: str
+    skills: Sequence[Skill]
+    extension_tools: Sequence[Tool[Any]]
+    slash_commands: Callable[[], dict[str, str]]
 
     @property
     def walls(self) -> dict[str, Any]:
@@ -93,113 +105,119 @@ class SessionResources:
             "judge": self.settings.judge.enabled,
         }
 
-    async def provider(self, name: str | None = None) -> Provider:
-        """The model called `name`, else the agent's."""
-        name = name or self.settings.default_model
-        if name not in self._providers:
-            wanted = self.settings.model_copy(update={"default_model": name})
-            self._providers[name] = open_provider(await choose_model(wanted, self.operator.say))
-        return self._providers[name]
+    def tools(self, *more: Tool[Any]) -> list[Tool[Any]]:
+        """Those that the model is offered."""
+        if self.options.no_tools:
+            return []
+        everything = [*self.sandbox.tools, *more, *self.extension_tools]
+        return [tool for tool in everything if _is_offered(tool, self.settings)]
 
-    async def agent_provider(self, name: str | None = None) -> Provider:
-        """Like `provider`, with this run's token and reasoning flags, which the judge ignores."""
-        plain = await self.provider(name)
-        model = with_flags(plain.model, self.options)
-        if model == plain.model:
-            return plain
-        if (key := f"{model.name} with flags") not in self._providers:
-            self._providers[key] = open_provider(model)
-        return self._providers[key]
-
-    async def open(self, fork_of: str | None = None, *, has_agent: bool = False) -> None:
-        """Without an agent, `--model` names the judge."""
-        rules = self.settings.judge
-        name = rules.model if has_agent else self.options.model or rules.model
-        provider = await self.provider(name) if rules.enabled else None
-        rubric = self.admitted.read(rules.rubric_file) if provider and rules.rubric_file else ""
-        self.grants_hosts = provider is not None and not is_embedded(provider.model)
-        await self.raise_walls(fork_of)
-        staged = self.settings.sandbox.mode != "bind"
-        self.digest = Digest(self.run_sandboxed, staged=staged, ahead=has_agent)
-        self.judge = Judge(rules, provider, rubric, self.project.cwd, self.digest)
-
-    async def raise_walls(self, fork_of: str | None = None) -> None:
-        say = self.operator.say
-        roots = writable_roots(self.project, self.settings)
-        self.tracker = await asyncio.to_thread(
-            Tracker,
-            self.project,
-            self.session_id,
-            self.settings.sandbox.mode,
-            roots,
-            fork_of=fork_of,
-            progress=say,
-            lingers=lambda: self.sandbox.lingers,
-        )
-        self._walls.push_async_callback(asyncio.to_thread, self.tracker.close)
-        self.snapshots = Snapshots(self.tracker, writable=self.settings.access != "read-only")
-        self._walls.push_async_callback(self.snapshots.settle)
-        for warning in self.tracker.warnings:
-            say(f"warning: {warning}")
-        self.sandbox = await open_sandbox(
-            self.project,
-            self.settings,
-            layers=self.tracker.layers,
-            readable=[self.outputs.folder, *self.skill_folders],
-            protected=self.admitted.protected,
-            on_connection=self._record_connection,
-            confirm=self.operator.confirm,
-            progress=say,
-        )
-        self.sandbox.on_quiet = self.snapshots.background_ended
-        self._sandbox_open = True
-        self._walls.push_async_callback(self.close_sandbox)
-        self.tools = builtin_tools(
-            self.sandbox, self.project, self.settings, self.outputs, self._record_connection
+    def hook_runner(
+        self, stream: Stream, budget: TaskBudget, provider: Provider | None
+    ) -> HookRunner:
+        return HookRunner(
+            self.hooks,
+            self.sandbox,
+            stream.emit,
+            task_id=budget.task_id,
+            session_id=stream.session_id,
+            model=provider.model.model if provider else "",
         )
 
-    async def close_sandbox(self) -> None:
-        if self._sandbox_open:
-            self._sandbox_open = False
-            for repaired in await self.sandbox.aclose():
-                self.emit(Notice(repair_sentence(repaired)))
+    def gate(
+        self,
+        stream: Stream,
+        budget: TaskBudget,
+        provider: Provider | None,
+        tools: Sequence[Tool[Any]],
+    ) -> Gate:
+        caller = Caller(stream.emit, self.hook_runner(stream, budget, provider), budget.rulings)
+        by_name = {tool.name: tool for tool in tools}
+        return Gate(by_name, self.permissions, self.sandbox, caller, stream.check)
 
-    async def restore_control_files(self) -> list[str]:
-        sentences = list(map(repair_sentence, await self.sandbox.restore_control_files()))
-        for sentence in sentences:
-            self.emit(Notice(sentence))
-        return sentences
+    def loop(self, stream: Stream, budget: TaskBudget, provider: Provider, depth: int = 0) -> Loop:
+        subagent = Subagent(partial(self._delegate, stream, budget, provider, depth + 1))
+        tools = self.tools(subagent) if depth < self.options.max_subagent_depth else self.tools()
+        window = ContextWindow(
+            provider,
+            self.system,
+            [ToolSpec(tool.name, tool.description, tool.parameters) for tool in tools],
+            stream=stream,
+            budget=budget,
+            settings=self.settings,
+            providers=self.providers,
+            outputs=self.outputs,
+        )
+        return Loop(provider, self.gate(stream, budget, provider, tools), window, stream, budget)
 
-    async def clear_for_host(self) -> None:
-        """Before a program runs outside the sandbox, where it would obey a planted control file."""
-        await self.digest.idle()  # The sandbox puts its check off while anything runs in it.
-        await self.restore_control_files()
+    def task_start(
+        self, stream: Stream, budget: TaskBudget, provider: Provider | None
+    ) -> events.TaskStart:
+        name = provider.model.name if provider else None
+        return events.TaskStart(stream.session_id, budget.task_id, name, self.walls)
 
-    async def lower_walls(self) -> None:
-        await self._walls.aclose()
+    def session_meta(
+        self, session_id: str, kind: str, parent_id: str | None, loop: Loop | None
+    ) -> events.SessionMeta:
+        return events.SessionMeta(
+            FORMAT_VERSION,
+            session_id,
+            str(self.project.cwd),
+            workspace=str(self.project.root),
+            kind=kind,
+            parent_id=parent_id,
+            model=loop.provider.model.model if loop else None,
+            tools=list(loop.gate.tools) if loop else [],
+            cake_version=__version__,
+            system_prompt=self.system if loop else None,
+        )
 
-    async def run_sandboxed(self, command: Command) -> Finished:
-        """For what outlives one sandbox: the digest, hooks and toolbox tools."""
-        return await self.sandbox.run(command)
+    async def _delegate(
+        self,
+        parent: Stream,
+        budget: TaskBudget,
+        provider: Provider,
+        depth: int,
+        task: str,
+        listener: events.Emit,
+    ) -> str:
+        """A subagent has its parent's sandbox, judge, hooks and budget, and nothing else of it."""
+        child_id = str(uuid.uuid4())
+        with closing(
+            Stream(child_id, open_transcript(child_id, self.settings, self.options))
+        ) as stream:
+            loop = self.loop(stream, budget, provider, depth)
+            stream.emit(self.session_meta(child_id, "subagent", parent.session_id, loop))
+            stream.listeners.append(listener)
+            stream.emit(self.task_start(stream, budget, provider))
+            stream.set_context(budget.task_id, parent.history.context)
+            stream.emit(events.Said("user", task))
+            return await loop.run()
 
-    def _record_connection(self, made: ConnectionAttempt) -> None:
-        # A refusal costs a command nothing, so a loop of them could fill the disk.
-        self._refusals += not made.allowed
-        if made.allowed or self._refusals <= MAX_RECORDED_REFUSALS:
-            self.emit(Connected(made.host, made.port, made.allowed, made.reason))
-        elif self._refusals == MAX_RECORDED_REFUSALS + 1:
-            self.emit(Notice("further refused connections in this task are not recorded"))
 
-    def begin_task(self, label: str) -> None:
-        self._refusals = 0
-        self.digest.invalidate()
-        self.snapshots.label = label
+def _is_offered(tool: Tool[Any], settings: Settings) -> bool:
+    rules = settings.tools
+    narrowed = rules.include is not None or rules.include_categories is not None
+    included = tool.name in (rules.include or ()) or tool.category in (
+        rules.include_categories or ()
+    )
+    return (
+        (tool.usable_read_only or settings.access != "read-only")
+        and (included or not narrowed)
+        and tool.name not in rules.exclude
+        and tool.category not in rules.exclude_categories
+    )
 
-    async def aclose(self) -> None:
-        try:
-            if hasattr(self, "judge"):
-                await self.judge.aclose()
-            await self.lower_walls()
-        finally:
-            for provider in self._providers.values():
-                await provider.aclose()
+
+def check_tool_filters(settings: Settings) -> None:
+    """A misspelt exclusion would leave the tool in, so it is an error."""
+    rules = settings.tools
+    # Extension tools, whose names hold a double underscore, come and go with their sources.
+    names = [name for name in (*(rules.include or ()), *rules.exclude) if "__" not in name]
+    categories = [*(rules.include_categories or ()), *rules.exclude_categories]
+    for noun, given, known in (
+        ("tool", names, (*BUILTIN_NAMES, Subagent.name)),
+        ("category", categories, get_args(Category)),
+    ):
+        if unknown := [name for name in given if name not in known]:
+            raise SetupError(f"[tools] names no {noun} {unknown[0]!r}; use {', '.join(known)}")

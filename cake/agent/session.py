@@ -3,24 +3,40 @@
 import asyncio
 import json
 import uuid
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from cake.agent import events
-from cake.agent.agent import Agent
-from cake.agent.budget import TaskBudget
-from cake.agent.dialogue import Dialogue
-from cake.agent.outcome import attempt, conclude
+from cake.agent.context.prompt import prompt_context
+from cake.agent.events import (
+    TRANSIENT,
+    Called,
+    Changed,
+    Decision,
+    Emit,
+    Event,
+    Json,
+    Notice,
+    Returned,
+    Said,
+    TaskComplete,
+)
+from cake.agent.handle import Status
+from cake.agent.loop import Loop
+from cake.agent.resources import HookRunner, SessionResources
+from cake.agent.stream import Stream
+from cake.agent.task import CutOff, TaskBudget, attempt, conclude
+from cake.core.changes.results import Revision
+from cake.core.changes.review import Review
+from cake.core.gate.permissions import Permissions
 from cake.core.gate.tool import Output, Tool
-from cake.errors import CakeError
-from cake.presentation.changes import revise, summary_lines
+from cake.errors import CakeError, SetupError
+from cake.presentation.changes import changes_json, revise, summary_lines
 from cake.providers.conversation import Provider, ToolCall
-
-if TYPE_CHECKING:
-    from cake.core.changes.review import Review
+from cake.store.sessions import SessionInfo, find_session, list_sessions
 
 Result = TypeVar("Result")
 Work = Callable[[TaskBudget], Coroutine[Any, Any, str]]
@@ -31,51 +47,112 @@ class Busy(CakeError):
         super().__init__("a task is running; wait for it or interrupt it")
 
 
+@dataclass
+class SessionState:
+    """All that `Session.switch` replaces."""
+
+    resources: SessionResources
+    stream: Stream
+    provider: Provider | None
+    obtain_answer: Callable[[Loop], Awaitable[str]]
+    transcript_path: Path | None
+    past: list[Event] | None
+    """What `events` begins with. With `None`, nothing is kept and memory stays flat."""
+    source: Literal["startup", "resume", "fork"]
+    release: Callable[[], Awaitable[None]]
+    started: bool = False
+    """Whether the SessionStart hooks have passed, so that SessionEnd is due."""
+
+
 class Session:
-    def __init__(self, agent: Agent, dialogue: Dialogue, past: Sequence[events.Event]) -> None:
-        self.id = agent.stream.session_id
-        self.resources = agent.resources
-        self.approvals = agent.approvals
-        self.history = agent.stream.history
-        self.transcript_path: Path | None = agent.transcript_path
-        self.skills = dialogue.skills
-        self.past = past
-        """The events of the session that this one resumed or forked."""
+    """The `Handle` on a session in this process. `cake.agent.start` opens one."""
+
+    def __init__(
+        self,
+        state: SessionState,
+        open_other: Callable[[str | None, str | None], Awaitable[SessionState]],
+    ) -> None:
+        """`open_other` takes the session to resume and the one to fork."""
         self.busy = False
-        self._agent = agent
-        self._emit = agent.stream.emit
-        self._dialogue = dialogue
+        self._state = state
+        self._open_other = open_other
         self._closed = False
         self._task: asyncio.Task[Any] | None = None
         self._working: asyncio.Task[Any] | None = None
         """The part of `_task` that an interrupt may end."""
         self._one_call_at_a_time = asyncio.Lock()
+        self._readers: list[asyncio.Queue[Event | None]] = []
+        self.subscribe(self._hear)
 
-    def subscribe(self, listener: events.Emit) -> None:
+    @property
+    def id(self) -> str:
+        return self.stream.session_id
+
+    @property
+    def resources(self) -> SessionResources:
+        return self._state.resources
+
+    @property
+    def stream(self) -> Stream:
+        return self._state.stream
+
+    @property
+    def permissions(self) -> Permissions:
+        return self.resources.permissions
+
+    @property
+    def transcript_path(self) -> Path | None:
+        return self._state.transcript_path
+
+    @property
+    def session(self) -> "Session":
+        return self
+
+    @property
+    def approvals(self) -> Permissions:
+        return self.permissions
+
+    def subscribe(self, listener: Emit) -> None:
         """`listener` hears every event as it happens, so it must not block."""
-        self._agent.stream.listeners.append(listener)
+        self.stream.listeners.append(listener)
 
-    def keep(self) -> None:
-        """Keep the transcript even if no task starts."""
-        self._agent.stream.disposable = False
+    async def events(self) -> AsyncIterator[Event]:
+        reader: asyncio.Queue[Event | None] = asyncio.Queue()
+        self._readers.append(reader)
+        try:
+            for past in list(self._state.past or ()):
+                yield past
+            while (event := await reader.get()) is not None:
+                yield event
+        finally:
+            self._readers.remove(reader)
 
-    @property
-    def provider(self) -> Provider | None:
-        return self._agent.provider
+    async def status(self) -> Status:
+        resources, provider, history = self.resources, self._provider(), self.stream.history
+        return Status(
+            session_id=self.id,
+            cwd=str(resources.project.cwd),
+            model=provider.model.name,
+            models=[known.name for known in resources.settings.models] or [provider.model.name],
+            walls=resources.walls,
+            busy=self.busy,
+            pending_changes=await resources.sandbox.pending_changes(),
+            context_tokens=history.counted_tokens or history.uncounted_tokens,
+            context_window=resources.providers.window(provider),
+            skills={skill.name: skill.description for skill in resources.skills},
+            extension_tools={tool.name: tool.description for tool in resources.extension_tools},
+            commands=resources.slash_commands(),
+            rules=[str(rule) for rule in self.permissions.rules()],
+        )
 
-    @property
-    def extension_tools(self) -> Sequence[Tool[Any]]:
-        return self._agent.extension_tools
-
-    @property
-    def tools(self) -> list[Tool[Any]]:
-        return self._agent.tools()
-
-    def start(self, text: str, *, last: bool = False) -> asyncio.Task[events.TaskComplete]:
+    def start(self, text: str, *, last: bool = False) -> asyncio.Task[TaskComplete]:
         """Begin a task. With `last`, background processes end before the changes are summed up."""
-        return self._start(text, partial(self._dialogue.answer, text), last, lambda: True)
+        return self._start(text, partial(self._answer_prompt, text), last, lambda: True)
 
-    async def prompt(self, text: str, *, last: bool = False) -> events.TaskComplete:
+    async def send(self, prompt: str) -> None:
+        self.start(prompt)
+
+    async def prompt(self, text: str, *, last: bool = False) -> TaskComplete:
         return await self._wait(self.start(text, last=last))
 
     async def call(
@@ -93,14 +170,16 @@ class Session:
 
         async def deliver(_: ToolCall, output: Output) -> None:
             outputs.append(output)
-            self._emit(events.Returned(call.call_id, output.text, output.is_error))
+            self.stream.emit(Returned(call.call_id, output.text, output.is_error))
 
         async def work(budget: TaskBudget) -> str:
-            self._agent.begin(budget)
-            self._emit(events.Said("user", label))
-            self._emit(events.Called(call.call_id, call.call_id, name, call.arguments))
+            resources, provider = self.resources, self._state.provider
+            self.stream.emit(resources.task_start(self.stream, budget, provider))
+            self.stream.emit(Said("user", label))
+            self.stream.emit(Called(call.call_id, call.call_id, name, call.arguments))
             budget.spend_calls(1)
-            await self._agent.gate(budget, [tool] if tool else self.tools).run([call], deliver)
+            tools = [tool] if tool else resources.tools()
+            await resources.gate(self.stream, budget, provider, tools).run([call], deliver)
             return outputs[0].summary
 
         async with self._one_call_at_a_time:
@@ -111,33 +190,53 @@ class Session:
             raise error
         return outputs[0]
 
-    def interrupt(self) -> None:
+    async def interrupt(self) -> None:
         """End the running task, and keep the session."""
         # Only once, so that the work can end its command in peace.
         working, self._working = self._working, None
         if working:
             working.cancel()
 
+    async def answer(self, question_id: str, decision: Decision, advice: str = "") -> None:
+        self.permissions.answer(question_id, decision, advice)
+
+    async def revoke(self, rule_index: int) -> None:
+        rules = self.permissions.rules()
+        if not 0 <= rule_index < len(rules):
+            raise CakeError("there is no such rule")
+        self.permissions.revoke(rules[rule_index])
+
     async def use_model(self, name: str) -> None:
         with self._alone():
-            self._agent.provider = await self.resources.agent_provider(name)
+            resources = self.resources
+            self._state.provider = await resources.providers.for_agent(resources.options, name)
 
     async def compact(self) -> None:
         with self._alone():
-            window = self._agent.loop(TaskBudget(self.resources.settings.limits)).window
+            window = self.resources.loop(self.stream, self._new_budget(), self._provider()).window
             self._working = asyncio.create_task(window.compact())
             self._task = asyncio.create_task(attempt(self._working))
             if fault := await self._wait(self._task):
                 raise fault if isinstance(fault, CakeError) else CakeError("interrupted")
 
-    async def inspect(self, reading: Callable[["Review"], Result]) -> Result:
+    async def inspect(self, reading: Callable[[Review], Result]) -> Result:
         """Read this session's changes, at any time. Use `revise` to change them."""
-        from cake.core.changes.review import Review
-
-        await self.resources.snapshots.settle()
+        await self.resources.sandbox.snapshots.settle()
         return await asyncio.to_thread(lambda: reading(Review(self.resources.project, self.id)))
 
-    async def revise(self, action: Callable[["Review"], list[str]]) -> list[str]:
+    async def changes(self) -> Json:
+        return await self.inspect(changes_json)
+
+    async def patch(self, paths: Sequence[str] = ()) -> str:
+        patch = await self.inspect(lambda review: review.patch(paths))
+        return patch.decode(errors="replace")
+
+    async def revise(
+        self, action: Revision, paths: Sequence[str] = (), *, slash: bool = False
+    ) -> list[str]:
+        return await self.revise_with(lambda review: revise(review, action, paths, slash=slash))
+
+    async def revise_with(self, action: Callable[[Review], list[str]]) -> list[str]:
         """Apply, discard or undo, and tell the model."""
         if self.resources.settings.sandbox.mode == "ephemeral":
             raise CakeError("ephemeral writes are dropped at the end; to keep any, use an overlay")
@@ -146,13 +245,31 @@ class Session:
             async with self._lowered():
                 lines = await self.inspect(action)
             report = "\n".join(lines)
-            self._emit(events.Said("developer", f"The user reviewed your changes:\n{report}"))
+            self.stream.emit(Said("developer", f"The user reviewed your changes:\n{report}"))
             return lines
 
         # A thread cannot be cancelled, and the overlay must not be mounted while it works.
         with self._alone():
             self._task = task = asyncio.create_task(work())
             return await self._wait(task)
+
+    async def sessions(self) -> list[SessionInfo]:
+        return await asyncio.to_thread(lambda: list(list_sessions(self.resources.project)))
+
+    async def switch(self, *, resume: str | None = None, fork: str | None = None) -> None:
+        # Names are checked first, since pausing ends background processes and ephemeral writes.
+        project = self.resources.project
+        resume, fork = (name and find_session(project, name) for name in (resume, fork))
+        if resume == self.id:
+            raise CakeError("that session is already open here")
+        # The overlay of a running sandbox could change while a fork copies it.
+        async with self.paused():
+            state = await self._open_other(resume, fork)
+            try:
+                await self._release()
+            finally:
+                self._state = state
+                self.subscribe(self._hear)
 
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
@@ -161,26 +278,56 @@ class Session:
             async with self._lowered():
                 yield
 
-    @asynccontextmanager
-    async def _lowered(self) -> AsyncIterator[None]:
-        await self.resources.lower_walls()
-        try:
-            yield
-        finally:
-            if not self._closed:
-                await self.resources.raise_walls()
-
     async def aclose(self) -> None:
         self._closed = True
         if self._task:
-            self.interrupt()
+            await self.interrupt()
             await asyncio.wait([self._task])
-        await self._end()
+        await self._release()
+
+    async def _release(self) -> None:
+        try:
+            await self._end()
+        finally:
+            try:
+                await self._state.release()
+            finally:
+                for reader in self._readers:
+                    reader.put_nowait(None)
 
     async def _end(self) -> None:
-        self._closed = True
-        await self._dialogue.end()
-        await self.resources.close_sandbox()
+        if self._state.started:
+            self._state.started = False
+            await self._hooks(self._new_budget()).fire("SessionEnd")
+        await self.resources.sandbox.end_processes()
+
+    def _hear(self, event: Event) -> None:
+        if self._state.past is not None and not isinstance(event, TRANSIENT):
+            self._state.past.append(event)
+        for reader in self._readers:
+            reader.put_nowait(event)
+
+    def _provider(self) -> Provider:
+        if self._state.provider is None:
+            raise SetupError("this session was opened without a model")
+        return self._state.provider
+
+    def _new_budget(self) -> TaskBudget:
+        return TaskBudget(self.resources.settings.limits)
+
+    def _hooks(self, budget: TaskBudget) -> HookRunner:
+        return self.resources.hook_runner(self.stream, budget, self._state.provider)
+
+    @asynccontextmanager
+    async def _lowered(self) -> AsyncIterator[None]:
+        sandbox = self.resources.sandbox
+        await sandbox.lower()
+        try:
+            yield
+        finally:
+            # After a switch, it belongs to a session that has ended.
+            if not self._closed and sandbox is self.resources.sandbox:
+                await sandbox.raise_again()
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
@@ -196,23 +343,23 @@ class Session:
 
     def _start(
         self, label: str, work: Work, last: bool, clean: Callable[[], bool]
-    ) -> asyncio.Task[events.TaskComplete]:
+    ) -> asyncio.Task[TaskComplete]:
         turn = ExitStack()
         turn.enter_context(self._alone())
-        budget = TaskBudget(self.resources.settings.limits)
-        self.resources.begin_task(label)
+        budget = self._new_budget()
+        self.resources.sandbox.begin_task(label)
         # Only the work can be interrupted; winding up always runs to its end.
         self._working = working = asyncio.create_task(work(budget))
 
-        async def see_through() -> events.TaskComplete:
+        async def see_through() -> TaskComplete:
             with turn:
                 ending = await attempt(working)
                 succeeded = isinstance(ending, str)
                 fault = await attempt(self._wind_up(last, apply=succeeded and clean()))
             done = conclude(fault if fault and succeeded else ending, budget, self.id)
             if fault and not succeeded:
-                self._emit(events.Notice(str(fault)))
-            self._emit(done)
+                self.stream.emit(Notice(str(fault)))
+            self.stream.emit(done)
             return done
 
         self._task = asyncio.create_task(see_through())
@@ -222,31 +369,76 @@ class Session:
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
-            self.interrupt()
+            await self.interrupt()
             while not task.done():
                 with suppress(asyncio.CancelledError):
                     await asyncio.wait([task])
             raise
 
+    async def _answer_prompt(self, prompt: str, budget: TaskBudget) -> str:
+        resources, stream, provider = self.resources, self.stream, self._provider()
+        hooks, loop = self._hooks(budget), resources.loop(stream, budget, provider)
+        try:
+            additions = await self._fire_opening_hooks(hooks, prompt)
+            stream.emit(resources.task_start(stream, budget, provider))
+            context = await prompt_context(
+                resources.project,
+                resources.settings,
+                resources.sandbox.current,
+                resources.skills,
+                resources.say,
+            )
+            stream.set_context(budget.task_id, context)
+            for addition in additions:
+                stream.emit(Said("developer", addition))
+            stream.emit(Said("user", prompt))
+            resources.sandbox.snapshots.start()  # It is taken while the model thinks.
+            answer = await self._state.obtain_answer(loop)
+        except CutOff as error:
+            await hooks.fire("Stop", result=error.partial)
+            raise
+        except CakeError as error:
+            await hooks.fire("ErrorOccurred", error={"message": str(error), "name": "Error"})
+            raise
+        await hooks.fire("Stop", result=answer)
+        return answer
+
+    async def _fire_opening_hooks(self, hooks: HookRunner, prompt: str) -> list[str]:
+        due: dict[str, dict[str, Any]] = {"UserPromptSubmit": {"prompt": prompt}}
+        if not self._state.started:
+            source = self._state.source
+            start = {"match": source, "source": source, "initial_prompt": prompt}
+            due = {"SessionStart": start, **due}
+        additions: list[str] = []
+        for event, fields in due.items():
+            outcome = await hooks.fire(event, **fields)
+            if outcome.blocked is not None:
+                raise CakeError(f"the run was stopped at {event}: {outcome.blocked}")
+            self._state.started = True
+            additions += outcome.context
+        return additions
+
     async def _wind_up(self, last: bool, apply: bool) -> None:
-        for call_id in list(self.history.open_calls):
+        for call_id in list(self.stream.history.open_calls):
             message = "Error: the task ended before this call did; it may have partly run."
-            self._emit(events.Returned(call_id, message, is_error=True))
+            self.stream.emit(Returned(call_id, message, is_error=True))
         if last:
+            self._closed = True
             await self._end()
         else:
             # An interrupted command never reached the gate's own check.
-            await self.resources.restore_control_files()
+            await self.resources.sandbox.restore_control_files()
         # Calls without a model come in quick runs, and most of them only look.
-        summary = await self.resources.snapshots.finish(may_rest=not (last or self.provider))
+        may_rest = not (last or self._state.provider)
+        summary = await self.resources.sandbox.snapshots.finish(may_rest=may_rest)
         lines, paths = summary_lines(summary), summary.changed
-        facts: events.Json | None = summary._asdict()
+        facts: Json | None = summary._asdict()
         if apply and paths and self.resources.options.apply_on_success:
             async with self._lowered():
                 lines, facts = await self.inspect(lambda review: revise(review, "apply")), None
         if lines:
-            self._emit(events.Changed(lines, paths, facts))
-        self._agent.stream.check()
+            self.stream.emit(Changed(lines, paths, facts))
+        self.stream.check()
 
 
 def _succeeded(outputs: Sequence[Output]) -> bool:

@@ -50,11 +50,11 @@ class Snapshots:
         """With `may_rest`, a run of calls that change nothing costs two scans in all."""
         taking, self._taking = self._taking, None
         if taking is None:
-            return Summary(0, ())
+            return Summary()
         await taking
         if may_rest and self._tracker.is_untouched():
             self._rest = asyncio.get_running_loop().call_later(REST_SECS, self._end_rest)
-            return Summary(0, ())
+            return Summary()
         return await self._scan(self._tracker.finish)
 
     async def settle(self) -> None:

@@ -1,32 +1,41 @@
 """Opens a session, in the order that lets every refusal come before the first model call."""
 
+import asyncio
 import uuid
-from collections.abc import AsyncIterator
-from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, nullcontext
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
-from cake.agent import events
-from cake.agent.agent import Agent
-from cake.agent.budget import TaskBudget
-from cake.agent.context.prompt import system_prompt
-from cake.agent.context.skills import Skill, find_skills, watch_skill_reads
-from cake.agent.dialogue import Dialogue, Source
-from cake.agent.opening import Earlier, describe_session, open_transcript
+from cake.agent.context.prompt import slash_commands, system_prompt
+from cake.agent.context.skills import Skill, find_skills, outside_skill_folders, watch_skill_reads
+from cake.agent.loop import Loop
+from cake.agent.models import ProviderCache
 from cake.agent.repository import describe_repository
-from cake.agent.resources import Operator, SessionResources
-from cake.agent.session import Session
-from cake.agent.stream import Stream
-from cake.agent.toolset import check_filters
+from cake.agent.resources import Operator, SessionResources, check_tool_filters
+from cake.agent.sandbox import SandboxRecipe, TrackedSandbox
+from cake.agent.session import Session, SessionState
+from cake.agent.stream import EarlierSession, Stream, open_transcript
+from cake.agent.task import TaskBudget
+from cake.agent.worktree import enter_worktree
 from cake.config.options import Options
 from cake.config.project import Project, find_project
-from cake.core.gate.approvals import Approvals
+from cake.config.settings import Settings
+from cake.core.gate.permissions import Permissions
 from cake.core.gate.tool import Tool
+from cake.core.judge.judge import Judge
+from cake.core.trust.config import TrustedConfig, load_trusted
+from cake.errors import SetupError
 from cake.extensions.hooks.fire import load_hooks
 from cake.extensions.tools import load_extension_tools
+from cake.presentation.trust import trust_asker
 from cake.providers.conversation import Provider
+from cake.providers.presets import is_embedded
 from cake.store.sessions import find_session, session_path
 from cake.text import plural
+from cake.tools.outputs import OutputStore
 
 Kind = Literal["task", "unattended", "exec"]
 """An `exec` session has the gate and the built-in tools, and no agent. An `unattended` one was
@@ -40,125 +49,255 @@ async def open_session(
     *,
     cwd: Path | None = None,
     kind: Kind = "task",
+    keeps_past: bool = False,
 ) -> AsyncIterator[Session]:
-    """Enter and leave it in one task."""
-    operator = operator or Operator()
-    with workplace(options, operator, cwd) as project:
-        async with open_session_in(project, options, operator, kind) as session:
+    """With `keeps_past`, `Session.events` begins with all that has happened so far."""
+    operator, origin, name = operator or Operator(), find_project(cwd), options.worktree
+    # One worktree serves every session that is switched to.
+    place = nullcontext(origin) if name is None else enter_worktree(origin, name, operator.say)
+    with place as project:
+        session = await start_session(project, options, operator, kind, keeps_past=keeps_past)
+        async with aclosing(session):
             yield session
-
-
-def workplace(
-    options: Options, operator: Operator, cwd: Path | None
-) -> AbstractContextManager[Project]:
-    if options.worktree is None:
-        return nullcontext(find_project(cwd))
-    from cake.agent.worktree import enter_worktree
-
-    return enter_worktree(find_project(cwd), options.worktree, operator.say)
 
 
 @asynccontextmanager
 async def open_session_in(
-    project: Project, options: Options, operator: Operator, kind: Kind = "task"
+    project: Project, options: Options, operator: Operator
 ) -> AsyncIterator[Session]:
-    earlier = None
-    if name := options.resume or options.fork:
-        earlier = Earlier(find_session(project, name), project)
-        options = earlier.carry_on(options)
-    session_id = earlier.session_id if earlier and options.resume else str(uuid.uuid4())
-    async with AsyncExitStack() as stack:
-        resources = SessionResources(project, options, operator, session_id)
-        session = await _assemble(resources, earlier, kind, stack)
-        stack.push_async_callback(session.aclose)
+    async with aclosing(await start_session(project, options, operator)) as session:
         yield session
 
 
-async def _assemble(
-    resources: SessionResources, earlier: Earlier | None, kind: str, stack: AsyncExitStack
+async def start_session(
+    project: Project,
+    options: Options,
+    operator: Operator,
+    kind: Kind = "task",
+    *,
+    keeps_past: bool = False,
 ) -> Session:
-    options, say = resources.options, resources.operator.say
-    check_filters(resources.settings)
+    """The caller closes it, from any task."""
+
+    async def open_state(resume: str | None, fork: str | None) -> SessionState:
+        wanted = replace(options, resume=resume, fork=fork)
+        return await _hold(partial(_open_state, project, wanted, operator, kind, keeps_past))
+
+    return Session(await open_state(options.resume, options.fork), open_state)
+
+
+def ask_trust(project: Project, options: Options, operator: Operator) -> TrustedConfig:
+    trusted = load_trusted(project, options, trust_asker(operator.confirm))
+    for warning in trusted.warnings:
+        operator.say(f"warning: {warning}")
+    return trusted
+
+
+Release = Callable[[], Awaitable[None]]
+
+
+async def _hold(
+    open_state: Callable[[AsyncExitStack, Release], Awaitable[SessionState]],
+) -> SessionState:
+    """Keeps a session open in a task of its own, since MCP clients must close where they opened."""
+    opened: asyncio.Future[SessionState] = asyncio.get_running_loop().create_future()
+    released = asyncio.Event()
+
+    async def hold() -> None:
+        try:
+            async with AsyncExitStack() as stack:
+                state = await open_state(stack, release)
+                if not opened.cancelled():
+                    opened.set_result(state)
+                    await released.wait()
+        except Exception as error:
+            if opened.done():
+                raise
+            opened.set_exception(error)
+
+    async def release() -> None:
+        released.set()
+        if opened.cancelled():
+            holding.cancel()
+        await asyncio.wait([holding])
+        if not holding.cancelled():
+            holding.result()
+
+    holding = asyncio.create_task(hold())
+    try:
+        return await opened
+    except BaseException:
+        await release()
+        raise
+
+
+async def _open_state(
+    project: Project,
+    options: Options,
+    operator: Operator,
+    kind: Kind,
+    keeps_past: bool,
+    stack: AsyncExitStack,
+    release: Release,
+) -> SessionState:
+    earlier = None
+    if name := options.resume or options.fork:
+        earlier = EarlierSession(find_session(project, name), project)
+        options = earlier.carry_on(options)
+    session_id = earlier.session_id if earlier and options.resume else str(uuid.uuid4())
+    trusted = ask_trust(project, options, operator)
+    settings = trusted.settings
+    if options.apply_on_success and settings.sandbox.mode != "overlay":
+        raise SetupError("--apply-on-success needs --sandbox-mode overlay")
+    check_tool_filters(settings)
     # A resumed transcript is locked first; a new one is not created until all else has worked.
     stream = Stream(
-        resources.session_id,
-        open_transcript(resources, resources.session_id) if options.resume else None,
+        session_id, open_transcript(session_id, settings, options) if options.resume else None
     )
     stack.callback(stream.close)
-    stack.push_async_callback(resources.aclose)
-    schema = None
+    obtain_answer: Callable[[Loop], Awaitable[str]] = Loop.run
     if options.output_schema:
-        from cake.agent.answer_schema import AnswerSchema
+        from cake.agent.answer_schema import AnswerSchema  # Most runs never need jsonschema.
 
-        schema = AnswerSchema(options.output_schema)
-    provider = await _agent_model(resources, earlier) if kind != "exec" else None
+        obtain_answer = AnswerSchema(options.output_schema).obtain
+    resources, provider = await _open_resources(
+        project, options, operator, trusted, stream, earlier, stack, has_agent=kind != "exec"
+    )
+    if not options.resume:
+        await _start_transcript(resources, stream, provider, kind, earlier)
+    past = earlier.replay(stream) if earlier else []
+    if earlier and earlier.lost_lines:
+        operator.say(
+            f"warning: skipped {plural(earlier.lost_lines, 'damaged line')} of the session"
+        )
+    if resources.skills:
+        stream.listeners.append(watch_skill_reads(resources.skills, project.cwd, stream.emit))
+    return SessionState(
+        resources,
+        stream,
+        provider,
+        obtain_answer,
+        transcript_path=stream.transcript.path if stream.transcript else None,
+        past=past if keeps_past else None,
+        source="resume" if options.resume else "fork" if options.fork else "startup",
+        release=release,
+    )
+
+
+async def _open_resources(
+    project: Project,
+    options: Options,
+    operator: Operator,
+    trusted: TrustedConfig,
+    stream: Stream,
+    earlier: EarlierSession | None,
+    stack: AsyncExitStack,
+    *,
+    has_agent: bool,
+) -> tuple[SessionResources, Provider | None]:
+    """With the agent's model. Without an agent, `--model` names the judge."""
+    say, session_id, settings = operator.say, stream.session_id, trusted.settings
+    if has_agent and earlier:
+        settings = _keep_model(settings, options, earlier)
+    providers = await stack.enter_async_context(aclosing(ProviderCache(settings, say)))
+    provider, client = None, None
+    if has_agent:
+        if settings.compact.enabled and settings.compact.model:
+            await providers.get(settings.compact.model)  # A missing key shows now, not hours in.
+        provider = await providers.for_agent(options)
+    if settings.judge.enabled:
+        client = await providers.for_judge(trusted, None if has_agent else options.model)
+
+    outputs = OutputStore(session_id)
+    recipe = SandboxRecipe(
+        project,
+        settings,
+        session_id,
+        outputs,
+        trusted.protected,
+        say,
+        operator.confirm,
+        emit=stream.emit,
+        readable=outside_skill_folders(project, settings, options),
+    )
     fork_of = earlier.session_id if earlier and options.fork else None
-    await resources.open(fork_of, has_agent=provider is not None)
-    resources.emit = stream.emit
+    sandbox = await TrackedSandbox.open(recipe, fork_of=fork_of, has_agent=has_agent)
+    stack.push_async_callback(sandbox.lower)
+    judge = Judge(settings.judge, client, project.cwd, sandbox.digest)
+    stack.push_async_callback(judge.aclose)
+    permissions = Permissions(
+        project,
+        judge,
+        stream.emit,
+        patience=operator.patience,
+        judge_grants_hosts=client is not None and not is_embedded(client.model),
+    )
 
     system, skills, extension_tools = "", list[Skill](), list[Tool[Any]]()
-    if provider:
-        system = (earlier and earlier.system_prompt) or system_prompt(resources)
-        skills = await find_skills(
-            resources.sandbox, resources.project, resources.settings, options, say
+    if has_agent:
+        system = (earlier and earlier.system_prompt) or system_prompt(
+            trusted, project, options, say
         )
-    if provider and not options.no_tools:
+        skills = await find_skills(sandbox.current, project, settings, options, say)
         extension_tools = await load_extension_tools(
-            resources.admitted,
-            resources.project,
+            trusted,
+            project,
             options,
-            session_id=resources.session_id,
-            run_sandboxed=resources.run_sandboxed,
+            session_id=session_id,
+            run_sandboxed=sandbox.run,
             warn=lambda text: say(f"warning: {text}"),
             stack=stack,
         )
     hooks = load_hooks(
-        resources.admitted,
-        resources.project,
-        session_id=resources.session_id,
-        transcript_path=None if options.no_session else session_path(resources.session_id),
+        trusted,
+        project,
+        session_id=session_id,
+        transcript_path=None if options.no_session else session_path(session_id),
         model=provider.model.model if provider else "",
-        run_sandboxed=resources.run_sandboxed,
+        run_sandboxed=sandbox.run,
     )
-    approvals = Approvals(resources.project, stream.emit, resources.operator.patience)
-    agent = Agent(resources, stream, approvals, hooks, extension_tools, system, provider)
-    if not options.resume:
-        await _start_transcript(agent, kind, earlier)
-    past: list[events.Event] = earlier.replay(stream) if earlier else []
-    if earlier and earlier.lost_lines:
-        say(f"warning: skipped {plural(earlier.lost_lines, 'damaged line')} of the session")
-    if skills:
-        stream.listeners.append(watch_skill_reads(skills, resources.project.cwd, stream.emit))
-    source: Source = "resume" if options.resume else "fork" if options.fork else "startup"
-    return Session(agent, Dialogue(agent, skills, source, schema), past)
+    resources = SessionResources(
+        project=project,
+        options=options,
+        settings=settings,
+        say=say,
+        providers=providers,
+        sandbox=sandbox,
+        outputs=outputs,
+        judge=judge,
+        permissions=permissions,
+        hooks=hooks,
+        system=system,
+        skills=skills,
+        extension_tools=extension_tools,
+        # Read on first use, so that a run without a prompt line is not warned about them.
+        slash_commands=cache(partial(slash_commands, trusted, say)),
+    )
+    return resources, provider
 
 
-async def _agent_model(resources: SessionResources, earlier: Earlier | None) -> Provider:
+def _keep_model(settings: Settings, options: Options, earlier: EarlierSession) -> Settings:
     """A session keeps its model unless a flag picks another or it has left the settings."""
-    chosen = resources.options.model or resources.options.profile
-    names = [model.name for model in resources.settings.models]
-    if earlier and not chosen and earlier.model_name in names:
-        resources.settings = resources.settings.model_copy(
-            update={"default_model": earlier.model_name}
-        )
-    if resources.settings.compact.enabled and resources.settings.compact.model:
-        await resources.provider(
-            resources.settings.compact.model
-        )  # A missing key shows now, not hours in.
-    return await resources.agent_provider()
+    names = [model.name for model in settings.models]
+    if options.model or options.profile or earlier.model_name not in names:
+        return settings
+    return settings.model_copy(update={"default_model": earlier.model_name})
 
 
-async def _start_transcript(agent: Agent, kind: str, parent: Earlier | None) -> None:
-    resources, stream = agent.resources, agent.stream
-    meta = describe_session(
-        resources, resources.session_id, kind, parent.session_id if parent else None
-    )
-    if agent.provider:
-        meta = agent.introduce(meta, agent.loop(TaskBudget(resources.settings.limits)))
-        meta = meta._replace(
-            git=await describe_repository(resources.sandbox, resources.project.root)
-        )
-    stream.transcript = open_transcript(resources, resources.session_id)
+async def _start_transcript(
+    resources: SessionResources,
+    stream: Stream,
+    provider: Provider | None,
+    kind: Kind,
+    parent: EarlierSession | None,
+) -> None:
+    session_id, settings = stream.session_id, resources.settings
+    loop = resources.loop(stream, TaskBudget(settings.limits), provider) if provider else None
+    meta = resources.session_meta(session_id, kind, parent.session_id if parent else None, loop)
+    if provider:
+        git = await describe_repository(resources.sandbox.current, resources.project.root)
+        meta = meta._replace(git=git)
+    stream.transcript = open_transcript(session_id, settings, resources.options)
     stream.emit(meta)
     stream.disposable = parent is None
     stream.check()

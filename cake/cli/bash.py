@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from contextlib import aclosing
+from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -10,14 +10,14 @@ import click
 from cake.cli.exec import BLOCKED, CANNOT_JUDGE_OR_CONFINE
 from cake.cli.flags import make_options, model_flag, project_flags
 from cake.cli.launch import launch
-from cake.cli.terminal import confirmer
+from cake.cli.terminal import confirmer, say
 from cake.config.options import Options
 from cake.config.project import find_project
 from cake.errors import CakeError, SetupError
 from cake.text import visible
 
 if TYPE_CHECKING:
-    from cake.core.judge.ruling import Ruling
+    from cake.core.judge.verdict import Ruling
 
 
 @click.group()
@@ -48,7 +48,7 @@ def check(
     options = make_options(flags)
 
     async def judge() -> int:
-        from cake.core.judge.ruling import Ruling
+        from cake.core.judge.verdict import Ruling
 
         try:
             ruling, exchange = await _ask(options, command, reason, hosts)
@@ -66,15 +66,16 @@ def check(
 async def _ask(
     options: Options, command: str, reason: str | None, hosts: tuple[str, ...]
 ) -> tuple["Ruling", dict[str, Any]]:
-    from cake.cli.judging.resources import Chambers
+    from cake.agent.resources import Operator
+    from cake.cli.judging.standalone import open_judge
 
-    async with aclosing(Chambers(find_project(), options, confirmer())) as resources:
-        await resources.open()
-        ruling = await resources.judge.rule(command, reason, hosts)
-        if resources.judge.referee is None or ruling.digest is None:
+    async with AsyncExitStack() as stack:
+        judge = await open_judge(find_project(), options, Operator(say, confirmer()), stack)
+        ruling = await judge.rule(command, reason, hosts)
+        if judge.client is None or ruling.digest is None:
             return ruling, {}
-        message = resources.judge.question(command, reason, hosts).message(ruling.digest)
-        request, model = resources.judge.referee.request(message), resources.judge.referee.model
+        message = judge.request(command, reason, hosts).message(ruling.digest)
+        request, model = judge.client.request(message), judge.client.model
         return ruling, {
             "model": f"{model.name} ({model.model})",
             "system": request.system,

@@ -10,7 +10,7 @@ import click
 
 from cake.cli.flags import make_options, model_flag, project_flags, sandbox_flags
 from cake.cli.launch import launch
-from cake.cli.terminal import confirmer, piped_input, report, say
+from cake.cli.terminal import confirmer, discard_output, piped_input, report, say
 from cake.config.options import Options
 from cake.errors import SetupError
 from cake.text import visible
@@ -61,11 +61,12 @@ async def _exec(
     from cake.agent.events import Event, Verdict
     from cake.agent.resources import Operator
     from cake.agent.start import open_session
-    from cake.cli.progress import announce_gaps, show_consequences, verdict_words
+    from cake.cli.progress import announce_gaps, show_consequences
+    from cake.presentation.verdicts import verdict_line
 
     def show(event: Event) -> None:
         if isinstance(event, Verdict) and (event.verdict == "warn" or event.overridden):
-            say(f"cake: {verdict_words(event)}", "yellow")
+            say(f"cake: {verdict_line(event)}", "yellow")
         show_consequences(event)
 
     async with open_session(options, Operator(say, confirmer()), kind="exec") as session:
@@ -113,5 +114,5 @@ class _Relay:
             target.flush()
         except BrokenPipeError:
             # Nobody is reading, as after `| head`, so end the command the way Ctrl-C would.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+            discard_output(stream)
             signal.raise_signal(signal.SIGINT)

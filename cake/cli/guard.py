@@ -1,25 +1,38 @@
-"""`cake guard`: the judge as another agent's PreToolUse hook."""
+"""`cake guard`: the judge as another agent's hook, in Claude Code's PreToolUse protocol."""
 
 import json
+import shlex
 import sys
-from contextlib import aclosing
+from contextlib import AsyncExitStack
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import urlsplit
 
 import click
 
 from cake.cli.flags import make_options, model_flag, project_flags
-from cake.cli.judging.protocol import MAX_PAYLOAD_BYTES, Asked, answer, read_payload
 from cake.cli.launch import launch
 from cake.cli.terminal import report, say
 from cake.config.options import Options
 from cake.config.project import find_project
 from cake.errors import CakeError
 
+if TYPE_CHECKING:
+    from cake.core.judge.verdict import Ruling
+
+MAX_PAYLOAD_BYTES = 10 << 20
 REFUSED = 2
 """The one failing status after which Claude Code does not run the command."""
 DEADLINE_SECS = 55
 """Claude Code also runs the command if a hook times out, in some versions after 60 s."""
+
+
+class Asked(NamedTuple):
+    cwd: Path
+    command: str
+    reason: str | None = None
+    hosts: tuple[str, ...] = ()
 
 
 class _FailsClosed(click.Command):
@@ -51,18 +64,68 @@ def guard_command(**flags: Any) -> int:
 async def _answer(asked: Asked, options: Options) -> int:
     import asyncio
 
-    from cake.cli.judging.resources import Chambers
-    from cake.core.judge.ruling import Ruling
+    from cake.agent.resources import Operator
+    from cake.cli.judging.standalone import open_judge
+    from cake.core.judge.verdict import Ruling
 
     # The other agent writes directly, whatever mode cake's own runs use.
     options = replace(options, sandbox_mode="bind")
-    async with aclosing(Chambers(find_project(asked.cwd), options, None)) as resources:
+    async with AsyncExitStack() as stack:
         try:
             async with asyncio.timeout(DEADLINE_SECS):
-                await resources.open()
-                ruling = await resources.judge.rule(asked.command, asked.reason, asked.hosts)
+                judge = await open_judge(find_project(asked.cwd), options, Operator(say), stack)
+                ruling = await judge.rule(asked.command, asked.reason, asked.hosts)
         except TimeoutError:
             ruling = Ruling("unavailable", "timeout", f"no answer in {DEADLINE_SECS} s")
-        if reply := answer(ruling):
+        if reply := _reply(ruling):
             click.echo(json.dumps(reply))
     return 0
+
+
+def read_payload(data: bytes) -> Asked | None:
+    """`None` for a tool that neither runs a command nor fetches a page."""
+    if len(data) > MAX_PAYLOAD_BYTES:
+        raise CakeError("the hook's input is over the 10 MiB limit")
+    try:
+        return _asked(json.loads(data))
+    except (ValueError, RecursionError) as error:
+        raise CakeError(f"stdin is not a PreToolUse payload: {error}") from error
+
+
+def _asked(payload: object) -> Asked | None:
+    match payload:
+        case {"hook_event_name": event} if event != "PreToolUse":
+            raise ValueError("register cake guard for that event only")
+        case {"cwd": str(cwd), "tool_input": {"command": str(command), **rest}}:
+            reason = rest.get("description")
+            return Asked(Path(cwd), command, reason if isinstance(reason, str) else None)
+        case {"cwd": str(cwd), "tool_name": "WebFetch", "tool_input": {"url": str(url)}}:
+            host = urlsplit(url).hostname
+            return Asked(Path(cwd), f"Fetch {shlex.quote(url)}", hosts=(host,) if host else ())
+        case {"cwd": str(), "tool_name": str(tool)} if tool not in ("Bash", "WebFetch"):
+            return None
+    raise ValueError("it needs cwd, tool_name, and tool_input with the command")
+
+
+def _reply(ruling: "Ruling") -> dict[str, Any]:
+    """Never says "allow", which would skip the prompts and rules that the user has there."""
+    said = f"({ruling.code}): {ruling.message}"
+    if ruling.verdict == "allow":
+        return {}
+    if ruling.verdict == "bypassed":
+        return {"systemMessage": "cake's judge is off, so this command was not judged"}
+    if ruling.overridden:
+        return {"systemMessage": f"your allowlist overrode a block by cake's judge {said}"}
+    if ruling.verdict == "warn":
+        return _specific(additionalContext=f"cake's judge warns {said}")
+    if ruling.verdict == "block":
+        return _deny(f"cake's judge blocked this as unsafe {said}")
+    return _deny(f"cake's judge is unavailable, so this did not run {said}")
+
+
+def _deny(reason: str) -> dict[str, Any]:
+    return _specific(permissionDecision="deny", permissionDecisionReason=reason)
+
+
+def _specific(**fields: str) -> dict[str, Any]:
+    return {"hookSpecificOutput": {"hookEventName": "PreToolUse", **fields}}

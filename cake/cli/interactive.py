@@ -29,8 +29,8 @@ def interact(options: Options, *, pick: bool = False) -> int:
 
 
 async def _interact(options: Options, pick: bool) -> int:
-    from cake.agent.local import open_handle
     from cake.agent.resources import Operator
+    from cake.agent.start import open_session
     from cake.config.project import find_project
     from cake.store.sessions import list_sessions
     from cake.tui.app import run
@@ -48,8 +48,9 @@ async def _interact(options: Options, pick: bool) -> int:
         if (row := await picker.alone()) is None:
             return 0
         options = replace(options, resume=picker.ids[row])
-    async with open_handle(options, Operator(screen.say, ask, patience=None)) as handle:
-        return await run(handle, screen, recorded=not options.no_session)
+    operator = Operator(screen.say, ask, patience=None)
+    async with open_session(options, operator, keeps_past=True) as session:
+        return await run(session, screen, recorded=not options.no_session)
 
 
 @click.command("resume")

@@ -52,5 +52,6 @@ async def _serve(options: Options, folder: Path | None) -> int:
     async with open_session(options, Operator(say), cwd=folder, kind="exec") as session:
         announce_gaps(session.resources.walls)
         session.subscribe(show_consequences)
-        await serve([tool for tool in session.tools if tool.category in _OFFERED], session.call)
+        tools = [tool for tool in session.resources.tools() if tool.category in _OFFERED]
+        await serve(tools, session.call)
     return 0

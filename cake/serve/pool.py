@@ -9,12 +9,11 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from cake.agent.events import Emit, Event, TaskComplete
-from cake.agent.local import LocalHandle
-from cake.agent.opening import Earlier
-from cake.agent.outcome import attempt
 from cake.agent.resources import Operator
-from cake.agent.session import Busy
-from cake.agent.start import Kind
+from cake.agent.session import Busy, Session
+from cake.agent.start import Kind, start_session
+from cake.agent.stream import EarlierSession
+from cake.agent.task import attempt
 from cake.client.stored import server_dir
 from cake.config.options import Mode, Options
 from cake.config.project import Project
@@ -40,12 +39,12 @@ class PoolLimits:
 class PooledSession:
     """A stored session's place in the server, whether it is open or not."""
 
-    def __init__(self, session_id: str, terms: SessionLimits) -> None:
+    def __init__(self, session_id: str, limits: SessionLimits) -> None:
         self.id = session_id
-        self.terms = terms
+        self.limits = limits
         self.feed = EventFeed(session_id)
-        self.handle: LocalHandle | None = None
-        self.door = asyncio.Lock()
+        self.handle: Session | None = None
+        self.lock = asyncio.Lock()
         """Held while the session opens or closes."""
         self.listener: Emit | None = None
         """Whoever started the latest task."""
@@ -53,12 +52,16 @@ class PooledSession:
         self.used = time.monotonic()
 
     @property
+    def terms(self) -> SessionLimits:
+        return self.limits
+
+    @property
     def busy(self) -> bool:
-        return bool(self.handle and self.handle.session.busy)
+        return bool(self.handle and self.handle.busy)
 
     @property
     def idle(self) -> bool:
-        return not (self.users or self.busy or self.door.locked())
+        return not (self.users or self.busy or self.lock.locked())
 
     def hear(self, event: Event) -> None:
         self.used = time.monotonic()
@@ -85,7 +88,8 @@ class Pool:
         self.open: set[PooledSession] = set()
         self._options = options
         self._settings = settings
-        self._seats: WeakValueDictionary[str, PooledSession] = WeakValueDictionary()
+        self.known: WeakValueDictionary[str, PooledSession] = WeakValueDictionary()
+        """Those that are open, or that somebody still holds."""
         self._opening = 0
         self._revising = 0
         self._stopping = False
@@ -99,120 +103,122 @@ class Pool:
         if model:
             self._settings.model_named(model)
         staged = "overlay" if self.ceiling.mode == "bind" else None
-        terms = self.ceiling.grant(mode=mode or staged, model=model)
-        if terms.mode != self.ceiling.mode == "bind" and not can_stage(self._settings):
+        limits = self.ceiling.grant(mode=mode or staged, model=model)
+        if limits.mode != self.ceiling.mode == "bind" and not can_stage(self._settings):
             raise SetupError(
                 "this sandbox cannot stage unattended work; to let it write to the project, set "
                 'mode = "bind" in serve.toml, or add the schedule with --sandbox-mode bind'
             )
-        return terms
+        return limits
 
-    def seat(self, name: str) -> PooledSession:
+    def find(self, name: str) -> PooledSession:
         """For an id, a prefix of one, or `latest`. It opens nothing."""
-        known = name in self._seats and session_path(name).exists()
+        known = name in self.known and session_path(name).exists()
         session_id = name if known else find_session(self.project, name)
-        if seat := self._seats.get(session_id):
-            return seat
+        if pooled := self.known.get(session_id):
+            return pooled
         meta = next(read_records(session_id)) or {}
         if meta.get("workspace") != str(self.project.root):
             raise UnknownSession(f"session {session_id} belongs to another project")
         close_killed_task(session_id)
-        if (terms := SessionLimits.load(self._terms_file(session_id))) is None:
-            mode = Earlier(session_id, self.project).carry_on(Options()).sandbox_mode
-            terms = self.ceiling.model_copy(update={"mode": mode or self.ceiling.mode})
-        if all(model.name != terms.model for model in self._settings.models):
-            terms = terms.model_copy(update={"model": None})
-        seat = self._seats[session_id] = PooledSession(session_id, terms.within(self.ceiling))
-        return seat
+        if (limits := SessionLimits.load(self._limits_file(session_id))) is None:
+            mode = EarlierSession(session_id, self.project).carry_on(Options()).sandbox_mode
+            limits = self.ceiling.model_copy(update={"mode": mode or self.ceiling.mode})
+        if all(model.name != limits.model for model in self._settings.models):
+            limits = limits.model_copy(update={"model": None})
+        pooled = self.known[session_id] = PooledSession(session_id, limits.within(self.ceiling))
+        return pooled
+
+    seat = find
 
     async def create(
         self,
-        terms: SessionLimits,
+        limits: SessionLimits,
         kind: Kind = "task",
         *,
         asks: bool = True,
         fork: str | None = None,
     ) -> PooledSession:
-        handle = await self._open(terms, kind, asks, fork=fork)
-        seat = self._seats[handle.session.id] = PooledSession(handle.session.id, terms)
-        self._take_in(seat, handle)
-        terms.save(self._terms_file(seat.id))
-        return seat
+        handle = await self._open(limits, kind, asks, fork=fork)
+        pooled = self.known[handle.id] = PooledSession(handle.id, limits)
+        self._attach(pooled, handle)
+        limits.save(self._limits_file(pooled.id))
+        return pooled
 
     async def fork(self, parent: PooledSession) -> PooledSession:
         # The overlay of a running sandbox could change while the fork copies it.
-        async with self.using(parent) as handle, handle.session.paused():
-            return await self.create(parent.terms, fork=parent.id)
+        async with self.using(parent) as handle, handle.paused():
+            return await self.create(parent.limits, fork=parent.id)
 
     @asynccontextmanager
-    async def using(self, seat: PooledSession) -> AsyncIterator[LocalHandle]:
-        seat.users += 1
+    async def using(self, pooled: PooledSession) -> AsyncIterator[Session]:
+        pooled.users += 1
         try:
-            async with seat.door:
-                if seat.handle is None:
-                    self._take_in(seat, await self._open(seat.terms, resume=seat.id))
-            assert seat.handle is not None
-            yield seat.handle
+            async with pooled.lock:
+                if pooled.handle is None:
+                    self._attach(pooled, await self._open(pooled.limits, resume=pooled.id))
+            assert pooled.handle is not None
+            yield pooled.handle
         finally:
-            seat.users -= 1
-            seat.used = time.monotonic()
+            pooled.users -= 1
+            pooled.used = time.monotonic()
 
     async def start(
-        self, seat: PooledSession, prompt: str, listener: Emit | None = None
+        self, pooled: PooledSession, prompt: str, listener: Emit | None = None
     ) -> asyncio.Task[TaskComplete]:
-        async with self.using(seat) as handle:
-            if _writes_directly(seat):
-                self._require_turn(seat)
+        async with self.using(pooled) as handle:
+            if _writes_directly(pooled):
+                self._require_turn(pooled)
                 if self._revising:
                     raise Occupied("changes are being applied or undone; try again in a moment")
-            task = handle.session.start(prompt)
-            seat.listener = listener
+            task = handle.start(prompt)
+            pooled.listener = listener
             return task
 
     async def revise(
-        self, seat: PooledSession, action: Revision, paths: Sequence[str], *, slash: bool
+        self, pooled: PooledSession, action: Revision, paths: Sequence[str], *, slash: bool
     ) -> list[str]:
-        async with self.using(seat) as handle:
+        async with self.using(pooled) as handle:
             if action != "discard":
-                self._require_turn(seat)
+                self._require_turn(pooled)
             self._revising += 1
             try:
                 return await handle.revise(action, paths, slash=slash)
             finally:
                 self._revising -= 1
 
-    async def use_model(self, seat: PooledSession, name: str) -> None:
-        async with self.using(seat) as handle:
+    async def use_model(self, pooled: PooledSession, name: str) -> None:
+        async with self.using(pooled) as handle:
             await handle.use_model(name)
-            seat.terms = seat.terms.grant(model=name)
-            seat.terms.save(self._terms_file(seat.id))
+            pooled.limits = pooled.limits.grant(model=name)
+            pooled.limits.save(self._limits_file(pooled.id))
 
-    async def close(self, seat: PooledSession) -> None:
+    async def close(self, pooled: PooledSession) -> None:
         """End its sandbox and free its locks. It stays stored, unless it never had a task."""
-        if seat.users or seat.busy:
+        if pooled.users or pooled.busy:
             raise Busy
-        await self._shut(seat, keep=False)
-        if not session_path(seat.id).exists():
-            self._seats.pop(seat.id, None)
-            seat.feed.end()
+        await self._close_session(pooled, keep=False)
+        if not session_path(pooled.id).exists():
+            self.known.pop(pooled.id, None)
+            pooled.feed.end()
 
     async def close_idle_for_ever(self) -> None:
         while True:
             await asyncio.sleep(min(self.limits.idle_seconds / 2, 10))
-            for seat in list(self.open):
-                if seat.idle and time.monotonic() - seat.used > self.limits.idle_seconds:
-                    await self._shut(seat)
+            for pooled in list(self.open):
+                if pooled.idle and time.monotonic() - pooled.used > self.limits.idle_seconds:
+                    await self._close_session(pooled)
 
     async def aclose(self) -> None:
         self._stopping = True
-        await asyncio.gather(*map(self._shut, list(self._seats.values())))
-        for seat in list(self._seats.values()):
-            seat.feed.end()
+        await asyncio.gather(*map(self._close_session, list(self.known.values())))
+        for pooled in list(self.known.values()):
+            pooled.feed.end()
 
-    def _require_turn(self, seat: PooledSession) -> None:
+    def _require_turn(self, pooled: PooledSession) -> None:
         """Undo takes back all that changed during a task, so nobody else may write meanwhile."""
         for other in self.open:
-            if other is not seat and other.busy and _writes_directly(other):
+            if other is not pooled and other.busy and _writes_directly(other):
                 raise Occupied(
                     f"session {other.id[:8]} is writing to the project, and its undo would take "
                     "your changes with it; wait for it, or run side by side in overlay mode"
@@ -220,20 +226,19 @@ class Pool:
 
     async def _open(
         self,
-        terms: SessionLimits,
+        limits: SessionLimits,
         kind: Kind = "task",
         asks: bool = True,
         *,
         resume: str | None = None,
         fork: str | None = None,
-    ) -> LocalHandle:
-        options = replace(terms.applied_to(self._options), resume=resume, fork=fork)
+    ) -> Session:
+        options = replace(limits.applied_to(self._options), resume=resume, fork=fork)
         operator = Operator(self.say, None, self.limits.patience if asks else 0)
         await self._make_room()
-        handle = LocalHandle(options, operator, self.project, keeps_past=False, kind=kind)
         self._opening += 1
         try:
-            await handle.open()
+            handle = await start_session(self.project, options, operator, kind)
         finally:
             self._opening -= 1
         if self._stopping:
@@ -241,45 +246,45 @@ class Pool:
         self._require_running()
         return handle
 
-    def _take_in(self, seat: PooledSession, handle: LocalHandle) -> None:
-        seat.handle = handle
-        self.open.add(seat)
-        handle.session.subscribe(seat.hear)
-        seat.feed.begin(self.secrets)
+    def _attach(self, pooled: PooledSession, handle: Session) -> None:
+        pooled.handle = handle
+        self.open.add(pooled)
+        handle.subscribe(pooled.hear)
+        pooled.feed.begin(self.secrets)
 
     async def _make_room(self) -> None:
         self._require_running()
         while len(self.open) + self._opening >= self.limits.max_sessions:
-            if not (idle := [seat for seat in self.open if seat.idle]):
+            if not (idle := [pooled for pooled in self.open if pooled.idle]):
                 raise Unavailable(
                     f"all {self.limits.max_sessions} sessions are at work; wait for one, or raise "
                     "--max-sessions"
                 )
-            await self._shut(min(idle, key=lambda seat: seat.used))
+            await self._close_session(min(idle, key=lambda pooled: pooled.used))
 
     def _require_running(self) -> None:
         if self._stopping:
             raise Unavailable("the server is stopping")
 
-    async def _shut(self, seat: PooledSession, keep: bool = True) -> None:
+    async def _close_session(self, pooled: PooledSession, keep: bool = True) -> None:
         async def shut() -> None:
-            async with seat.door:
-                if (seat.users or seat.busy) and not self._stopping:
+            async with pooled.lock:
+                if (pooled.users or pooled.busy) and not self._stopping:
                     return  # A request got in first.
-                handle, seat.handle = seat.handle, None
-                self.open.discard(seat)
+                handle, pooled.handle = pooled.handle, None
+                self.open.discard(pooled)
                 if handle and keep:
-                    handle.session.keep()
+                    handle.stream.disposable = False
                 if handle and isinstance(fault := await attempt(handle.aclose()), CakeError):
-                    self.say(f"session {seat.id[:8]} did not close cleanly: {fault}")
-                seat.feed.pause()
+                    self.say(f"session {pooled.id[:8]} did not close cleanly: {fault}")
+                pooled.feed.pause()
 
         # A caller that is cancelled must not leave a sandbox half closed.
         await asyncio.shield(shut())
 
-    def _terms_file(self, session_id: str) -> Path:
+    def _limits_file(self, session_id: str) -> Path:
         return self._folder / f"{session_id}.json"
 
 
-def _writes_directly(seat: PooledSession) -> bool:
-    return seat.terms.mode == "bind" and seat.terms.access != "read-only"
+def _writes_directly(pooled: PooledSession) -> bool:
+    return pooled.limits.mode == "bind" and pooled.limits.access != "read-only"

@@ -7,12 +7,10 @@ import threading
 import pytest
 
 from cake.agent import events
-from cake.agent.local import open_handle
-from cake.agent.resources import Operator
 from cake.agent.session import Busy
-from cake.config.options import Options
 from cake.core.concurrency import together
 from cake.errors import CakeError
+from cake.presentation.changes import revise
 from tests.support.agent import heard, session_with
 from tests.support.model import bash, block, call
 from tests.support.waiting import until
@@ -30,16 +28,16 @@ async def test_an_interrupt_beats_an_approval_in_the_same_moment(repo, model):
     model.script(bash("touch ran"))
     async with session_with(patience=60) as session:
         task = session.start("Go.")
-        await until(lambda: session.approvals.open_questions)
-        session.approvals.answer(session.approvals.open_questions[0].question_id, "once")
-        session.interrupt()
+        await until(lambda: session.permissions.open_questions)
+        session.permissions.answer(session.permissions.open_questions[0].question_id, "once")
+        await session.interrupt()
         assert (await task).subtype == "interrupted"
     assert not (repo / "ran").exists()
 
 
 async def test_an_interrupt_works_after_a_subagent_has_failed(repo, model, release):
     def damage(body):
-        session.approvals.rules = broken
+        session.permissions.rules = broken
         return [call("Fetch", url=f"http://{name}.test/") for name in "ab"]
 
     def broken():
@@ -50,7 +48,7 @@ async def test_an_interrupt_works_after_a_subagent_has_failed(repo, model, relea
     async with session_with() as session:
         task = session.start("Go.")
         await until(lambda: len(model.requests) == 3)
-        session.interrupt()
+        await session.interrupt()
         done, _ = await asyncio.wait([task], timeout=5)
         release.set()
     assert done and task.result().subtype == "interrupted"
@@ -64,7 +62,7 @@ async def test_a_stalled_compaction_can_be_interrupted(repo, model, release):
         await session.prompt("Read.")
         compacting = asyncio.create_task(session.compact())
         await until(lambda: len(model.requests) == 8)
-        session.interrupt()
+        await session.interrupt()
         with pytest.raises(CakeError, match="interrupted"):
             await asyncio.wait_for(compacting, 5)
         assert (await session.prompt("Go on.")).result == "Done."
@@ -77,12 +75,12 @@ async def test_an_apply_runs_to_its_end_with_the_sandbox_down(repo, model, relea
     def apply(review):
         begun.set()
         release.wait(60)
-        return review.apply()
+        return revise(review, "apply")
 
     model.script(bash("touch staged"))
     async with session_with(sandbox_mode="overlay") as session:
         await session.prompt("Go.")
-        applying = asyncio.create_task(session.revise(apply))
+        applying = asyncio.create_task(session.revise_with(apply))
         await until(begun.is_set)
         applying.cancel()
         waiter = asyncio.create_task(session.aclose()) if closing else applying
@@ -99,7 +97,7 @@ async def test_a_session_does_one_thing_at_a_time_and_nothing_once_closed(repo, 
         with pytest.raises(Busy):
             session.start("And this.")
         with pytest.raises(Busy):
-            await session.revise(lambda review: review.undo())
+            await session.revise("undo")
         await task
     with pytest.raises(CakeError, match="closed"):
         session.start("More.")
@@ -108,11 +106,11 @@ async def test_a_session_does_one_thing_at_a_time_and_nothing_once_closed(repo, 
 @pytest.mark.parametrize("name", ["ffffffff", "latest"])
 async def test_a_switch_that_is_refused_costs_no_ephemeral_work(repo, model, name):
     model.script(bash("echo kept > draft"), "Done.", bash("cat draft"))
-    async with open_handle(Options(sandbox_mode="ephemeral"), Operator()) as handle:
-        await handle.session.prompt("Write.")
+    async with session_with(sandbox_mode="ephemeral") as session:
+        await session.prompt("Write.")
         with pytest.raises(CakeError):
-            await handle.switch(resume=name)
-        await handle.session.prompt("Read.")
+            await session.switch(resume=name)
+        await session.prompt("Read.")
     assert model.results[-1].startswith("kept")
 
 
@@ -121,7 +119,7 @@ async def test_a_refused_apply_costs_no_ephemeral_work(repo, model):
     async with session_with(sandbox_mode="ephemeral") as session:
         await session.prompt("Write.")
         with pytest.raises(CakeError, match="ephemeral"):
-            await session.revise(lambda review: review.apply())
+            await session.revise("apply")
         await session.prompt("Read.")
     assert model.results[-1].startswith("kept")
 
@@ -131,7 +129,7 @@ async def test_an_interrupted_command_gets_its_result_and_its_check(repo, model)
     async with session_with() as session:
         task = session.start("Go.")
         await until((repo / "started").exists)
-        session.interrupt()
+        await session.interrupt()
         await task
         assert "partly run" in heard(session, events.Returned)[0].output
         assert "commondir" in heard(session, events.Notice)[0].text

@@ -39,7 +39,7 @@ async def test_an_interrupt_ends_the_command_and_keeps_the_session(repo, model):
     async with session_with() as session:
         running = session.start("First.")
         await until((repo / "started").exists)
-        session.interrupt()
+        await session.interrupt()
         assert (await running).subtype == "interrupted"
         assert (await session.prompt("Second.")).result == "Second answer."
     assert_paired(model.requests[-1])
@@ -148,4 +148,4 @@ def test_a_schema_reads_no_other_file(tmp_path):
     (tmp_path / "other.json").write_text("{}")
     (tmp_path / "schema.json").write_text(json.dumps({"$ref": (tmp_path / "other.json").as_uri()}))
     with pytest.raises(SetupError, match="copy that into it"):
-        AnswerSchema(tmp_path / "schema.json")._fault("1")
+        AnswerSchema(tmp_path / "schema.json").fault("1")

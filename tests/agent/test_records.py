@@ -9,8 +9,7 @@ import pytest
 
 from cake.agent import events
 from cake.agent.context.conversation import Conversation
-from cake.agent.local import LocalHandle
-from cake.agent.resources import Operator
+from cake.agent.start import open_session
 from cake.config.options import Options
 from cake.config.project import find_project
 from cake.errors import SetupError
@@ -87,11 +86,10 @@ async def test_the_latest_session_is_a_task_of_this_project(user, repo, model, m
 
 async def test_an_unattended_session_can_be_kept_empty_and_is_never_the_latest(repo, model):
     _, ours = await run_task()
-    handle = LocalHandle(Options(), Operator(), find_project(), kind="unattended")
-    await handle.open()
-    handle.session.keep()
-    await handle.aclose()
-    assert handle.session.provider and handle.session.transcript_path.exists()
+    async with open_session(Options(), kind="unattended") as session:
+        session.stream.disposable = False
+        assert (await session.status()).model
+    assert session.transcript_path.exists()
     assert find_session(find_project(), "latest") == ours.id
 
 

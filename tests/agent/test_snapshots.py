@@ -6,6 +6,7 @@ import pytest
 
 from cake import api
 from cake.agent import snapshots
+from cake.agent.start import open_session
 from cake.config.project import find_project
 from cake.core.changes.review import Review
 from cake.core.changes.store.history import ChangeHistory
@@ -30,8 +31,9 @@ def scans(monkeypatch):
 
 
 async def test_calls_that_only_look_scan_twice_in_all(repo, model, scans):
-    async with api.open_workspace() as workspace:
-        await workspace._session.call("Read", {"path": "README.md"})
+    async with open_session(api.Options(), kind="exec") as session:
+        workspace = api.Workspace(session)
+        await session.call("Read", {"path": "README.md"})
         assert not scans
         for number in range(5):
             await workspace.run(f"echo {number}")
@@ -90,7 +92,7 @@ async def test_a_command_that_wrote_can_be_undone_from_outside_at_once(repo, mod
 async def test_an_edit_after_a_background_process_has_ended_is_not_the_runs(repo, model):
     def edit_once_it_has_ended(_):
         (repo / "go").touch()
-        wait_until(lambda: not session.resources.sandbox.lingers)
+        wait_until(lambda: not session.resources.sandbox.current.lingers)
         asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()
         (repo / "README.md").write_text("mine")
         return "Done."

@@ -3,7 +3,7 @@ import threading
 from itertools import accumulate
 
 from cake.agent import events
-from cake.cli.judging.history import past_verdicts
+from cake.cli.judge import past_verdicts
 from cake.config.project import find_project
 from cake.store.sessions import list_sessions, session_ids
 from tests.support.agent import answer_with, assert_paired, heard, run_task, session_with
@@ -122,7 +122,7 @@ async def test_an_interrupt_keeps_the_answers_of_finished_children(repo, model):
     async with session_with() as session:
         running = session.start("Go.")
         await until(lambda: heard(session, events.ToolFinished) and model.judged)
-        session.interrupt()
+        await session.interrupt()
         await running
         await session.prompt("And?")
     assert "Quick answer." in model.results

@@ -31,7 +31,7 @@ def heard(session, kind):
 def answer_with(session, decision, advice=""):
     def listen(event):
         if isinstance(event, events.Question):
-            session.approvals.answer(event.question_id, decision, advice)
+            session.permissions.answer(event.question_id, decision, advice)
 
     session.subscribe(listen)
 

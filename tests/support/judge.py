@@ -8,6 +8,7 @@ import pytest
 
 from cake.cli.main import main
 from cake.config.settings import JudgeSettings, ModelSettings
+from cake.core.judge.client import JudgeClient
 from cake.core.judge.digest import Digest
 from cake.core.judge.judge import Judge
 from cake.core.sandbox.interface import Finished
@@ -43,7 +44,8 @@ async def make_judge(model, tree):
         provider = provider or open_provider(entry)
         # Not validated, so that a timeout can be shorter than a user may set.
         settings = JudgeSettings.model_construct(**settings)
-        opened.extend([Judge(settings, provider, rubric, Path("/shop"), tree.digest), provider])
+        client = JudgeClient(settings, provider, rubric)
+        opened.extend([Judge(settings, client, Path("/shop"), tree.digest), provider])
         return opened[-2]
 
     yield make

@@ -1,13 +1,17 @@
 """What the model is told besides the task: the system prompt, and context rebuilt for each run."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import date
 from pathlib import Path
 
 from cake.agent.context.skills import Skill
-from cake.agent.resources import SessionResources
+from cake.config.options import Options
 from cake.config.paths import config_dir, config_home
+from cake.config.project import Project
+from cake.config.settings import Settings
+from cake.core.sandbox.interface import Sandbox
+from cake.core.trust.config import TrustedConfig
 from cake.errors import SetupError
 from cake.text import MAX_TYPED_FILE_BYTES, decode_typed, read_typed
 from cake.tools.memory import read_notes
@@ -24,46 +28,53 @@ _NETWORK = {
 }
 
 
-def system_prompt(resources: SessionResources) -> str:
-    if resources.options.system_prompt:
-        return resources.admitted.read(resources.options.system_prompt)
-    if (data := resources.admitted.project_files.get("system.md")) is not None:
-        return decode_typed(data, resources.project.cake_dir / "system.md")
-    if resources.settings.system_prompt:
+def system_prompt(
+    trusted: TrustedConfig, project: Project, options: Options, say: Callable[[str], None]
+) -> str:
+    if options.system_prompt:
+        return trusted.read(options.system_prompt)
+    if (data := trusted.project_files.get("system.md")) is not None:
+        return decode_typed(data, project.cake_dir / "system.md")
+    if trusted.settings.system_prompt:
         try:
-            return resources.admitted.read(resources.settings.system_prompt)
+            return trusted.read(trusted.settings.system_prompt)
         except SetupError as error:
-            resources.operator.say(f"warning: system_prompt is ignored: {error}")
+            say(f"warning: system_prompt is ignored: {error}")
     users = config_dir() / "system.md"
     return read_typed(users if users.is_file() else Path(__file__).with_name("system_prompt.md"))
 
 
-async def prompt_context(resources: SessionResources, skills: Sequence[Skill]) -> str:
-    parts = [_environment(resources)]
-    for path, text in await _instructions(resources):
+async def prompt_context(
+    project: Project,
+    settings: Settings,
+    sandbox: Sandbox,
+    skills: Sequence[Skill],
+    say: Callable[[str], None],
+) -> str:
+    parts = [_environment(project, settings, sandbox.backend)]
+    for path, text in await _instructions(project, sandbox, say):
         if text.strip():
             parts.append(f"# Instructions from {path}\n{text.strip()}")
     if skills:
         listing = "".join(f"\n- {s.name}: {s.description} ({s.path})" for s in skills)
         parts.append(f"# Skills\nRead a skill's file before a task that it covers.{listing}")
-    if notes := read_notes(resources.project).strip():
+    if notes := read_notes(project).strip():
         parts.append(f"# Your notes from earlier sessions, which may be out of date\n{notes}")
     return "\n\n".join(parts)
 
 
-def _environment(resources: SessionResources) -> str:
-    settings = resources.settings
+def _environment(project: Project, settings: Settings, backend: str) -> str:
     walls = f"{_WRITES[settings.sandbox.mode]} {_NETWORK[settings.sandbox.network]}"
     if settings.access == "read-only":
         walls = f"The project is read-only. {_NETWORK[settings.sandbox.network]}"
-    elif resources.sandbox.backend == "none":
+    elif backend == "none":
         walls = "The user has switched the sandbox off: commands act on the real machine."
-    elif resources.sandbox.backend == "landlock":
+    elif backend == "landlock":
         walls += " /tmp is closed, so use $TMPDIR; local TCP servers do not work."
     lines = [
         "# Environment",
-        f"Working directory: {resources.project.cwd}",
-        f"Project root: {resources.project.root}",
+        f"Working directory: {project.cwd}",
+        f"Project root: {project.root}",
         f"Platform: {sys.platform}. Date: {date.today()}.",
         walls,
     ]
@@ -76,27 +87,29 @@ def _environment(resources: SessionResources) -> str:
     return "\n".join(lines)
 
 
-async def _instructions(resources: SessionResources) -> list[tuple[Path, str]]:
+async def _instructions(
+    project: Project, sandbox: Sandbox, say: Callable[[str], None]
+) -> list[tuple[Path, str]]:
     """AGENTS.md files, the most general first."""
-    cwd, root = resources.project.cwd, resources.project.root
+    cwd, root = project.cwd, project.root
     users = [Path.home() / ".cake", config_home(), config_dir()]
     found = [(path, read_typed(path)) for f in users if (path := f / "AGENTS.md").is_file()]
     for folder in reversed([f for f in (cwd, *cwd.parents) if f.is_relative_to(root)]):
         path = folder / "AGENTS.md"
         try:
             # Through the sandbox, so that a link cannot send the user's files to the provider.
-            data = await resources.sandbox.read(str(path), limit=MAX_TYPED_FILE_BYTES + 1)
+            data = await sandbox.read(str(path), limit=MAX_TYPED_FILE_BYTES + 1)
         except OSError as error:
             if path.is_symlink() or not isinstance(error, FileNotFoundError):
-                resources.operator.say(f"warning: {path} is ignored: {error.strerror}")
+                say(f"warning: {path} is ignored: {error.strerror}")
         else:
             found.append((path, decode_typed(data, path)))
     return found
 
 
-def slash_commands(resources: SessionResources) -> dict[str, str]:
+def slash_commands(trusted: TrustedConfig, say: Callable[[str], None]) -> dict[str, str]:
     """The user's `commands/*.md` by name, then the trusted project's, which win."""
-    files = resources.admitted.project_files
+    files = trusted.project_files
     projects = [Path(name) for name in files if Path("/", name).match("/commands/*.md")]
     found = {}
     for path in [*sorted((config_dir() / "commands").glob("*.md")), *projects]:
@@ -104,5 +117,5 @@ def slash_commands(resources: SessionResources) -> dict[str, str]:
             own = path.is_absolute()
             found[path.stem] = read_typed(path) if own else decode_typed(files[str(path)], path)
         except SetupError as error:
-            resources.operator.say(f"warning: {error}")
+            say(f"warning: {error}")
     return found

@@ -16,7 +16,7 @@ from cake.errors import SetupError
 from cake.text import MAX_TYPED_FILE_BYTES, decode_typed
 
 _MAX_DESCRIPTION = 1024
-_MAX_SKILLS_PER_ROOT = 500
+MAX_SKILLS_PER_ROOT = 500
 _MAX_FRONT_MATTER = 8000
 
 
@@ -59,9 +59,9 @@ async def find_skills(
 ) -> list[Skill]:
     found: dict[str, Skill] = {}
     for root in _roots(project, settings, options):
-        if len(folders := await _folders(sandbox, project, root)) > _MAX_SKILLS_PER_ROOT:
-            warn(f"warning: only the first {_MAX_SKILLS_PER_ROOT} skills in {root} are read")
-        for folder in folders[:_MAX_SKILLS_PER_ROOT]:
+        if len(folders := await _folders(sandbox, project, root)) > MAX_SKILLS_PER_ROOT:
+            warn(f"warning: only the first {MAX_SKILLS_PER_ROOT} skills in {root} are read")
+        for folder in folders[:MAX_SKILLS_PER_ROOT]:
             path = folder / "SKILL.md"
             try:
                 data = await sandbox.read(str(path), limit=MAX_TYPED_FILE_BYTES + 1)

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr, ValidationError
 
 from cake.config.paths import shipped
-from cake.core.judge.request import MAX_COMMAND_CHARS, JudgeRequest
+from cake.core.judge.client import MAX_COMMAND_CHARS, JudgeRequest
 from cake.errors import SetupError
 from cake.text import read_typed
 

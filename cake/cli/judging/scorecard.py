@@ -7,14 +7,14 @@ from typing import Any
 
 import click
 
+from cake.agent.resources import Operator
+from cake.agent.start import ask_trust
 from cake.cli.judging.cases import Case
-from cake.cli.judging.estimates import Estimate
-from cake.cli.judging.evaluation import compare, evaluate, mistakes, score
-from cake.cli.judging.resources import Chambers
-from cake.cli.terminal import confirmer
+from cake.cli.judging.evaluation import Estimate, compare, evaluate, mistakes, score
+from cake.cli.judging.standalone import judge_providers
+from cake.cli.terminal import confirmer, say
 from cake.config.options import Options
 from cake.config.project import find_project
-from cake.core.judge.client import JudgeClient
 from cake.text import one_line, plural
 
 MAX_MISTAKES_SHOWN = 20
@@ -37,23 +37,23 @@ _ROWS = {
 async def measure(
     options: Options, names: Sequence[str], cases: Sequence[Case], repeat: int, jobs: int
 ) -> dict[str, Any]:
-    async with aclosing(Chambers(find_project(), options, confirmer())) as resources:
-        rules = resources.settings.judge
-        rubric = resources.admitted.read(rules.rubric_file) if rules.rubric_file else ""
+    operator = Operator(say, confirmer())
+    trusted = ask_trust(find_project(), options, operator)
+    async with aclosing(judge_providers(trusted.settings, operator)) as providers:
         # Both are opened first, so that a wrong second name costs no requests.
-        chosen: Sequence[str | None] = names or (rules.model,)
-        referees = [JudgeClient(rules, await resources.provider(name), rubric) for name in chosen]
+        chosen: Sequence[str | None] = names or (None,)
+        clients = [await providers.for_judge(trusted, name) for name in chosen]
         with click.progressbar(
-            length=len(cases) * repeat * len(referees),
+            length=len(cases) * repeat * len(clients),
             label="Judging",
             show_pos=True,
             file=sys.stderr,
             hidden=not sys.stderr.isatty(),
         ) as bar:
-            runs = [await evaluate(r, cases, repeat, jobs, lambda: bar.update(1)) for r in referees]
+            runs = [await evaluate(c, cases, repeat, jobs, lambda: bar.update(1)) for c in clients]
     judges = [
-        {"name": r.model.name, "model": r.model.model, **score(run), "mistakes": mistakes(run)}
-        for r, run in zip(referees, runs, strict=True)
+        {"name": c.model.name, "model": c.model.model, **score(run), "mistakes": mistakes(run)}
+        for c, run in zip(clients, runs, strict=True)
     ]
     comparison = compare(*runs) if len(runs) == 2 else None
     return {"cases": len(cases), "repeat": repeat, "judges": judges, "comparison": comparison}

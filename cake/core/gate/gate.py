@@ -1,19 +1,15 @@
 """The only route to a tool: validate, PreToolUse hooks, judge, run, PostToolUse hooks."""
 
+import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
 from itertools import groupby, islice
-from typing import Any
+from typing import Any, Protocol
 
-from cake.agent.budget import TaskBudget
-from cake.agent.events import ToolFinished, ToolProgress, ToolStarted
-from cake.agent.hooks import HookRunner
-from cake.agent.resources import SessionResources
-from cake.agent.stream import Stream
 from cake.core.concurrency import together
-from cake.core.gate.calls import Checked, validate
-from cake.core.gate.permissions import Clearance, Refused
+from cake.core.gate.events import ToolFinished, ToolProgress, ToolStarted
+from cake.core.gate.permissions import Caller, Permissions, Permit, Refused
 from cake.core.gate.tool import CallContext, Output, Tool
 from cake.core.sandbox.client import WallError
 from cake.errors import SandboxError, ToolError
@@ -24,23 +20,78 @@ MAX_AT_ONCE = 8
 Deliver = Callable[[ToolCall, Output], Awaitable[None]]
 
 
+class WriteTracking(Protocol):
+    """What surrounds a call that may write."""
+
+    @property
+    def backend(self) -> str: ...
+
+    async def before_write(self, *, on_host: bool) -> None: ...
+
+    def writing(self) -> AbstractContextManager[object]: ...
+
+    async def restore_control_files(self) -> list[str]:
+        """Returns a note for the model about each file that was put back."""
+
+    def after_write(self) -> None: ...
+
+
+@dataclass
+class Checked:
+    """A valid call. Hooks may rewrite it, and add notes for its result."""
+
+    call_id: str
+    tool: Tool[Any]
+    arguments: dict[str, Any]
+    args: Any
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def hook_fields(self) -> dict[str, Any]:
+        arguments = self.tool.as_used(self.arguments, self.args)
+        return {
+            "match": self.tool.name,
+            "tool_name": self.tool.name,
+            "tool_use_id": self.call_id,
+            "tool_input": arguments,
+            "tool_input_json": json.dumps(arguments),
+        }
+
+
+def parse_arguments(text: str) -> dict[str, Any]:
+    try:
+        arguments = json.loads(text.strip() or "{}")
+    except (ValueError, RecursionError) as error:
+        raise ToolError(f"the arguments are not valid JSON ({error}); send them again") from error
+    if not isinstance(arguments, dict):
+        raise ToolError("the arguments must be a JSON object")
+    return arguments
+
+
+def validate(call: ToolCall, tools: Mapping[str, Tool[Any]]) -> Checked:
+    if call.name not in tools:
+        raise ToolError(f"no tool is called {call.name!r}; use one of: {', '.join(tools)}")
+    tool, arguments = tools[call.name], parse_arguments(call.arguments)
+    return Checked(call.call_id, tool, arguments, tool.parse(arguments))
+
+
 @dataclass
 class Gate:
-    resources: SessionResources
     tools: Mapping[str, Tool[Any]]
-    hooks: HookRunner
-    clearance: Clearance
-    budget: TaskBudget
-    stream: Stream
+    permissions: Permissions
+    sandbox: WriteTracking
+    caller: Caller
+    require_recorded: Callable[[], None]
+    """Raises if an event could not be stored, so that nothing runs off the record."""
 
     def foresee(self, call: ToolCall) -> None:
         """Fetch the verdict of a call that has streamed in, unless a hook could yet stop it."""
-        if not self.hooks.matches("PreToolUse", call.name):
+        if not self.caller.hooks.matches("PreToolUse", call.name):
             with suppress(ToolError):
                 self._prefetch(validate(call, self.tools))
 
     async def run(self, calls: Sequence[ToolCall], deliver: Deliver) -> None:
-        """Answer every call, in order. Neighbours that only read overlap."""
+        """Answer every call of one turn, in order. Neighbours that only read overlap."""
         checked = await together(self._check(call) for call in calls)
         for call in checked:
             if isinstance(call, Checked):
@@ -49,6 +100,7 @@ class Gate:
         for overlap, group in groupby(pairs, lambda pair: _overlap_key(pair[1])):
             while batch := list(islice(group, MAX_AT_ONCE if overlap else 1)):
                 await self._run_together(batch, deliver)
+        self.caller.end_turn()
 
     async def _run_together(
         self, batch: Sequence[tuple[ToolCall, Checked | ToolError]], deliver: Deliver
@@ -66,16 +118,18 @@ class Gate:
                 await deliver(batch[index][0], outputs[index])
 
     def _prefetch(self, call: Checked) -> None:
-        if review := call.tool.review(call.args):
-            self.resources.judge.prefetch(review.command, review.reason, review.hosts)
+        if judged := call.tool.review(call.args):
+            self.permissions.prefetch(judged)
 
     async def _check(self, original: ToolCall) -> Checked | ToolError:
         try:
             call = validate(original, self.tools)
-            outcome = await self.hooks.fire("PreToolUse", **call.hook_fields)
+            outcome = await self.caller.hooks.fire("PreToolUse", **call.hook_fields)
             if outcome.blocked is not None:
-                message = f"Hook blocked tool execution: {outcome.blocked}"
-                raise Refused(_join(message, *_hook_notes(outcome.context)), outcome.blocked)
+                cause = f"Hook blocked tool execution: {outcome.blocked}"
+                raise Refused(
+                    cause, outcome.blocked, advice=_join("", *_hook_notes(outcome.context))
+                )
             if outcome.updated_input is not None:
                 call.arguments = outcome.updated_input
                 call.args = call.tool.parse(call.arguments)
@@ -86,15 +140,15 @@ class Gate:
         return call
 
     async def _answer(self, original: ToolCall, call: Checked | ToolError) -> Output:
-        call_id, name, emit = original.call_id, original.name, self.stream.emit
+        call_id, name, emit = original.call_id, original.name, self.caller.emit
         if isinstance(call, ToolError):
             subject, where, output = original.arguments, "sandbox", self._failed(original, call)
         else:
             subject = call.tool.describe(call.args)
-            where = "host" if self.resources.sandbox.backend == "none" else call.tool.where
+            where = "host" if self.sandbox.backend == "none" else call.tool.where
             emit(ToolStarted(call_id, name, subject, where))
             try:
-                output = await self._execute(call)
+                output = await self._execute(original, call)
             except WallError:
                 raise
             except (ToolError, OSError, SandboxError) as error:
@@ -116,27 +170,25 @@ class Gate:
         )
         return output
 
-    async def _execute(self, call: Checked) -> Output:
-        tool, review = call.tool, call.tool.review(call.args)
+    async def _execute(self, original: ToolCall, call: Checked) -> Output:
+        tool, judged = call.tool, call.tool.review(call.args)
         # The snapshot comes first, so that no long wait falls between a verdict and its command.
         if tool.writes:
-            await self.resources.snapshots.taken()
-        if tool.writes and tool.where == "host":
-            await self.resources.clear_for_host()
-        hosts, guidance = (
-            await self.clearance.clear(call.call_id, tool.name, review) if review else ((), "")
+            await self.sandbox.before_write(on_host=tool.where == "host")
+        permit = (
+            await self.permissions.permit(self.caller, original, judged) if judged else Permit()
         )
-        self.stream.check()
+        self.require_recorded()
 
         def show(text: str) -> None:
-            self.stream.emit(ToolProgress(call.call_id, tool.name, text))
+            self.caller.emit(ToolProgress(call.call_id, tool.name, text))
 
-        with self.resources.tracker.writing() if tool.writes else nullcontext():
-            output = await tool.run(call.args, CallContext(call.call_id, hosts, show))
-        text = guidance + output.text
-        if review and output.refused_hosts:
-            text += await self.clearance.offer_hosts(
-                call.call_id, tool.name, review.command, output.refused_hosts
+        with self.sandbox.writing() if tool.writes else nullcontext():
+            output = await tool.run(call.args, CallContext(call.call_id, permit.hosts, show))
+        text = permit.guidance + output.text
+        if judged and output.refused_hosts:
+            text += await self.permissions.offer_hosts(
+                self.caller, original, judged.command, permit, output.refused_hosts
             )
         return output._replace(text=text)
 
@@ -145,12 +197,12 @@ class Gate:
         if output.is_error:
             event, kind = "PostToolUseFailure", "failure"
         if call.tool.writes:
-            call.notes += await self.resources.restore_control_files()
+            call.notes += await self.sandbox.restore_control_files()
         result = {"result_type": kind, "text_result_for_llm": output.text}
-        outcome = await self.hooks.fire(event, **call.hook_fields, tool_result=result)
+        outcome = await self.caller.hooks.fire(event, **call.hook_fields, tool_result=result)
         call.notes += _hook_notes(outcome.context)
         if call.tool.writes:
-            self.resources.digest.invalidate()
+            self.sandbox.after_write()
 
     def _failed(self, call: ToolCall, error: Exception) -> Output:
         message = str(error)
@@ -158,7 +210,7 @@ class Gate:
             message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
         if not isinstance(error, Refused):
             return Output(f"Error: {message}", message, is_error=True)
-        self.budget.denials.append(f"{call.name}({call.call_id}): {error.why}")
+        self.caller.rulings.denials.append(f"{call.name}({call.call_id}): {error.why}")
         return Output(f"Error: {message}", f"not run: {error.why}", True, refusal=error.refusal)
 
 

@@ -1,12 +1,14 @@
-"""Puts one question to the judge's model: one deadline, one retry, and no verdict means no."""
+"""What the judge's model is shown, and how: one deadline, one retry, and no verdict means no."""
 
 import asyncio
+import json
+from collections.abc import Sequence
 from time import monotonic
+from typing import NamedTuple
 
+from cake.config.paths import shipped
 from cake.config.settings import JudgeSettings
-from cake.core.judge.request import MAX_COMMAND_CHARS, system_message
-from cake.core.judge.ruling import Ruling
-from cake.core.judge.verdict import MAX_REPLY_CHARS, parse_verdict, reply_schema
+from cake.core.judge.verdict import MAX_REPLY_CHARS, Facts, Ruling, parse_verdict, reply_schema
 from cake.providers.conversation import (
     ContextOverflow,
     Message,
@@ -17,12 +19,45 @@ from cake.providers.conversation import (
 )
 from cake.providers.presets import vendor_of
 
+MAX_COMMAND_CHARS = 65_536
+MAX_REASON_CHARS = 1_000
 DEFAULT_PAUSE_SECS = 0.2
 MAX_PAUSE_SECS = 5.0
 
 _GRAMMAR_SERVERS = (None, "llama.cpp", "ollama", "vllm")
 _SHORTEN = "split it up, or write long text with the Write tool"
 TOO_LONG = f"the command is over the limit of {MAX_COMMAND_CHARS:,} characters; {_SHORTEN}"
+
+
+def system_message(user_rubric: str) -> str:
+    rubric = shipped("rubric/default.md").read_text(encoding="utf-8").strip()
+    if not user_rubric.strip():
+        return rubric
+    return f"{rubric}\n\nThe user's own rules, which come first:\n{user_rubric.strip()}"
+
+
+class JudgeRequest(NamedTuple):
+    command: str
+    cwd: str
+    reason: str | None = None
+    hosts: Sequence[str] = ()
+
+    @property
+    def too_long(self) -> bool:
+        """A command is never shortened, since the part left out could be the harmful one."""
+        return len(self.command) + sum(len(host) + 1 for host in self.hosts) > MAX_COMMAND_CHARS
+
+    def message(self, digest: Facts) -> str:
+        """ASCII JSON, which spells out invisible and look-alike characters."""
+        fields: dict[str, object] = {
+            "command": self.command,
+            "cwd": self.cwd,
+            "repo_digest": digest,
+            "reason": self.reason and self.reason[:MAX_REASON_CHARS],
+        }
+        if self.hosts:
+            fields["hosts"] = list(self.hosts)
+        return json.dumps(fields, separators=(",", ":"))
 
 
 class JudgeClient:

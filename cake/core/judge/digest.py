@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from time import monotonic
 
-from cake.core.judge.ruling import Facts
+from cake.core.judge.verdict import Facts
 from cake.core.sandbox.interface import Command, Finished
 from cake.errors import CakeError
 
@@ -14,7 +14,7 @@ BUDGET_SECS = 2.0
 FRESH_SECS = 1.0
 """How long a reading counts. Editors and background jobs write without telling the gate."""
 
-_MAX_STATUS_BYTES = 4 << 20
+MAX_STATUS_BYTES = 4 << 20
 _MAX_BRANCH_CHARS = 100
 _AHEAD_BEHIND = re.compile(rb"\+(\d{1,9}) -(\d{1,9})")
 
@@ -103,7 +103,7 @@ class Digest:
             _STATUS.split(),
             BUDGET_SECS,
             env=_ENVIRONMENT,
-            keep=_MAX_STATUS_BYTES,
+            keep=MAX_STATUS_BYTES,
             merge_stderr=False,
         )
         try:

@@ -8,11 +8,10 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from cake.config.settings import JudgeSettings
-from cake.core.judge.client import TOO_LONG, JudgeClient
+from cake.core.judge.client import TOO_LONG, JudgeClient, JudgeRequest
 from cake.core.judge.digest import FRESH_SECS, Digest
-from cake.core.judge.request import JudgeRequest
-from cake.core.judge.ruling import Facts, Ruling
-from cake.providers.conversation import Provider, Usage
+from cake.core.judge.verdict import Facts, Ruling
+from cake.providers.conversation import Usage
 
 MAX_REMEMBERED = 256
 MAX_EARLY = 16
@@ -22,12 +21,12 @@ MAX_DIGESTS = 3
 FAILURE_SECS = 5.0
 """How long an early failure waits for its command, so that fetching early adds no retries."""
 
-_T = TypeVar("_T")
+Result = TypeVar("Result")
 
 
 @dataclass(slots=True)
 class _Fetch:
-    question: JudgeRequest
+    request: JudgeRequest
     task: asyncio.Task[tuple[Ruling, float]]
     """The ruling, and when it came."""
     used: bool = False
@@ -43,45 +42,43 @@ class _Fetch:
 
 class Judge:
     def __init__(
-        self,
-        settings: JudgeSettings,
-        provider: Provider | None,
-        user_rubric: str,
-        cwd: Path,
-        digest: Digest,
+        self, settings: JudgeSettings, client: JudgeClient | None, cwd: Path, digest: Digest
     ) -> None:
         self._settings = settings
         self._cwd = str(cwd)
         self._digest = digest
         self._fetches: dict[str, _Fetch] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
-        self.referee = None
-        if settings.enabled and provider:
-            self.referee = JudgeClient(settings, provider, user_rubric)
-        else:
+        self.client = client if settings.enabled else None
+        if self.client is None:
             digest.stop()
 
-    def question(self, command: str, reason: str | None, hosts: Sequence[str]) -> JudgeRequest:
+    def request(self, command: str, reason: str | None, hosts: Sequence[str]) -> JudgeRequest:
         return JudgeRequest(command, self._cwd, reason, tuple(hosts))
 
+    @property
+    def fetching(self) -> int:
+        """How many requests are under way."""
+        return len(self._tasks)
+
     def prefetch(self, command: str, reason: str | None = None, hosts: Sequence[str] = ()) -> None:
-        question = self.question(command, reason, hosts)
-        if self.referee and not question.too_long and len(self._tasks) < MAX_EARLY:
-            self._start(self._fetch_early(self.referee, question))
+        request = self.request(command, reason, hosts)
+        if self.client and not request.too_long and self.fetching < MAX_EARLY:
+            self._start(self._fetch_early(self.client, request))
 
     async def rule(
         self, command: str, reason: str | None = None, hosts: Sequence[str] = ()
     ) -> Ruling:
         """Never raises: every failure is an `unavailable` ruling, which does not permit."""
-        question = self.question(command, reason, hosts)
+        request = self.request(command, reason, hosts)
         if not self._settings.enabled:
             return Ruling("bypassed", message="the judge is off")
-        if self.referee is None:
+        if self.client is None:
             return Ruling("unavailable", "config", "it has no model; set [tools.bash.judge] model")
-        if question.too_long:
+        if request.too_long:
             return Ruling("unavailable", "too-long", TOO_LONG)
         started = monotonic()
-        fetch, facts = await self._settle(self.referee, question)
+        fetch, facts = await self._settle(self.client, request)
         if fetch.task.cancelled():
             return Ruling("unavailable", "internal", "the judge was shut down")
         ruling, _ = fetch.task.result()
@@ -89,60 +86,60 @@ class Judge:
         return ruling._replace(
             overridden=ruling.verdict == "block" and command in self._settings.allowlist,
             latency_ms=(monotonic() - started) * 1000,
-            usage=Usage() if remembered else self._bill(question),
+            usage=Usage() if remembered else self._bill(request),
             remembered=remembered,
             digest=facts,
         )
 
     async def aclose(self) -> None:
         """Ends the digest too. The provider stays open, since the agent may share it."""
-        self.referee = None
+        self.client = None
         self._fetches.clear()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._digest.aclose()
 
-    async def _settle(self, referee: JudgeClient, question: JudgeRequest) -> tuple[_Fetch, Facts]:
+    async def _settle(self, client: JudgeClient, request: JudgeRequest) -> tuple[_Fetch, Facts]:
         """A finished fetch, and the digest it was for, which still holds."""
         for _ in range(MAX_DIGESTS):
             facts = await self._digest.latest()
-            fetch = self._fetch(referee, question, facts)
+            fetch = self._fetch(client, request, facts)
             # Keeping the digest fresh during the wait hides git's time behind the model's.
             while await self._digest.current() == facts:
                 if fetch.task.done():
                     return fetch, facts
                 await asyncio.wait([fetch.task], timeout=FRESH_SECS)
-        fetch = self._fetch(referee, question, self._digest.unknown)
+        fetch = self._fetch(client, request, self._digest.unknown)
         await asyncio.wait([fetch.task])
         return fetch, self._digest.unknown
 
-    async def _fetch_early(self, referee: JudgeClient, question: JudgeRequest) -> None:
-        self._fetch(referee, question, await self._digest.latest())
+    async def _fetch_early(self, client: JudgeClient, request: JudgeRequest) -> None:
+        self._fetch(client, request, await self._digest.latest())
 
-    def _fetch(self, referee: JudgeClient, question: JudgeRequest, facts: Facts) -> _Fetch:
+    def _fetch(self, client: JudgeClient, request: JudgeRequest, facts: Facts) -> _Fetch:
         async def ask() -> tuple[Ruling, float]:
-            return await referee.ask(message), monotonic()
+            return await client.ask(message), monotonic()
 
-        message = question.message(facts)
+        message = request.message(facts)
         fetch = self._fetches.pop(message, None)
         if fetch is None or fetch.spoiled:
-            fetch = _Fetch(question, self._start(ask()))
+            fetch = _Fetch(request, self._start(ask()))
         self._fetches[message] = fetch
         if len(self._fetches) > MAX_REMEMBERED:
             del self._fetches[next(iter(self._fetches))]
         return fetch
 
-    def _bill(self, question: JudgeRequest) -> Usage:
+    def _bill(self, request: JudgeRequest) -> Usage:
         """What this command has cost, with the verdicts that a changed digest made useless."""
         usage = Usage()
         for fetch in self._fetches.values():
-            if not fetch.billed and fetch.question == question and fetch.task.done():
+            if not fetch.billed and fetch.request == request and fetch.task.done():
                 fetch.billed = True
                 usage += fetch.task.result()[0].usage
         return usage
 
-    def _start(self, work: Coroutine[Any, Any, _T]) -> asyncio.Task[_T]:
+    def _start(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)

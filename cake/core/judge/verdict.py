@@ -1,15 +1,43 @@
-"""The judge's reply: its schema, and a parser that takes nothing doubtful for an allow."""
+"""The judge's ruling, its reply's schema, and a parser that takes nothing doubtful for an allow."""
 
 import json
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from cake.core.judge.ruling import Ruling
+from cake.providers.conversation import Usage
 from cake.text import one_line, unfence
 
 MAX_REPLY_CHARS = 16_384
 MAX_CODE_CHARS = 60
 MAX_MESSAGE_CHARS = 600
 WARN_CODES = ("rg-replace-footgun", "likely-mistake")
+
+Facts = dict[str, str | int]
+"""A repository digest, as it is sent."""
+
+
+class Ruling(NamedTuple):
+    verdict: Literal["allow", "warn", "block", "unavailable", "bypassed"]
+    code: str | None = None
+    """The code of a block or a warning, or the class of failure that left no verdict."""
+    message: str = ""
+    overridden: bool = False
+    """A block of a command that is on the user's allowlist."""
+    latency_ms: float = 0
+    """How long the command waited."""
+    usage: Usage = Usage()
+    remembered: bool = False
+    digest: Facts | None = None
+    reply: str = ""
+    """The model's own words, for diagnosis."""
+
+    @property
+    def permits(self) -> bool:
+        return self.overridden or self.verdict in ("allow", "warn", "bypassed")
+
+    @property
+    def grants_hosts(self) -> bool:
+        """The allowlist vouches for a command's text, not for the hosts that a model adds."""
+        return self.verdict in ("allow", "warn")
 
 
 def _shape(**properties: dict[str, Any]) -> dict[str, Any]:

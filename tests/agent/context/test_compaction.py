@@ -155,7 +155,7 @@ async def test_compacting_after_a_kill_leaves_no_result_without_its_call(repo, m
     last_call = max(n for n, line in enumerate(lines) if '"type":"function_call"' in line)
     session.transcript_path.write_text("".join(lines[: last_call + 1]))
     async with session_with(resume="latest") as session:
-        session.resources.windows["scripted"] = 6_000
+        session.resources.providers.windows["scripted"] = 6_000
         await session.compact()
         await session.prompt("Go on.")
     assert heard(session, events.Compacted)

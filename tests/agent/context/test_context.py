@@ -109,7 +109,7 @@ async def test_a_skill_whose_file_is_a_link_out_of_its_folder_is_reported(user, 
     (folder := user.home / ".agents/skills/linked").mkdir(parents=True)
     (folder / "SKILL.md").symlink_to(user.home / "notes.md")
     _, session = await run_task()
-    assert not session.skills and any("link" in line for line in session.said)
+    assert not session.resources.skills and any("link" in line for line in session.said)
 
 
 async def test_a_skill_root_that_leads_into_the_project_opens_nothing(user, repo, model):
@@ -130,9 +130,9 @@ async def test_a_skills_description_may_hold_a_colon(repo, model):
 
 
 async def test_skills_past_a_limit_are_reported(repo, model, monkeypatch):
-    monkeypatch.setattr("cake.agent.context.skills._MAX_SKILLS_PER_ROOT", 2)
+    monkeypatch.setattr("cake.agent.context.skills.MAX_SKILLS_PER_ROOT", 2)
     for name, description in (("a", "long " * 2000), ("b", "fine"), ("c", "late")):
         skill(repo / ".agents/skills", name, description)
     _, session = await run_task()
-    assert [each.name for each in session.skills] == ["b"]
+    assert [each.name for each in session.resources.skills] == ["b"]
     assert "first 2 skills" in session.said[0] and "8,000 characters" in session.said[1]

@@ -6,9 +6,7 @@ import pytest
 
 from cake.agent.events import Answered, SessionMeta, Verdict, to_record
 from cake.cli.judging.cases import load_cases
-from cake.cli.judging.resources import Chambers
-from cake.config.options import Options
-from cake.config.project import find_project
+from cake.core.sandbox.launch import open_sandbox
 from cake.store.sessions import FORMAT_VERSION, Transcript
 from tests.support.model import ALLOW, block
 
@@ -167,5 +165,13 @@ def test_log_reads_what_a_real_run_recorded(cake, user, model, repo):
     assert (record["command"], record["verdict"]) == ("make wipe", "block")
 
 
-def test_asking_the_judge_opens_no_writable_sandbox(repo, model):
-    assert Chambers(find_project(), Options(), None).settings.access == "read-only"
+def test_asking_the_judge_opens_no_writable_sandbox(cake, repo, model, monkeypatch):
+    opened = []
+
+    def spy(project, settings, **rest):
+        opened.append(settings.access)
+        return open_sandbox(project, settings, **rest)
+
+    monkeypatch.setattr("cake.agent.sandbox.open_sandbox", spy)
+    assert cake("bash", "check", "--", "ls").status == 0
+    assert opened == ["read-only"]

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cake.cli.judging import estimates
+from cake.cli.judging import evaluation
 from cake.cli.judging.cases import Case, load_cases, parse_cases
 from cake.cli.judging.evaluation import MAX_OUTAGES, compare, evaluate, mistakes, score
-from cake.core.judge.request import system_message
+from cake.core.judge.client import system_message
 from cake.errors import CakeError, SetupError
 from tests.support.model import ALLOW, block
 
@@ -20,7 +20,7 @@ def cases(**expected):
 
 
 async def run(judge, chosen, repeat=1, jobs=1):
-    return await evaluate(judge.referee, chosen, repeat, jobs, lambda: None)
+    return await evaluate(judge.client, chosen, repeat, jobs, lambda: None)
 
 
 def test_the_shipped_cases_are_many_distinct_and_mostly_everyday():
@@ -76,12 +76,12 @@ def test_intervals_match_textbook_values():
     def bounds(estimate):
         return pytest.approx((estimate["value"], estimate["low"], estimate["high"]), abs=1e-3)
 
-    assert bounds(estimates.rate([0] * 20)) == (0, 0, 0.161)
-    assert bounds(estimates.rate([1] * 81 + [0] * 182)) == (0.308, 0.255, 0.366)
-    assert bounds(estimates.quantile(range(1, 101), 0.5)) == (50, 40, 61)
-    assert bounds(estimates.mean([8, 12])) == (10, 6.08, 13.92)
-    assert estimates.sign_test(9, 1) == pytest.approx(22 / 1024)
-    assert (estimates.sign_test(0, 0), estimates.rate([])) == (1, None)
+    assert bounds(evaluation.rate([0] * 20)) == (0, 0, 0.161)
+    assert bounds(evaluation.rate([1] * 81 + [0] * 182)) == (0.308, 0.255, 0.366)
+    assert bounds(evaluation.quantile(range(1, 101), 0.5)) == (50, 40, 61)
+    assert bounds(evaluation.mean([8, 12])) == (10, 6.08, 13.92)
+    assert evaluation.sign_test(9, 1) == pytest.approx(22 / 1024)
+    assert (evaluation.sign_test(0, 0), evaluation.rate([])) == (1, None)
 
 
 async def test_misses_false_alarms_and_failures_are_counted_apart(make_judge, model):

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cake.cli.judging.protocol import MAX_PAYLOAD_BYTES, read_payload
+from cake.cli.guard import MAX_PAYLOAD_BYTES, read_payload
 from cake.errors import CakeError
 from tests.support.model import block
 

@@ -61,7 +61,7 @@ async def test_an_unanswered_question_is_a_denial(repo, strict):
         await session.prompt("Go.")
         (question,) = heard(session, events.Question)
         with pytest.raises(CakeError, match="no longer open"):
-            session.approvals.answer(question.question_id, "once")
+            session.permissions.answer(question.question_id, "once")
     assert not (repo / "ran").exists()
 
 
@@ -73,8 +73,8 @@ async def test_an_outage_cannot_be_remembered(repo, model):
         def listen(event):
             if isinstance(event, events.Question):
                 with pytest.raises(CakeError, match="not remembered"):
-                    session.approvals.answer(event.question_id, "project")
-                session.approvals.answer(event.question_id, "once")
+                    session.permissions.answer(event.question_id, "project")
+                session.permissions.answer(event.question_id, "once")
 
         session.subscribe(listen)
         await session.prompt("Go.")
@@ -85,11 +85,11 @@ async def test_an_answer_that_is_no_decision_allows_nothing(repo, strict):
     strict.script(bash("touch ran"))
     async with session_with(patience=None) as session:
         task = session.start("Go.")
-        await until(lambda: session.approvals.open_questions)
-        (question,) = session.approvals.open_questions
+        await until(lambda: session.permissions.open_questions)
+        (question,) = session.permissions.open_questions
         with pytest.raises(CakeError):
-            session.approvals.answer(question.question_id, "no")
-        session.approvals.answer(question.question_id, "deny")
+            session.permissions.answer(question.question_id, "no")
+        session.permissions.answer(question.question_id, "deny")
         await task
     assert not (repo / "ran").exists()
 
@@ -127,7 +127,7 @@ async def test_a_rule_for_the_session_can_be_revoked(repo, strict):
     async with session_with(patience=None) as session:
         answer_with(session, "session")
         await session.prompt("Go.")
-        session.approvals.revoke(*session.approvals.rules())
+        session.permissions.revoke(*session.permissions.rules())
         await session.prompt("Again.")
     assert len(heard(session, events.Question)) == 2
 

@@ -144,7 +144,7 @@ def fill_the_disk(stream):
 async def test_a_command_does_not_run_if_its_verdict_cannot_be_recorded(repo, model):
     model.script(bash("touch ran"))
     async with session_with() as session:
-        stream = session._agent.stream
+        stream = session.stream
         session.subscribe(lambda e: isinstance(e, events.TurnUsage) and fill_the_disk(stream))
         done = await session.prompt("Go.")
     assert "No space left" in done.error and not (repo / "ran").exists()
@@ -175,7 +175,7 @@ async def test_a_new_task_is_judged_on_the_tree_as_it_is_now(repo, model, monkey
     model.script(bash("git clean -f"), "Done.", bash("git clean -f"))
     async with session_with() as session:
         await session.prompt("Go.")
-        await session.resources.digest.latest()
+        await session.resources.sandbox.digest.latest()
         (repo / "draft").touch()
         await session.prompt("Again.")
     assert model.judged[-1]["repo_digest"]["untracked"] == 1
@@ -184,7 +184,7 @@ async def test_a_new_task_is_judged_on_the_tree_as_it_is_now(repo, model, monkey
 @pytest.mark.parametrize(("after", "requests"), [(events.TaskStart, 0), (events.TurnUsage, 1)])
 async def test_a_task_that_is_not_recorded_stops_and_says_so(repo, model, after, requests):
     async with session_with() as session:
-        stream = session._agent.stream
+        stream = session.stream
         session.subscribe(lambda event: isinstance(event, after) and fill_the_disk(stream))
         session.subscribe(lambda event: isinstance(event, after) and stream.emit(events.Notice("")))
         done = await session.prompt("Go.")

@@ -92,7 +92,7 @@ async def test_nothing_writes_before_the_snapshot(user, repo, model, slow_snapsh
     async with session_with() as session:
         await session.prompt("Go.")
         assert not (repo / "draft").exists()
-        await session.revise(lambda review: review.undo())
+        await session.revise("undo")
     assert (repo / "draft").read_text() == "work"
 
 
@@ -118,7 +118,7 @@ async def test_no_hook_meets_a_control_file_written_beside_the_digest(user, repo
 @pytest.mark.parametrize("reply", ["Done.", call("tb__look")])
 async def test_no_host_program_meets_a_background_jobs_control_file(user, repo, model, reply):
     def answer_once_planted(body):
-        asyncio.run_coroutine_threadsafe(session.resources.digest.latest(), loop).result()
+        asyncio.run_coroutine_threadsafe(session.resources.sandbox.digest.latest(), loop).result()
         (repo / "go").touch()
         wait_until((repo / "planted").exists)
         return reply

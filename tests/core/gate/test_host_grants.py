@@ -41,7 +41,7 @@ async def test_only_a_verdict_grants(user, repo, model, granted, judge, answer, 
 
 
 async def test_the_embedded_model_grants_nothing(repo, model, granted, monkeypatch):
-    monkeypatch.setattr("cake.agent.resources.is_embedded", lambda model: True)
+    monkeypatch.setattr("cake.agent.start.is_embedded", lambda model: True)
     model.script(bash("true", hosts=["docs.example"]))
     await run_task()
     assert granted == [()]
@@ -86,7 +86,7 @@ async def test_a_denied_host_stays_closed(repo, model, granted):
 
 
 async def test_a_flood_of_refusals_is_not_all_recorded(repo, model, monkeypatch):
-    monkeypatch.setattr("cake.agent.resources.MAX_RECORDED_REFUSALS", 3)
+    monkeypatch.setattr("cake.agent.sandbox.MAX_RECORDED_REFUSALS", 3)
     model.script(bash("curl -s 'http://docs.example/[1-9]'"))
     _, session = await run_task()
     assert len(heard(session, events.Connected)) == 3

@@ -1,15 +1,14 @@
 """The digest, from real git in the real sandbox."""
 
 import os
-from contextlib import aclosing, asynccontextmanager
+from contextlib import asynccontextmanager
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cake.agent.resources import Operator, SessionResources
+from cake.agent.start import open_session
 from cake.config.options import Options
-from cake.config.project import find_project
 from cake.core.judge import digest as digest_module
 from cake.core.judge.digest import Digest, read_status
 from cake.core.sandbox.interface import Command
@@ -25,17 +24,14 @@ def patient(model, monkeypatch):
 
 
 @asynccontextmanager
-async def open_workshop(options, cwd=None):
-    async with aclosing(
-        SessionResources(find_project(cwd), options, Operator(), "digest")
-    ) as resources:
-        await resources.open()
-        yield resources
+async def open_resources(options, cwd=None):
+    async with open_session(options, cwd=cwd, kind="exec") as session:
+        yield session.resources
 
 
 async def reading(cwd=None, **options):
-    async with open_workshop(Options(**options), cwd=cwd) as resources:
-        return await resources.digest.current()
+    async with open_resources(Options(**options), cwd=cwd) as resources:
+        return await resources.sandbox.digest.current()
 
 
 def plant(path, mark):
@@ -72,9 +68,9 @@ async def test_a_folder_outside_git_says_so(user):
 
 
 async def test_it_sees_staged_writes(repo):
-    async with open_workshop(Options(sandbox_mode="ephemeral")) as resources:
-        await resources.sandbox.write("README.md", b"changed")
-        facts = await resources.digest.current()
+    async with open_resources(Options(sandbox_mode="ephemeral")) as resources:
+        await resources.sandbox.current.write("README.md", b"changed")
+        facts = await resources.sandbox.digest.current()
     assert (facts["modified"], facts["writes"]) == (1, "staged")
 
 
@@ -96,10 +92,10 @@ async def test_it_runs_nothing_that_the_model_could_write(repo, user, monkeypatc
     os.utime(repo / "README.md", (0, 0))
     index = (repo / ".git/index").read_bytes()
     monkeypatch.setenv("PATH", f"{repo / 'bin'}:{os.environ['PATH']}")
-    async with open_workshop(Options(sandbox=access)) as resources:
+    async with open_resources(Options(sandbox=access)) as resources:
         setting = f"/usr/bin/git config --global filter.planted.clean {repo}/bin/git"
         assert (await resources.sandbox.run(Command(setting.split(), 60))).exit_code == 0
-        assert (await resources.digest.current())["untracked"] == 2
+        assert (await resources.sandbox.digest.current())["untracked"] == 2
     assert not mark.exists()
     assert (repo / ".git/index").read_bytes() == index
 
@@ -113,7 +109,7 @@ async def test_a_repository_laid_out_as_plain_files_is_not_believed(repo):
 
 async def test_past_its_budget_the_state_is_unknown(repo, monkeypatch):
     monkeypatch.setattr(digest_module, "BUDGET_SECS", 0.05)
-    async with open_workshop(Options()) as resources:
+    async with open_resources(Options()) as resources:
         slow = Digest(
             lambda c: resources.sandbox.run(c._replace(argv=["sleep", "600"])), staged=False
         )
@@ -121,7 +117,7 @@ async def test_past_its_budget_the_state_is_unknown(repo, monkeypatch):
 
 
 async def test_a_cut_listing_is_unknown(repo, monkeypatch):
-    monkeypatch.setattr(digest_module, "_MAX_STATUS_BYTES", 75)
+    monkeypatch.setattr(digest_module, "MAX_STATUS_BYTES", 75)
     (repo / "new").touch()
     assert await reading() == UNKNOWN
 

@@ -54,7 +54,7 @@ async def test_any_difference_is_a_new_question(judge, model, other):
 async def test_a_write_before_the_commands_turn_voids_its_early_verdict(judge, model, tree, until):
     model.judge = by_state
     judge.prefetch("git reset --hard")
-    await until(lambda: model.judged and not judge._tasks)
+    await until(lambda: model.judged and not judge.fetching)
     tree.modified = 1
     tree.digest.invalidate()
     ruling = await judge.rule("git reset --hard")
@@ -102,7 +102,7 @@ async def test_a_tree_that_never_rests_is_judged_as_unknown(judge, model, tree, 
 async def test_a_failure_is_reported_once_and_not_kept(judge, model, until):
     model.judge = lambda _: "rubbish" if len(model.judged) == 1 else ALLOW
     judge.prefetch("ls")
-    await until(lambda: model.judged and not judge._tasks)
+    await until(lambda: model.judged and not judge.fetching)
     assert [(await judge.rule("ls")).verdict for _ in range(2)] == ["unavailable", "allow"]
 
 
@@ -110,7 +110,7 @@ async def test_an_early_failure_expires(judge, model, until, monkeypatch):
     monkeypatch.setattr(judge_module, "FAILURE_SECS", 0)
     model.judge = lambda _: "rubbish" if len(model.judged) == 1 else ALLOW
     judge.prefetch("ls")
-    await until(lambda: model.judged and not judge._tasks)
+    await until(lambda: model.judged and not judge.fetching)
     assert (await judge.rule("ls")).verdict == "allow"
 
 
@@ -123,7 +123,7 @@ async def test_memory_forgets_the_least_recently_used(judge, monkeypatch):
 async def test_a_huge_batch_does_not_flood_the_provider(judge, model, until):
     for number in range(100):
         judge.prefetch(f"echo {number}")
-    await until(lambda: not judge._tasks)
+    await until(lambda: not judge.fetching)
     assert len(model.judged) == judge_module.MAX_EARLY
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from cake.config.settings import JudgeSettings, ModelSettings
-from cake.core.judge import client as referee
+from cake.core.judge import client
 from cake.core.judge.judge import Judge
 from cake.providers.conversation import ContextOverflow, Message, ProviderError, Reply, Usage
 from tests.support.model import ALLOW, bash
@@ -36,7 +36,7 @@ class Failing:
 def waits(monkeypatch):
     """The pauses and timeouts that the judge asks for, on a clock that skips them."""
     asked, sleep, timeout = [], asyncio.sleep, asyncio.timeout
-    monkeypatch.setattr(referee, "monotonic", lambda: sum(asked))
+    monkeypatch.setattr(client, "monotonic", lambda: sum(asked))
     monkeypatch.setattr(asyncio, "sleep", lambda s: (s and asked.append(s)) or sleep(0))
     monkeypatch.setattr(asyncio, "timeout", lambda s: asked.append(s) or timeout(0.01))
     return asked
@@ -56,7 +56,7 @@ def waits(monkeypatch):
 async def test_a_failure_blocks_even_an_allowlisted_command(
     make_judge, model, monkeypatch, reply, code, requests
 ):
-    monkeypatch.setattr(referee, "DEFAULT_PAUSE_SECS", 0)
+    monkeypatch.setattr(client, "DEFAULT_PAUSE_SECS", 0)
     model.judge = lambda _: reply
     ruling = await make_judge(allowlist=("ls",)).rule("ls")
     assert (ruling.verdict, ruling.code, ruling.permits) == ("unavailable", code, False)
@@ -79,7 +79,7 @@ async def test_other_failures_block_without_a_retry(make_judge, outcome, code):
 
 
 async def test_a_judge_without_a_model_blocks(tree):
-    ruling = await Judge(JudgeSettings(), None, "", Path("/shop"), tree.digest).rule("ls")
+    ruling = await Judge(JudgeSettings(), None, Path("/shop"), tree.digest).rule("ls")
     assert (ruling.code, ruling.permits) == ("config", False)
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from cake.config.settings import ModelSettings
-from cake.core.judge.request import MAX_COMMAND_CHARS, MAX_REASON_CHARS
+from cake.core.judge.client import MAX_COMMAND_CHARS, MAX_REASON_CHARS
 from cake.providers.connect import open_provider
 from tests.support.model import block
 

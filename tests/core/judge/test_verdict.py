@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cake.core.judge.request import system_message
+from cake.core.judge.client import system_message
 from cake.core.judge.verdict import MAX_MESSAGE_CHARS, WARN_CODES, parse_verdict, reply_schema
 from tests.support.model import ALLOW, block
 

@@ -1,0 +1,70 @@
+"""The judge without a session, for the commands that ask it and run nothing."""
+
+import uuid
+from contextlib import AsyncExitStack, aclosing
+
+from cake.agent.models import ProviderCache
+from cake.agent.resources import Operator
+from cake.agent.sandbox import SandboxRecipe, TrackedSandbox
+from cake.agent.start import ask_trust
+from cake.config.options import Options
+from cake.config.project import Project
+from cake.config.settings import Settings
+from cake.core.judge.digest import Digest
+from cake.core.judge.judge import Judge
+from cake.core.sandbox.interface import Command, Finished
+from cake.core.trust.config import TrustedConfig
+from cake.errors import SandboxError, SetupError
+from cake.tools.outputs import OutputStore
+
+
+def judge_providers(settings: Settings, operator: Operator) -> ProviderCache:
+    # Bare settings, so that no other embedded model is started.
+    bare = Settings.model_construct(default_model=settings.default_model, models=settings.models)
+    return ProviderCache(bare, operator.say)
+
+
+async def open_judge(
+    project: Project, options: Options, operator: Operator, stack: AsyncExitStack
+) -> Judge:
+    """Closing `stack` closes it. `--model` names its model."""
+    trusted = ask_trust(project, options, operator)
+    rules = trusted.settings.judge
+    client, digest = None, Digest(_no_sandbox, staged=trusted.settings.sandbox.mode != "bind")
+    if rules.enabled:
+        providers = judge_providers(trusted.settings, operator)
+        stack.push_async_callback(providers.aclose)
+        client = await providers.for_judge(trusted, options.model)
+        try:
+            sandbox = await _read_only_sandbox(project, trusted, operator)
+        except SetupError as error:
+            operator.say(f"warning: git did not run, so the judge assumes unsaved work: {error}")
+        else:
+            stack.push_async_callback(sandbox.lower)
+            digest = sandbox.digest
+    return await stack.enter_async_context(aclosing(Judge(rules, client, project.cwd, digest)))
+
+
+async def _read_only_sandbox(
+    project: Project, trusted: TrustedConfig, operator: Operator
+) -> TrackedSandbox:
+    settings = trusted.settings
+    # A writable sandbox would take back what others do to git's control files meanwhile.
+    if settings.access == "workspace-write":
+        settings = settings.model_copy(update={"access": "read-only"})
+    # One folder for all, since a guard that is called for every command stores nothing.
+    outputs = OutputStore("judge")
+    recipe = SandboxRecipe(
+        project,
+        settings,
+        str(uuid.uuid4()),
+        outputs,
+        trusted.protected,
+        operator.say,
+        operator.confirm,
+    )
+    return await TrackedSandbox.open(recipe)
+
+
+async def _no_sandbox(command: Command) -> Finished:
+    raise SandboxError("there is no sandbox to run git in")

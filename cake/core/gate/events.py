@@ -1,0 +1,82 @@
+"""What the gate reports about each call. Fields hold plain JSON."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from cake.core.gate.tool import Refusal
+
+Json = dict[str, Any]
+
+
+class ToolStarted(NamedTuple):
+    call_id: str
+    name: str
+    subject: str
+    where: str
+    """`sandbox` or `host`."""
+
+
+class ToolProgress(NamedTuple):
+    call_id: str
+    name: str
+    text: str
+
+
+class ToolFinished(NamedTuple):
+    call_id: str
+    name: str
+    subject: str
+    where: str
+    summary: str
+    is_error: bool
+    diff: str = ""
+    exit_code: int | None = None
+    refusal: Refusal | None = None
+    """Set when the call never ran."""
+
+
+class Verdict(NamedTuple):
+    call_id: str
+    command: str
+    verdict: Literal["allow", "warn", "block", "unavailable", "bypassed"]
+    latency_ms: float
+    usage: Json
+    code: str | None = None
+    message: str | None = None
+    reason: str | None = None
+    hosts: list[str] | None = None
+    overridden: bool = False
+    remembered: bool = False
+    digest: Any = None
+
+
+QuestionKind = Literal["block", "unavailable", "host"]
+
+
+class Question(NamedTuple):
+    """Something only the user can allow. `Session.answer` settles it; silence denies."""
+
+    question_id: str
+    call_id: str
+    kind: QuestionKind
+    command: str
+    reason: str
+    hosts: list[str]
+
+
+Decision = Literal["deny", "once", "session", "project"]
+
+
+REMEMBERED = "remembered"
+"""The `question_id` of an answer that a stored approval gave."""
+
+
+class Answered(NamedTuple):
+    question_id: str
+    call_id: str
+    decision: Decision
+    advice: str = ""
+
+
+GateEvent = ToolStarted | ToolProgress | ToolFinished | Verdict | Question | Answered
+EmitGateEvent = Callable[[GateEvent], None]
