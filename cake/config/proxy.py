@@ -4,8 +4,15 @@ import base64
 import os
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
+from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
 from cake.core.sandbox.network.names import authority
+
+
+class ProxyVariable(NamedTuple):
+    variable: str
+    url: str
+    """It may hold a password."""
 
 
 class Upstream(NamedTuple):
@@ -20,15 +27,25 @@ class Upstream(NamedTuple):
         return f"{'https' if self.tls else 'http'}://{authority(self.host, self.port)}"
 
 
-def upstream_for(host: str, port: int, *, tls: bool) -> Upstream | None:
-    """Raises `OSError` for a proxy that cake cannot use, rather than going round it."""
-    names = ("https_proxy" if tls else "http_proxy", "all_proxy")
-    name = next((n for lower in names for n in (lower, lower.upper()) if os.environ.get(n)), None)
-    if name is None or _exempt(host, port):
+def proxy_for(host: str, port: int, *, tls: bool) -> ProxyVariable | None:
+    """The proxy that the environment names for this host, unless `NO_PROXY` exempts it."""
+    if proxy_bypass_environment(host) or proxy_bypass_environment(authority(host, port)):
         return None
-    value = os.environ[name].strip()
+    for lower in ("https_proxy" if tls else "http_proxy", "all_proxy"):
+        for name in (lower, lower.upper()):
+            if os.environ.get(name):
+                value = os.environ[name].strip()
+                return ProxyVariable(name, value if "://" in value else f"http://{value}")
+    return None
+
+
+def upstream_for(host: str, port: int, *, tls: bool) -> Upstream | None:
+    """For the sandbox. Raises `OSError` for a proxy that it cannot use, rather than going round."""
+    if (found := proxy_for(host, port, tls=tls)) is None:
+        return None
+    name = found.variable
     try:
-        url = urlsplit(value if "://" in value else f"http://{value}")
+        url = urlsplit(found.url)
         if url.scheme not in ("http", "https") or not url.hostname:
             raise ValueError(name)
         url.hostname.encode("idna")
@@ -42,9 +59,3 @@ def upstream_for(host: str, port: int, *, tls: bool) -> Upstream | None:
 
 def basic(login: str) -> str:
     return "Basic " + base64.b64encode(login.encode()).decode()
-
-
-def _exempt(host: str, port: int) -> bool:
-    from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
-
-    return bool(proxy_bypass_environment(host) or proxy_bypass_environment(authority(host, port)))

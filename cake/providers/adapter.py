@@ -26,8 +26,7 @@ from cake.providers.conversation import (
 )
 from cake.providers.draft import Draft
 from cake.providers.endpoint import Endpoint
-from cake.providers.exchange import exchange
-from cake.providers.failures import Rejected
+from cake.providers.exchange import Rejected, exchange
 from cake.providers.history import Encoded, EncodedTurns, Json, arrange, encode, from_model
 from cake.providers.presets import vendor_of
 from cake.providers.window import WindowProbe
@@ -153,23 +152,21 @@ class Adapter(ABC):
             draft = self.draft(self._origin, known.call_ids, self.model)
             reply = await exchange(self.endpoint, self._url, body, draft, listener)
             if self.vendor == "ollama" or draft.from_ollama:
-                await self._window.check_ollama(known, sum(map(len, body)), reply.usage)
+                await self._window.check_ollama(known, len(body), reply.usage)
             so_far = Reply([*so_far.items, *reply.items], so_far.usage + reply.usage, reply.stop)
             if not draft.paused or reply.calls:
                 return so_far
         return so_far._replace(stop="cut_off")
 
-    def _encode(
-        self, request: Request, system: str, items: list[Item]
-    ) -> tuple[Encoded, list[bytes]]:
+    def _encode(self, request: Request, system: str, items: list[Item]) -> tuple[Encoded, bytes]:
         fields = {"model": self.model.model, "stream": True, **self.settings}
         fields |= {k: v for k, v in self.extras(request).items() if k not in self._refused_extras}
         fields |= self.translate_request(system, request.schema, bool(request.tools))
         first = b"".join(encode(message) + b"," for message in fields.pop("messages", ()))
         known, last = self.history.encode(items)
         head = encode(present(**fields))[:-1] + self._encode_tools(request.tools)
-        parts = [b'%s,"%s":[%s' % (head, self.history_field, first), *known.blocks, last + b"]}"]
-        return known, parts if len(known.blocks) > 1 else [b"".join(parts)]
+        opening = b'%s,"%s":[%s' % (head, self.history_field, first)
+        return known, b"".join((opening, known.turns, last, b"]}"))
 
     def mend(self, complaint: str, request: Request) -> bool:
         """Change later requests to meet a complaint. False if there is nothing left to change."""

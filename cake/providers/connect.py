@@ -1,38 +1,25 @@
-"""Opens the adapter for a model, importing no other."""
-
-import sys
-from importlib import import_module
+"""Opens the adapter for a model."""
 
 from cake.config.settings import ModelSettings
+from cake.providers.adapter import Adapter
+from cake.providers.anthropic import AnthropicAdapter
+from cake.providers.chat import ChatAdapter
 from cake.providers.conversation import Provider
+from cake.providers.embedded import server_for
 from cake.providers.presets import is_embedded
+from cake.providers.responses import ResponsesAdapter
 
-_ADAPTERS = {
-    "chat_completions": ("chat", "ChatAdapter"),
-    "responses": ("responses", "ResponsesAdapter"),
-    "anthropic": ("anthropic", "AnthropicAdapter"),
+_ADAPTERS: dict[str, type[Adapter]] = {
+    "chat_completions": ChatAdapter,
+    "responses": ResponsesAdapter,
+    "anthropic": AnthropicAdapter,
 }
 
 
 def open_provider(model: ModelSettings) -> Provider:
     """Raises `SetupError` for a missing key or a setting that cannot take effect."""
-    import_httpx()
     key = ""
     if is_embedded(model):
-        from cake.providers.embedded import server_for
-
         server = server_for(model)
         model, key = model.model_copy(update={"base_url": server.wait_for_url()}), server.key
-    module, name = _ADAPTERS[model.api_type]
-    provider: Provider = getattr(import_module(f"cake.providers.{module}"), name)(model, key)
-    return provider
-
-
-def import_httpx() -> None:
-    """Import httpx without its own command line, which would load rich and pygments."""
-    if "httpx" not in sys.modules:
-        sys.modules["httpx._main"] = None  # type: ignore[assignment]
-        try:
-            import_module("httpx")
-        finally:
-            del sys.modules["httpx._main"]
+    return _ADAPTERS[model.api_type](model, key)

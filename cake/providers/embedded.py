@@ -44,8 +44,8 @@ class EmbeddedServer:
         )
         self.pid = self._process.pid
         # The key goes through the pipe, where `ps` does not show it.
-        order = {"repo": repo, "file": file, "key": self.key}
-        line = json.dumps(order | {"context_window": context_window, "download": download})
+        request = {"repo": repo, "file": file, "key": self.key}
+        line = json.dumps(request | {"context_window": context_window, "download": download})
         assert self._process.stdin is not None
         with suppress(BrokenPipeError):
             self._process.stdin.write(line.encode() + b"\n")
@@ -85,7 +85,8 @@ class EmbeddedServer:
         )
 
 
-_servers: dict[tuple[str, int], EmbeddedServer] = {}
+servers: dict[tuple[str, int], EmbeddedServer] = {}
+"""Those that this process started, by model file and context window."""
 
 
 def installed() -> bool:
@@ -95,9 +96,9 @@ def installed() -> bool:
 def server_for(model: ModelSettings, download: bool = True) -> EmbeddedServer:
     """The agent, the judge and subagents share one server for one file."""
     spec = model.model, model.context_window or CONTEXT_WINDOW
-    if spec not in _servers or not _servers[spec].running:
-        _servers[spec] = EmbeddedServer(*spec, download)
-    return _servers[spec]
+    if spec not in servers or not servers[spec].running:
+        servers[spec] = EmbeddedServer(*spec, download)
+    return servers[spec]
 
 
 async def start(model: ModelSettings, say: Callable[[str], None], download: bool = True) -> None:

@@ -1,25 +1,34 @@
 """One model's server: its address, its credentials, and the route to it."""
 
 import asyncio
-import base64
 import json
 import os
 import re
-import urllib.request
-from collections.abc import AsyncIterator
+import socket
+import ssl
+from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import httpx
 
 from cake import __version__
+from cake.config.proxy import basic, proxy_for
 from cake.config.settings import ModelSettings
+from cake.core.secrets.keys import redact
 from cake.errors import SetupError
-from cake.providers.direct import CONNECT_SECONDS, DirectTransport
 from cake.providers.presets import VARIABLE_NAME
 
+CONNECT_SECONDS = 10
 LOOKUP_SECONDS = 5
 MAX_DOCUMENT_BYTES = 16 << 20
 
+# A connection is kept for as long as the server keeps it.
+_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=None)
+# Probes stop a NAT from forgetting a connection during a long command, and reveal a dead one.
+_PROBES = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+_LOOPBACK = re.compile(r"localhost|::1|0\.0\.0\.0|127(\.\d+){3}")
+_REDACTED = "[redacted]"
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _HEADER_VALUE = re.compile(r"[ -~]*")
 _HEADER_SPELLINGS = {"http_referer": "http-referer", "x_title": "x-title"}
@@ -38,35 +47,45 @@ class Endpoint:
         self.key = key or _read_key(model)
         self.headers = {"user-agent": f"cake/{__version__}", "content-type": "application/json"}
         self._user_headers = _check_headers(model)
-        login = base64.b64encode(f"{self._url.username}:{self._url.password}".encode()).decode()
+        login = basic(f"{self._url.username}:{self._url.password}")
         if self.key:
             self.headers["authorization"] = f"Bearer {self.key}"
         elif self._url.userinfo:
-            self.headers["authorization"] = f"Basic {login}"
+            self.headers["authorization"] = login
         others = (login, *self._user_headers.values(), *self._url.params.values())
-        secrets = {word for value in others for word in value.split() if len(word) >= 8}
-        self._secrets = sorted({self.key, self._url.password, *secrets} - {""}, key=len)[::-1]
-        self._transport = _route(self._url)
+        words = {word for value in others for word in value.split() if len(word) >= 8}
+        self._secrets = {self.key, self._url.password, *words}
+        self._transport = _open_transport(self._url)
 
     def url(self, path: str) -> httpx.URL:
         """`path` from the server's root, keeping a query such as Azure's api-version."""
         return self._url.copy_with(path=path, userinfo=b"")
 
     async def send(
-        self, url: httpx.URL, body: list[bytes], login: dict[str, str] | None = None
+        self, url: httpx.URL, body: bytes, login: dict[str, str] | None = None
     ) -> httpx.Response:
-        """Redirects are not followed, so the key goes to this server only."""
-        framing = {"host": url.netloc.decode()}
-        if body:
-            framing["content-length"] = str(sum(map(len, body)))
-        request = httpx.Request(
-            "POST" if body else "GET",
-            url,
-            headers=framing | (login or self.headers) | self._user_headers,
-            stream=_Parts(body),
-            extensions={"timeout": {"connect": CONNECT_SECONDS}},
-        )
-        return await self._transport.handle_async_request(request)
+        """Redirects are not followed, so the key goes to this server only.
+
+        The request goes again at once if a kept connection turns out to be stale.
+        """
+        while True:
+            _attempt.set(attempt := _Attempt())
+            request = httpx.Request(
+                "POST" if body else "GET",
+                url,
+                headers=(login or self.headers) | self._user_headers,
+                content=body,
+                extensions={"timeout": {"connect": CONNECT_SECONDS}, "trace": attempt.trace},
+            )
+            try:
+                response = await self._transport.handle_async_request(request)
+            except (httpx.NetworkError, httpx.RemoteProtocolError, ssl.SSLError):
+                if not attempt.stale:
+                    raise
+            else:
+                if not attempt.stale:
+                    return response
+                await response.aclose()  # It came before the request, so it answers nothing.
 
     async def look_up(
         self, path: str, login: dict[str, str] | None = None, question: object = None
@@ -75,7 +94,7 @@ class Endpoint:
 
         `login` replaces the usual headers. A `question` is posted.
         """
-        body = [] if question is None else [json.dumps(question).encode()]
+        body = b"" if question is None else json.dumps(question).encode()
         try:
             async with asyncio.timeout(LOOKUP_SECONDS):
                 response = await self.send(self.url(path), body, login)
@@ -86,24 +105,41 @@ class Endpoint:
 
     def redact(self, text: str) -> str:
         """Servers quote the key that they refuse, whole or by its ends."""
-        for secret in self._secrets:
-            edge = r"\b" if len(secret) < 8 and secret.isalnum() else ""  # A dummy key such as "x".
-            text = re.sub(edge + re.escape(secret) + edge, "[redacted]", text)
-        return _MASKED_KEY.sub("[redacted]", text[:4000])
+        # A dummy key such as "x" counts only as a whole word.
+        dummies = {secret for secret in self._secrets if len(secret) < 8 and secret.isalnum()}
+        text = redact(text, self._secrets - dummies, _REDACTED)
+        for dummy in dummies:
+            text = re.sub(rf"\b{dummy}\b", _REDACTED, text)
+        return _MASKED_KEY.sub(_REDACTED, text[:4000])
 
     async def aclose(self) -> None:
         await self._transport.aclose()
 
 
-class _Parts(httpx.AsyncByteStream):
-    """A body that can be sent again, as a generator could not."""
+class _Attempt:
+    """Learns what httpx's errors leave out: was the connection new, and did any byte arrive?"""
 
-    def __init__(self, parts: list[bytes]) -> None:
-        self._parts = parts
+    stale = True
+    """The request went on a kept connection, and nothing has been read since."""
 
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        for part in self._parts:
-            yield part
+    async def trace(self, event: str, details: dict[str, Any]) -> None:
+        if event.endswith("connect_tcp.started"):
+            self.stale = False
+        elif event.endswith(("connect_tcp.complete", "start_tls.complete")):
+            stream = details["return_value"]
+            read = stream.read
+
+            async def watched_read(max_bytes: int, timeout: float | None = None) -> bytes:
+                data: bytes = await read(max_bytes, timeout)
+                if data:
+                    _attempt.get().stale = False
+                return data
+
+            stream.read = watched_read
+
+
+_attempt: ContextVar[_Attempt] = ContextVar("attempt")
+"""That of the running task, since a connection outlives the attempt that opened it."""
 
 
 async def read_document(response: httpx.Response) -> bytes:
@@ -124,6 +160,7 @@ def _parse_url(model: ModelSettings) -> httpx.URL:
         if (
             url.scheme in ("http", "https")
             and re.fullmatch(rb"[\w.:-]+", url.raw_host)
+            and url.raw_host.decode().encode("idna")
             and 0 < (url.port or 1) < 65536
         ):
             return url
@@ -165,34 +202,36 @@ def _check_headers(model: ModelSettings) -> dict[str, str]:
     return headers
 
 
-def _route(url: httpx.URL) -> httpx.AsyncBaseTransport:
-    if re.fullmatch(r"localhost|::1|0\.0\.0\.0|127(\.\d+){3}", url.host):
-        return DirectTransport()
-    proxies = urllib.request.getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    if not proxy or urllib.request.proxy_bypass(url.netloc.decode()):
-        return DirectTransport()
+def _open_transport(url: httpx.URL) -> httpx.AsyncHTTPTransport:
+    secure = url.scheme == "https"
+    port = url.port or (443 if secure else 80)
+    found = None if _LOOPBACK.fullmatch(url.host) else proxy_for(url.host, port, tls=secure)
+    options = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
+        (socket.IPPROTO_TCP, getattr(socket, name), value)
+        for name, value in _PROBES.items()
+        if hasattr(socket, name)
+    ]
+    # Plain HTTP gets a context that trusts nobody, or httpx would read the certificates for it.
+    tls = (
+        _tls(os.environ.get("SSL_CERT_FILE")) if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    )
+    if found is None:
+        return httpx.AsyncHTTPTransport(tls, limits=_LIMITS, socket_options=options)
     try:
-        return _ProxyTransport(
-            proxy=proxy if "://" in proxy else f"http://{proxy}",
-            limits=httpx.Limits(keepalive_expiry=600),
+        return httpx.AsyncHTTPTransport(
+            tls, limits=_LIMITS, socket_options=options, proxy=found.url
         )
-    except (ImportError, ValueError, OSError, httpx.InvalidURL):
+    except (ImportError, ValueError, httpx.InvalidURL):
         raise SetupError(
-            f"cannot use the proxy in {url.scheme.upper()}_PROXY or ALL_PROXY; write it like "
+            f"cannot use the proxy in {found.variable}; write it like "
             "http://proxy.example:3128 (a socks5:// proxy needs the socksio package)"
         ) from None
 
 
-class _ProxyTransport(httpx.AsyncHTTPTransport):
-    _used = False
-
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        try:
-            response = await super().handle_async_request(request)
-        except (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError):
-            if not self._used:
-                raise
-            response = await super().handle_async_request(request)  # A stale connection.
-        self._used = True
-        return response
+@cache
+def _tls(authorities: str | None) -> ssl.SSLContext:
+    """Reading the certificates is slow, so the agent and the judge share them."""
+    try:
+        return httpx.create_ssl_context()
+    except OSError as error:
+        raise SetupError(f"cannot read the SSL_CERT_FILE {authorities}: {error}") from error

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from hashlib import sha256
 from itertools import groupby
 from typing import Any
 
@@ -12,7 +13,6 @@ from cake.providers.conversation import Item, Message, Request, ToolCall, ToolRe
 Json = dict[str, Any]
 
 MAX_CONVERSATIONS = 16
-BLOCK_BYTES = 48 << 10
 NO_TEXT = "(empty)"
 """Stands where a server would refuse an empty message."""
 
@@ -77,8 +77,6 @@ def portable_id(call_id: str) -> str:
     """An id from any provider, in the form that the strictest accept."""
     if re.fullmatch(r"[A-Za-z0-9_-]{1,40}", call_id):
         return call_id
-    from hashlib import sha256
-
     return "call_" + sha256(call_id.encode(errors="replace")).hexdigest()[:24]
 
 
@@ -88,8 +86,7 @@ class Encoded:
 
     items: list[Item] = field(default_factory=list)
     """With the first item of the last turn, which shows that the turn before it is whole."""
-    blocks: list[bytes] = field(default_factory=list)
-    """Sent one by one, since joining a long history would cost more than the rest of a request."""
+    turns: bytearray = field(default_factory=bytearray)
     call_ids: set[str] = field(default_factory=set)
     measured: tuple[int, int] = (0, 0)
     """The bytes and prompt tokens of the latest request that the server counted."""
@@ -111,11 +108,9 @@ class EncodedTurns:
         turns = [list(run) for _, run in groupby(items[start:], from_model)] or [[]]
         known.call_ids.update(item.call_id for item in items[start:] if type(item) is ToolCall)
         for turn in turns[:-1]:
-            if not known.blocks or len(known.blocks[-1]) > BLOCK_BYTES:
-                known.blocks.append(b"")
-            known.blocks[-1] += encode(self._translate(turn))[1:-1] + b","
+            known.turns += encode(self._translate(turn))[1:-1] + b","
         known.items += items[len(known.items) : len(items) - len(turns[-1]) + 1]
-        if known.blocks:  # One-message requests, such as the judge's, must not push sessions out.
+        if known.turns:  # One-message requests, such as the judge's, must not push sessions out.
             self._known[key] = known
             if len(self._known) > MAX_CONVERSATIONS:
                 del self._known[next(iter(self._known))]

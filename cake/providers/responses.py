@@ -16,7 +16,7 @@ from cake.providers.conversation import (
     Usage,
 )
 from cake.providers.draft import Draft, string, tokens
-from cake.providers.failures import classify
+from cake.providers.exchange import classify
 from cake.providers.history import (
     NO_TEXT,
     Json,

@@ -42,12 +42,11 @@ async def test_a_request_that_was_half_answered_is_not_resent_for_free(wire):
 
 async def test_bytes_that_nobody_asked_for_answer_nothing(wire):
     stray = says("chat_completions", "stray")
-    wire.script(OK + stray, OK, OK)
+    wire.script(OK + stray, OK, OK, OK)
     provider = wire.open()
     await provider.complete(HELLO)
-    assert (await provider.complete(HELLO)).text == "ok"
+    assert (await provider.complete(HELLO, retries=0)).text == "ok"
     wire.writers[-1].write(stray)
-    await wire.writers[-1].wait_closed()
     assert (await provider.complete(HELLO, retries=0)).text == "ok"
 
 
@@ -87,7 +86,18 @@ async def test_certificates_are_verified(wire, tmp_path, monkeypatch):
     provider = secure.open()
     assert [(await provider.complete(HELLO)).text for _ in range(2)] == ["ok", "ok"]
     assert (len(secure.seen), secure.connections) == (2, 1)
+    secure.script([CLOSE], OK)
+    assert (await provider.complete(HELLO, retries=0)).text == "ok"
+    assert secure.connections == 2
     await secure.aclose()
+
+
+async def test_only_https_reads_the_certificates(wire, tmp_path, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "missing.pem"))
+    wire.script(OK)
+    assert (await wire.open().complete(HELLO)).text == "ok"
+    with pytest.raises(SetupError, match=r"SSL_CERT_FILE.*missing\.pem"):
+        wire.open(base_url=wire.url.replace("http", "https"))
 
 
 async def test_a_proxy_is_used_except_for_loopback(wire, monkeypatch):
@@ -114,5 +124,5 @@ print(*sys.modules)
 """
     loaded = set(subprocess.check_output([sys.executable, "-c", script], env=os.environ).split())
     assert b"cake.providers.chat" in loaded
-    unused = b"rich anyio httpcore certifi cake.providers.anthropic cake.providers.embedded"
+    unused = b"rich pygments xllamacpp huggingface_hub"
     assert not loaded & set(unused.split())

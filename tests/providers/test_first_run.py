@@ -49,7 +49,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture(autouse=True)
 def bare_machine(monkeypatch):
     """Each place that a first run looks at is a port of the test's own, where nothing listens."""
-    monkeypatch.setattr(embedded, "_servers", {})
+    monkeypatch.setattr(embedded, "servers", {})
     for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
         monkeypatch.delenv(name)
     with socket.socket() as unused:
@@ -59,7 +59,7 @@ def bare_machine(monkeypatch):
         monkeypatch.setenv("LLAMA_ARG_PORT", str(port))
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{port}")
         yield
-    for server in embedded._servers.values():
+    for server in embedded.servers.values():
         server.stop()
 
 
@@ -161,7 +161,7 @@ async def test_the_embedded_model_is_fetched_once_and_answers_only_to_its_key(hu
     model = await choose_model(Settings(), said.append)
     assert "embedded" in said[0]
     assert "downloaded 98 of 98 MB" in said
-    (server,) = embedded._servers.values()
+    (server,) = embedded.servers.values()
     process = psutil.Process(server.pid)
     listening = [c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"]
     assert listening == ["127.0.0.1"]
@@ -187,13 +187,13 @@ async def test_interrupting_a_download_ends_it(monkeypatch):
         )
         with pytest.raises(asyncio.CancelledError):
             await task
-    assert [server.running for server in embedded._servers.values()] == [False]
+    assert [server.running for server in embedded.servers.values()] == [False]
 
 
 def test_the_server_dies_with_a_killed_cake():
     script = f"""
-from cake.providers.embedded import Server
-server = Server({str(small_model())!r}, 512)
+from cake.providers.embedded import EmbeddedServer
+server = EmbeddedServer({str(small_model())!r}, 512)
 server.wait_for_url()
 print(server.pid, flush=True)
 input()

@@ -112,7 +112,7 @@ ITEM = st.sampled_from(AWKWARD)
 def test_the_cache_never_changes_what_is_sent(edits):
     def sent(history):
         known, last = history.encode(list(items))
-        return b"".join(known.blocks) + last
+        return known.turns + last
 
     def translate(turn):
         return [{"turn": repr(turn)}]

@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cake.providers import sse
+from cake.providers.exchange import EventParser
 
 
 def parse(*chunks):
-    parser = sse.EventParser()
+    parser = EventParser()
     return [event for chunk in chunks for event in parser.feed(chunk)] + parser.close()
 
 
@@ -54,7 +54,7 @@ def test_json_under_a_damaged_field_name_is_not_skipped():
 
 
 def test_an_endless_event_is_refused():
-    parser = sse.EventParser()
+    parser = EventParser()
     with pytest.raises(ValueError, match="16 MiB"):
         for _ in range(17):
             parser.feed(b"x" * (1 << 20))
