@@ -1,10 +1,11 @@
 """Keeps text from users, models and files as text."""
 
 import re
+import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
-from cake.errors import SetupError
+from cake.errors import CakeError, SetupError
 
 MAX_TYPED_FILE_BYTES = 1 << 20
 MAX_NAMED = 10
@@ -64,3 +65,11 @@ def unfence(text: str) -> str:
 def spelled_out(line: str) -> str:
     """Stricter than `visible`: tabs, odd spaces and zero-width characters all matter to bash."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
+
+
+def split_paths(typed: str) -> list[str]:
+    """The paths after a slash command, quoted as in a shell."""
+    try:
+        return shlex.split(typed)
+    except ValueError:
+        raise CakeError("a quote is not closed; write a path with spaces as 'a b.txt'") from None

@@ -1,24 +1,33 @@
-"""`cake config`: each setting in force, and where it came from."""
+"""`cake config` and `cake models`: the settings in force, and the models that they name."""
 
+import asyncio
 import json
+import os
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import click
 
-from cake.cli.flags import make_options, sandbox_flags, settings_flags
+from cake.cli.flags import (
+    json_flag,
+    make_options,
+    sandbox_flags,
+    settings_flags,
+)
 from cake.cli.terminal import confirmer, say
 from cake.config.load import with_flags
 from cake.config.options import Options
 from cake.config.project import find_project
-from cake.config.settings import ModelSettings
-from cake.core.trust.check import TrustedConfig, admit
+from cake.config.settings import ModelSettings, Settings
+from cake.core.trust.config import TrustedConfig, load_trusted
 from cake.errors import SetupError
+from cake.presentation.trust import trust_asker
+from cake.providers.choose import find_model
 from cake.providers.presets import VARIABLE_NAME
 from cake.text import one_line
 
-Row = tuple[str, Any, list[str]]
+Setting = tuple[str, Any, list[str]]
 _MODEL_FLAGS = {
     "max_output_tokens": "--max-tokens",
     "reasoning_effort": "--reasoning-effort",
@@ -28,16 +37,18 @@ _MODEL_FLAGS = {
 
 @click.command("config")
 @click.argument("key", required=False)
-@click.option("--json", "as_json", is_flag=True, help="Print a JSON object.")
+@json_flag("Print a JSON object.")
 @settings_flags
 @sandbox_flags
 def config_command(key: str | None, as_json: bool, **flags: Any) -> int:
     """Show each setting in force and where it came from, or only those under KEY."""
     options = make_options(flags)
-    admitted = admit(find_project(), options, confirmer())
-    for warning in admitted.warnings:
+    config = load_trusted(find_project(), options, trust_asker(confirmer()))
+    for warning in config.warnings:
         say(f"cake: warning: {warning}")
-    rows = [row for row in _rows(admitted, options) if not key or f".{key}." in f".{row[0]}."]
+    rows = [
+        row for row in _settings_in_force(config, options) if not key or f".{key}." in f".{row[0]}."
+    ]
     if not rows:
         raise SetupError(f"no setting is called {key!r}; `cake config` lists them all")
     if as_json:
@@ -51,17 +62,17 @@ def config_command(key: str | None, as_json: bool, **flags: Any) -> int:
     return 0
 
 
-def _rows(admitted: TrustedConfig, options: Options) -> Iterator[Row]:
-    settings = admitted.settings
-    for key, value in _flat(settings.model_dump()):
+def _settings_in_force(config: TrustedConfig, options: Options) -> Iterator[Setting]:
+    settings = config.settings
+    for key, value in _flat(settings.model_dump(mode="json")):
         if key != "models":
-            yield key, value, admitted.origins.get(key, ["default"])
+            yield key, value, config.origins.get(key, ["default"])
     for model in settings.models:
         chosen = model.name == (settings.default_model or settings.models[0].name)
         flagged = with_flags(model, options) if chosen else model
         prefix = f"models.{model.name}"
         for key, value in _without_secrets(flagged).items():
-            sources = admitted.origins[prefix] if key in vars(model) else ["default"]
+            sources = config.origins[prefix] if key in model.model_fields_set else ["default"]
             if getattr(flagged, key) != getattr(model, key):
                 sources = [_MODEL_FLAGS.get(key, "a reasoning flag")]
             if key != "name" and value not in (None, [], {}):
@@ -78,9 +89,61 @@ def _flat(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 def _without_secrets(model: ModelSettings) -> dict[str, Any]:
     """People paste this output into bug reports."""
-    fields = model.model_dump()
+    fields = model.model_dump(mode="json")
     fields["provider_headers"] = dict.fromkeys(model.provider_headers, "[hidden]")
     fields["base_url"] = re.sub(r"(?<=//)[^/]*(?=@)|(?<=\?).*", "[hidden]", model.base_url)
     if model.api_key_env and not VARIABLE_NAME.fullmatch(model.api_key_env):
         fields["api_key_env"] = "[hidden]"
     return fields
+
+
+@click.command("models")
+@json_flag("Print a JSON array.")
+@settings_flags
+def models_command(as_json: bool, **flags: Any) -> int:
+    """List the configured models, or the one that a first run would use."""
+    settings = load_trusted(find_project(), make_options(flags), trust_asker(confirmer())).settings
+    models, agent = list(settings.models), None
+    if settings.default_model is not None or len(models) < 2:
+        agent = asyncio.run(find_model(settings, lambda text: say(f"cake: {text}")))
+        models += [] if agent in models else [agent]
+    records = [_describe_model(model, agent.name if agent else None, settings) for model in models]
+    if as_json:
+        click.echo(json.dumps(records, indent=2))
+        return 0
+    rows = [("NAME", "USED AS", "MODEL", "API", "SERVER", "KEY"), *map(_model_row, records)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+    return 0
+
+
+def _describe_model(model: ModelSettings, agent: str | None, settings: Settings) -> dict[str, Any]:
+    roles = {
+        "agent": agent,
+        "judge": settings.judge.enabled and (settings.judge.model or agent),
+        "compact": settings.compact.enabled and settings.compact.model,
+    }
+    variable = model.api_key_env
+    key_set = bool(os.environ.get(variable, "").strip()) if variable else None
+    if variable and not key_set and not VARIABLE_NAME.fullmatch(variable):
+        variable = "[redacted]"
+    return {
+        "name": model.name,
+        "roles": [role for role, name in roles.items() if name == model.name],
+        "model": model.model,
+        "api_type": model.api_type,
+        # A URL can hold a password or a key.
+        "base_url": re.sub(r"(?<=//)[^/]*@|\?.*", "", model.base_url) or None,
+        "api_key_env": variable,
+        "key_set": key_set,
+        "context_window": model.context_window,
+    }
+
+
+def _model_row(record: dict[str, Any]) -> tuple[str, ...]:
+    state = "set" if record["key_set"] else "not set"
+    key = f"{record['api_key_env']} ({state})" if record["api_key_env"] else "none needed"
+    server = record["base_url"] or "embedded"
+    cells = (record["name"], ", ".join(record["roles"]), record["model"], record["api_type"])
+    return tuple(one_line(cell) for cell in (*cells, server, key))

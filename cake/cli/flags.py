@@ -13,7 +13,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Not resolved here: whoever uses a path checks the links on the way to it.
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 _COUNT = click.IntRange(min=1)
 
 
@@ -32,6 +32,22 @@ def _together(*flags: Callable[[Any], Any]) -> Callable[[Function], Function]:
 
 def _switch(name: str, text: str) -> Callable[[Any], Any]:
     return click.option(name, is_flag=True, help=text)
+
+
+def json_flag(text: str = "Print JSON.") -> Callable[[Function], Function]:
+    return click.option("--json", "as_json", is_flag=True, help=text)
+
+
+def listing_group(name: str, text: str) -> click.Group:
+    """A group that runs its `list` when no subcommand is given."""
+
+    @click.group(name, help=text, invoke_without_command=True)
+    @click.pass_context
+    def group(context: click.Context) -> None:
+        if context.invoked_subcommand is None:
+            context.invoke(group.commands["list"])
+
+    return group
 
 
 project_flags = _together(
@@ -65,12 +81,12 @@ sandbox_flags = _together(
     ),
     _switch("--sandbox-strict", "Refuse the weaker Landlock-only backend."),
     _switch("--apply-on-success", "Apply the overlay after a clean finish."),
-    click.option("--add-dir", type=_FOLDER, multiple=True, help="Let commands read this folder."),
+    click.option("--add-dir", type=FOLDER, multiple=True, help="Let commands read this folder."),
 )
 
 agent_flags = _together(
     click.option("--system-prompt", type=_FILE, help="Replace the system prompt."),
-    click.option("--toolbox", type=_FOLDER, multiple=True, help="Load tools from this folder."),
+    click.option("--toolbox", type=FOLDER, multiple=True, help="Load tools from this folder."),
     click.option("--skills", metavar="A,B", help="Offer only these skills."),
     _switch("--no-skills", "Offer no skills."),
     _switch("--no-tools", "Offer no tools."),

@@ -70,13 +70,13 @@ def _create(project: Project, files: dict[Path, bytes]) -> None:
             click.echo(f"Created {visible(str(path))}")
     except OSError as error:
         raise SetupError(f"cannot write {error.filename}: {error.strerror}") from error
-    covered = TrustedFiles(project)
-    covered.add_cake_dir()
-    changes = pending_changes(covered)
+    after = TrustedFiles(project)
+    after.add_cake_dir()
+    changes = pending_changes(after)
     # Only what was just written: the rest of the folder may be a stranger's.
-    written = {path for path, content in files.items() if covered.entries[path].data == content}
+    written = {path for path, content in files.items() if after.entries[path].data == content}
     ours = [change for change in changes if project.root / change.name in written]
-    approve(covered, ours)
+    approve(after, ours)
     if len(ours) < len(changes):
         say("cake: other files in .cake are not trusted yet; review them with `cake trust`")
 

@@ -27,17 +27,17 @@ COMMANDS = {
     "sessions": ("sessions", "List, show, search or remove sessions."),
     "replay": ("sessions", "Print a stored session as it happened."),
     "memory": ("memory", "List or edit the agent's notes on this project."),
-    "rules": ("rules", "List or revoke remembered approvals."),
+    "rules": ("memory", "List or revoke remembered approvals."),
     "init": ("init", "Write a settings file."),
     "trust": ("trust", "Review and approve this project's .cake folder."),
     "config": ("config", "Show each setting in force and where it came from."),
-    "models": ("models", "List the configured models."),
-    "hooks": ("hooks", "List hooks with their source and trust state."),
+    "models": ("config", "List the configured models."),
+    "hooks": ("trust", "List hooks with their source and trust state."),
     "mcp": ("mcp", "Offer the judged, sandboxed tools to an MCP client."),
     "serve": ("serve", "Serve sessions over HTTP, and run schedules and Telegram."),
     "ls": ("serve", "List running servers."),
     "attach": ("serve", "Open the terminal on a running server."),
-    "schedule": ("schedule", "Add, list or remove scheduled tasks."),
+    "schedule": ("serve", "Add, list or remove scheduled tasks."),
     "judge": ("judge", "Score the judge, or list its past verdicts."),
     "guard": ("guard", "Be the PreToolUse hook of another agent."),
     "sandbox": ("sandbox", "Build the Docker image."),
@@ -115,7 +115,7 @@ def cake() -> None:
     cake "task"        do one task; `cake run --help` lists its flags
     cake               talk to the agent in the terminal
     """
-    from cake.core.changes.apply.journal import recover
+    from cake.presentation.changes import recover
 
     for sentence in recover():
         say(f"cake: {sentence}")

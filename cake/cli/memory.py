@@ -1,20 +1,22 @@
-"""`cake memory`: the notes that the model keeps about this project."""
+"""`cake memory` and `cake rules`: the notes and the approvals remembered for this project."""
 
 import click
 
+from cake.cli.flags import listing_group
 from cake.cli.terminal import confirmer, say
 from cake.config.project import find_project
 from cake.errors import SetupError
-from cake.text import visible
+from cake.store.rules import load_rules, save_rules
+from cake.text import one_line, visible
 from cake.tools.memory import notes_path, read_notes, write_notes
 
+memory_command = listing_group(
+    "memory", "List, edit or clear the notes that the model keeps about this project."
+)
 
-@click.group("memory", invoke_without_command=True)
-@click.pass_context
-def memory_command(context: click.Context) -> None:
-    """List, edit or clear the notes that the model keeps about this project."""
-    if context.invoked_subcommand is None:
-        context.invoke(list_notes)
+rules_command = listing_group(
+    "rules", "List or revoke the commands and hosts that you allowed for this project."
+)
 
 
 @memory_command.command("list")
@@ -58,3 +60,26 @@ def clear_notes(yes: bool) -> int:
         raise SetupError(f"cannot delete {path}: {error.strerror}") from error
     say("Deleted this project's notes.")
     return 0
+
+
+@rules_command.command("list")
+def list_rules() -> None:
+    """Each rule, with its number."""
+    rules = load_rules(find_project())
+    for number, rule in enumerate(rules, 1):
+        click.echo(f"{number}. {one_line(str(rule))}")
+    if not rules:
+        say("No approvals are remembered for this project.")
+
+
+@rules_command.command("revoke")
+@click.argument("number", type=int)
+def revoke_rule(number: int) -> None:
+    """Forget one rule. Running sessions stop using it at once."""
+    project = find_project()
+    rules = load_rules(project)
+    if not 1 <= number <= len(rules):
+        raise SetupError(f"there is no rule {number}; `cake rules` lists them")
+    revoked = rules.pop(number - 1)
+    save_rules(project, rules)
+    click.echo(f"Revoked {one_line(str(revoked))}")

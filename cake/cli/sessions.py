@@ -4,30 +4,27 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
+from shutil import rmtree
 
 import click
 
+from cake.agent.events import Verdict, from_record
+from cake.cli.flags import json_flag, listing_group
+from cake.cli.records import REPLAYED, print_record
+from cake.cli.terminal import say
 from cake.config.options import LATEST
 from cake.config.project import Project, find_project
 from cake.errors import CakeError, SetupError
+from cake.presentation.verdicts import verdict_line
 from cake.store import sessions as store
 from cake.text import one_line, visible
 
-_all_flag = click.option("--all", "everywhere", is_flag=True, help="Of every project.")
-_json_flag = click.option("--json", "as_json", is_flag=True)
-
-
-@click.group("sessions", invoke_without_command=True)
-@click.pass_context
-def sessions_command(context: click.Context) -> None:
-    """List, show, search or remove sessions."""
-    if context.invoked_subcommand is None:
-        context.invoke(list_command)
+sessions_command = listing_group("sessions", "List, show, search or remove sessions.")
 
 
 @sessions_command.command("list")
-@_all_flag
-@_json_flag
+@click.option("--all", "everywhere", is_flag=True, help="Of every project.")
+@json_flag()
 def list_command(everywhere: bool, as_json: bool) -> None:
     """This project's sessions, newest first, with forks and subagents under their parents."""
     found = list(store.list_sessions(None if everywhere else find_project()))
@@ -40,7 +37,7 @@ def list_command(everywhere: bool, as_json: bool) -> None:
         line = f"{'  ' * depth}{info.session_id[:8]}  {store.local_time(info.timestamp)[:16]}"
         click.echo(one_line(f"{line}  {kind:<10}  {one_line(info.first_prompt, 60)}{place}"))
     if not found:
-        click.echo("No sessions here yet.", err=True)
+        say("No sessions here yet.")
 
 
 @sessions_command.command("show")
@@ -62,8 +59,9 @@ def _lines(session_id: str) -> Iterator[str]:
                 yield f"\n{role}: {content}"
             case {"type": "function_call", "name": name, "arguments": arguments}:
                 yield f"\n{name} {one_line(str(arguments), 400)}"
-            case {"type": "verdict", "verdict": verdict, "latency_ms": latency}:
-                yield f"  judge: {verdict} in {latency} ms {record.get('message', '')}".rstrip()
+            case {"type": "verdict", "latency_ms": int() | float()}:
+                if isinstance(verdict := from_record(record), Verdict):
+                    yield f"  judge: {verdict_line(verdict)}"
             case {"type": "function_call_output", "output": output}:
                 lines = str(output).splitlines()
                 shown = lines if len(lines) <= 9 else [*lines[:4], "...", *lines[-4:]]
@@ -76,7 +74,7 @@ def _lines(session_id: str) -> Iterator[str]:
 
 @sessions_command.command("search")
 @click.argument("text")
-@_json_flag
+@json_flag()
 def search_command(text: str, as_json: bool) -> int:
     """Find text in every transcript, ignoring case. Exits 1 if there is none."""
     if not text.strip():
@@ -99,8 +97,6 @@ def search_command(text: str, as_json: bool) -> int:
 @click.argument("session", nargs=-1, required=True)
 def rm_command(session: Sequence[str]) -> None:
     """Delete sessions with all that is stored for them. Staged changes must be settled first."""
-    from shutil import rmtree
-
     from cake.core.changes.tracker import forget
     from cake.tools.outputs import output_folder
 
@@ -111,12 +107,12 @@ def rm_command(session: Sequence[str]) -> None:
                 forget(Project(Path(info.working_directory), Path(info.workspace)), session_id)
             locked.path.unlink()
         rmtree(output_folder(session_id), ignore_errors=True)
-        doomed = [session_id]
-        for parent in doomed:
+        removed = [session_id]
+        for parent in removed:
             for child in known.values():
                 if child.parent_id == parent and child.kind == "subagent":
                     store.session_path(child.session_id).unlink(missing_ok=True)
-                    doomed.append(child.session_id)
+                    removed.append(child.session_id)
         click.echo(f"Removed {session_id}")
 
 
@@ -126,8 +122,6 @@ def rm_command(session: Sequence[str]) -> None:
 @click.pass_context
 def replay_command(context: click.Context, session: str, output_format: str) -> int:
     """Print a stored session as it happened. Nothing runs."""
-    from cake.cli.records import REPLAYED, print_record
-
     if output_format == "text":
         context.invoke(show_command, session=session)
         return 0

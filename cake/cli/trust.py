@@ -1,14 +1,18 @@
-"""`cake trust`: shows what a project's files would do, and records the approval."""
+"""`cake trust` and `cake hooks`: what a project's files would run, and its approval."""
 
+import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
-from cake.cli.terminal import confirm
+from cake.cli.flags import FOLDER, json_flag
+from cake.cli.terminal import confirm, say
 from cake.config.options import Options
 from cake.config.project import find_project
-from cake.core.trust import record as approvals
+from cake.core.trust import record
+from cake.core.trust.hook_files import Hook
 from cake.core.trust.scan import TrustScan
 from cake.errors import SetupError
 from cake.presentation.trust import review
@@ -19,12 +23,7 @@ from cake.text import one_line
 @click.option("-y", "--yes", is_flag=True, help="Approve without asking.")
 @click.option("--check", is_flag=True, help="Only show; exit 3 if approval is needed.")
 @click.option("--revoke", is_flag=True, help="Withdraw every approval for this project.")
-@click.option(
-    "--toolbox",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    multiple=True,
-    help="Also review this toolbox folder.",
-)
+@click.option("--toolbox", type=FOLDER, multiple=True, help="Also review this toolbox folder.")
 def trust_command(yes: bool, check: bool, revoke: bool, toolbox: tuple[Path, ...]) -> int:
     """Review and approve this project's .cake folder.
 
@@ -35,20 +34,66 @@ def trust_command(yes: bool, check: bool, revoke: bool, toolbox: tuple[Path, ...
     project = find_project()
     root = one_line(str(project.root))
     if revoke:
-        revoked = approvals.revoke(project)
+        revoked = record.revoke(project)
         click.echo(f"{root} is no longer trusted." if revoked else f"{root} was not trusted.")
         return 0
-    survey = TrustScan(project, Options(toolbox=toolbox))
-    changes = approvals.pending_changes(survey.covered)
-    if not changes and not survey.covered.entries:
+    scan = TrustScan(project, Options(toolbox=toolbox))
+    changes = record.pending_changes(scan.files)
+    if not changes and not scan.files.entries:
         click.echo(f"{root} has nothing that needs trust.")
         return 0
-    click.echo(review(survey, changes))
+    click.echo(review(scan, changes))
     if not changes:
         click.echo(f"{root} is trusted, and nothing has changed.")
         return 0
     if check or (not yes and sys.stdin.isatty() and not confirm(f"Trust {root}?")):
         raise SetupError(f"{root} is not trusted")
-    approvals.approve(survey.covered, changes)
+    record.approve(scan.files, changes)
     click.echo(f"{root} is trusted until one of these files changes.")
     return 0
+
+
+@click.group("hooks")
+def hooks_command() -> None:
+    """List hooks with their source and trust state."""
+
+
+@hooks_command.command("list")
+@json_flag("Print a JSON array.")
+def list_hooks(as_json: bool) -> int:
+    """Show every hook in load order. Nothing is run."""
+    scan = TrustScan(find_project(), Options())
+    for warning in scan.warnings:
+        say(f"cake: warning: {warning}")
+    state = record.trust_state(scan.files)
+    rows = [_hook_row(hook, state if scan.needs_trust(hook) else "user") for hook in scan.hooks]
+    if as_json:
+        click.echo(json.dumps(rows, indent=2))
+        return 0
+    if not rows:
+        click.echo("No hooks. `cake init --hooks` writes an example.")
+    heading = None
+    for row in rows:
+        if heading != (heading := f"{row['source']} ({row['trust']})"):
+            click.echo(one_line(heading))
+        where = "sandboxed" if row["sandboxed"] else "outside the sandbox"
+        failure = "fails closed" if row["fail_closed"] else "fails open"
+        when = one_line(f"{row['event']} {row['matcher']}")
+        click.echo(f"  {when}: {where}, {row['timeout']:g} s, {failure}")
+        click.echo(f"    {one_line(row['command'])}")
+    if any(row["trust"] in ("untrusted", "changed") for row in rows):
+        say("cake: review and approve this project with `cake trust`")
+    return 0
+
+
+def _hook_row(hook: Hook, trust: str) -> dict[str, Any]:
+    return {
+        "event": hook.event,
+        "matcher": "|".join(hook.matcher) or "*",
+        "command": hook.command_line,
+        "source": str(hook.source),
+        "trust": trust,
+        "sandboxed": hook.sandboxed,
+        "timeout": hook.timeout,
+        "fail_closed": hook.fail_closed,
+    }

@@ -1,9 +1,66 @@
 """Events in words, for every front end."""
 
-from cake.agent.events import Changed
+from typing import NamedTuple
+
+from cake.agent import events
 from cake.core.changes.results import Summary
 from cake.presentation.changes import summary_lines
+from cake.text import plural
 
 
-def changed_lines(event: Changed, *, slash: bool = False) -> list[str]:
+class Remark(NamedTuple):
+    text: str
+    is_warning: bool = False
+
+
+def remark(event: events.Event) -> Remark | None:
+    """The sentence for an event that needs no more than one."""
+    match event:
+        case events.Notice():
+            return Remark(event.text, True)
+        case events.Streamed(kind="retry"):
+            return Remark(f"The reply failed, retrying: {event.text}", True)
+        case events.Connected(allowed=False):
+            where = f"{event.host}:{event.port}"
+            return Remark(f"The sandbox refused a connection to {where}: {event.reason}", True)
+        case events.SkillActivated():
+            return Remark(f"Using the skill {event.name}.")
+        case events.Compacted():
+            fate = "summarised" if event.summarised else "dropped"
+            return Remark(f"Earlier turns were {fate} to make room.")
+    return None
+
+
+def walls_line(access: str, mode: str, network: str) -> str:
+    return f"{access}, {mode} mode, network {network}"
+
+
+def missing_walls(walls: events.Json) -> dict[str, str]:
+    """A short label and a warning for each protection that is off."""
+    missing = {}
+    if not walls["judge"]:
+        missing["JUDGE OFF"] = "the judge is OFF, so commands run unjudged"
+    if walls.get("backend") == "none":
+        missing["NO SANDBOX"] = "the sandbox is OFF, so commands can do all that you can"
+    elif walls["access"] == "danger-full-access":
+        missing["NO SANDBOX"] = "danger-full-access, so only the container confines commands"
+    return missing
+
+
+def done_line(done: events.TaskComplete) -> str:
+    """What a task took, and the judge's share of it."""
+    line = (
+        f"{'Stopped after' if done.is_error else 'Done in'} {done.duration_ms / 1000:.1f} s,"
+        f" {plural(done.turn_count, 'turn')}, {plural(done.usage.get('total_tokens', 0), 'token')}"
+    )
+    if done.judge and done.judge["verdicts"]:
+        line += (
+            f"; judge: {done.judge['latency_ms'] / 1000:.1f} s,"
+            f" {plural(done.judge['verdicts'], 'verdict')},"
+            f" {plural(done.judge['usage']['total_tokens'], 'token')}"
+        )
+    return line
+
+
+def changed_lines(event: events.Changed, *, slash: bool = False) -> list[str]:
     return summary_lines(Summary(**event.summary), slash=slash) if event.summary else event.lines

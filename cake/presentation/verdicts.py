@@ -24,7 +24,7 @@ def stops(verdict: Verdict) -> bool:
 
 def verdict_outcome(verdict: Verdict, *, approved: bool = False) -> str:
     """A few words. With `approved`, the user has allowed the command."""
-    outcome = _OUTCOMES[verdict.verdict]
+    outcome = _OUTCOMES.get(verdict.verdict, verdict.verdict)
     if verdict.overridden:
         return f"{outcome}, but on the allowlist"
     return f"{outcome}, you allowed it" if approved and stops(verdict) else outcome
@@ -33,7 +33,7 @@ def verdict_outcome(verdict: Verdict, *, approved: bool = False) -> str:
 def verdict_line(verdict: Verdict) -> str:
     """The outcome, how long the judge took, and its message."""
     if verdict.verdict == "bypassed":
-        return verdict_outcome(verdict)
+        return f"{verdict_outcome(verdict)} (bypassed)"
     why = f": {one_line(verdict.message, 400)}" if verdict.message else ""
     return f"{verdict_outcome(verdict)} ({verdict.latency_ms / 1000:.2f} s){why}"
 

@@ -19,15 +19,12 @@ from cake.errors import CakeError
 from cake.store.log import logged
 from cake.text import one_line
 from cake.tui.commands import Commands, parse
-from cake.tui.completion import PromptCompleter
-from cake.tui.composer import Composer
-from cake.tui.editor import edit
-from cake.tui.questions import Asking, describe
-from cake.tui.review import Reviewing
+from cake.tui.composer import Composer, PromptCompleter, edit
+from cake.tui.questions import QuestionChooser, describe
+from cake.tui.review import ReviewCommands
 from cake.tui.saved import PromptHistory
 from cake.tui.screen import Screen
-from cake.tui.status import banner
-from cake.tui.view import View
+from cake.tui.view import LiveArea, banner
 
 _CHANGES_STATUS = (events.TaskStart, events.TurnUsage, events.Compacted, events.TaskComplete)
 _SECOND_CTRL_C_SECONDS = 2
@@ -53,9 +50,9 @@ class _Terminal:
             status.cwd, lambda: self._commands.meanings(), lambda n: self._commands.arguments(n)
         )
         self._composer = Composer(screen, history, completer, self._enter)
-        self._view = View(screen, self._composer, status)
+        self._view = LiveArea(screen, self._composer, status)
         self._commands: Commands = Commands(handle, self._view, self._switch, self._leave)
-        self._news = asyncio.Event()
+        self._wake_up = asyncio.Event()
         self._questions: dict[str, asyncio.Task[None]] = {}
         self._following: asyncio.Task[None] | None = None
         self._editing: asyncio.Task[None] | None = None
@@ -128,7 +125,7 @@ class _Terminal:
                 self._finished_tasks.add(event.task_id)
                 shown_before = False
             if isinstance(event, _CHANGES_STATUS):
-                self._news.set()
+                self._wake_up.set()
             self._view.app.invalidate()
             # A backlog of events must not shut out keys and redraws.
             if time.monotonic() - rested > _LONGEST_STRETCH_SECONDS:
@@ -154,7 +151,9 @@ class _Terminal:
         async with self._view.keyboard():
             self._screen.gap()
             self._screen.show([*describe(self._screen, question), Text()])
-            asking = Asking(self._screen, question, self._composer, self._view.app.invalidate)
+            asking = QuestionChooser(
+                self._screen, question, self._composer, self._view.app.invalidate
+            )
             self._view.present(asking)
             decision, advice = await asking.answer()
         del self._questions[question.question_id]
@@ -165,13 +164,13 @@ class _Terminal:
 
     def _enter(self, line: str) -> None:
         self._view.queued.append(line)
-        self._news.set()
+        self._wake_up.set()
 
     async def _serve(self) -> None:
         """Acts on entered lines one at a time. Only built-in commands overtake a waiting prompt."""
         view, away = self._view, False
         while True:
-            self._news.clear()
+            self._wake_up.clear()
             try:
                 view.status, away = await self._handle.status(), False
             except (Unreachable, ServerError) as error:
@@ -193,7 +192,7 @@ class _Terminal:
             # Another client's work can keep the session busy and end without an event.
             with suppress(TimeoutError):
                 async with asyncio.timeout(1 if view.status.busy else None):
-                    await self._news.wait()
+                    await self._wake_up.wait()
 
     async def _act(self, line: str) -> None:
         name, argument = parse(line)
@@ -237,7 +236,7 @@ class _Terminal:
                 await self._interrupt()
                 while (await self._handle.status()).busy:
                     await asyncio.sleep(0.05)
-                if not await Reviewing(self._handle, self._view).before_leaving():
+                if not await ReviewCommands(self._handle, self._view).before_leaving():
                     return
         self._view.queued.clear()
         self._view.app.exit()

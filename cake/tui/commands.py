@@ -11,12 +11,11 @@ from rich.text import Text
 from cake.agent.handle import Handle
 from cake.errors import CakeError
 from cake.text import one_line
-from cake.tui.chooser import Chooser
-from cake.tui.review import Reviewing
+from cake.tui.chooser import Chooser, SessionPicker
+from cake.tui.review import ReviewCommands
 from cake.tui.saved import choose_theme, chosen_theme
-from cake.tui.sessions import SessionPicker
 from cake.tui.theme import theme_names
-from cake.tui.view import View
+from cake.tui.view import LiveArea
 
 # A second slash makes it a path, as in "/etc/hosts is wrong".
 _COMMAND = re.compile(r"/([^\s/]+)(?:\s+(.*))?", re.DOTALL)
@@ -64,7 +63,7 @@ class Commands:
     def __init__(
         self,
         handle: Handle,
-        view: View,
+        view: LiveArea,
         switch: Callable[[str | None, str | None], Awaitable[None]],
         leave: Callable[[str], Awaitable[None]],
     ) -> None:
@@ -73,7 +72,7 @@ class Commands:
         self._screen = view.screen
         self._switch = switch
         self.compacting: asyncio.Task[None] | None = None
-        review = Reviewing(handle, view)
+        review = ReviewCommands(handle, view)
         self.built_in = {
             "help": SlashCommand(self._help, "List commands and keys", "", True),
             "diff": SlashCommand(review.diff, "Show what this session changed", "[PATH…]", True),

@@ -1,15 +1,98 @@
 """Turns events into lines: final ones for the scrollback, and those still changing."""
 
+import json
+import re
+from dataclasses import dataclass
+
 from rich.text import Text
 
 from cake.agent import events
-from cake.presentation.events import changed_lines
+from cake.presentation.events import changed_lines, done_line, remark
+from cake.presentation.verdicts import stops, verdict_outcome
 from cake.text import one_line, plural, visible
-from cake.tui.calls import Call
 from cake.tui.markdown import MarkdownStream
-from cake.tui.screen import Screen
+from cake.tui.screen import Screen, diff_lines, dotted, fit
+
+_OUTPUT_CHARACTERS = 4_000
+_DIFF_LINES = 16
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")
+_VERDICT_STYLES = {"allow": "success", "warn": "warning"}
+_SUBJECT_KEYS = ("command", "pattern", "path", "url", "task", "text")
 
 _PROMPT_LINES = 12
+
+
+@dataclass
+class Call:
+    """One line for a tool call, with a little of its output or its diff below."""
+
+    name: str
+    subject: str
+    where: str = ""
+    """Empty until the call starts, and for a call from a stored session."""
+    verdict: events.Verdict | None = None
+    approved: bool = False
+    output: str = ""
+
+    @classmethod
+    def announced(cls, event: events.Called) -> "Call":
+        try:
+            arguments = dict(json.loads(event.arguments))
+        except (ValueError, TypeError, RecursionError):
+            arguments = {}
+        known = (str(arguments[key]) for key in _SUBJECT_KEYS if key in arguments)
+        return cls(event.name, next(known, event.arguments))
+
+    def add_output(self, output: str) -> None:
+        self.output = (self.output + output)[-_OUTPUT_CHARACTERS:]
+
+    def running(self, screen: Screen, mark: str) -> list[Text]:
+        return [*self._headline(screen, Text(mark, "accent"), Text()), *self._tail(screen, 6)]
+
+    def finished(self, screen: Screen, end: events.ToolFinished) -> list[Text]:
+        self.where = end.where
+        style = "error" if end.is_error else "warning" if end.exit_code else ""
+        summary = "not run" if end.refusal and self.verdict else end.summary
+        hunks = end.diff[end.diff.find("\n@@") + 1 :]
+        changes = (Text.assemble("  ", line) for line in diff_lines(hunks, _DIFF_LINES))
+        return [*self._ended(screen, summary, style), *(fit(c, screen.width) for c in changes)]
+
+    def returned(self, screen: Screen, failed: bool) -> list[Text]:
+        """For a stored or an interrupted call, which has no `ToolFinished`."""
+        summary = "stopped" if self.where else "failed" if failed else ""
+        return self._ended(screen, summary, "error" if failed else "")
+
+    def _ended(self, screen: Screen, summary: str, style: str) -> list[Text]:
+        mark = Text("✗" if style else "●", style or "success")
+        result = Text(one_line(summary, 400), style or "muted")
+        lines = self._headline(screen, mark, result)
+        if self.verdict and self.verdict.verdict == "warn":
+            warning = Text(one_line(self.verdict.message or "", 400), "warning")
+            lines += screen.wrap(warning, Text("  "))
+        return lines + self._tail(screen, 6 if style else 3)
+
+    def _headline(self, screen: Screen, mark: Text, result: Text) -> list[Text]:
+        where = Text(self.where, "warning" if self.where == "host" else "muted")
+        facts = dotted(where, self._ruling(), result)
+        head = Text.assemble(mark, " ", (one_line(self.name, 40), "bold"), " ")
+        room = screen.width - head.cell_len - facts.cell_len - 2
+        subject = Text(one_line(self.subject, screen.width))
+        if room >= min(subject.cell_len, 24):
+            return [Text.assemble(head, fit(subject, room), "  ", facts)]
+        return [fit(head + subject, screen.width), *screen.wrap(facts, Text("  "))]
+
+    def _ruling(self) -> Text:
+        if not self.verdict:
+            return Text()
+        let_through = self.verdict.overridden or (self.approved and stops(self.verdict))
+        style = "warning" if let_through else _VERDICT_STYLES.get(self.verdict.verdict, "error")
+        return Text(verdict_outcome(self.verdict, approved=self.approved), style)
+
+    def _tail(self, screen: Screen, rows: int) -> list[Text]:
+        lines = _COLOUR_CODE.sub("", self.output).rstrip().split("\n")[-rows:]
+        # A progress bar redraws itself after a carriage return; its last state is what counts.
+        states = (visible(line.rstrip("\r").rpartition("\r")[2]).expandtabs(4) for line in lines)
+        return [fit(Text(f"  │ {state}", "muted"), screen.width) for state in states if state]
 
 
 class Feed:
@@ -52,7 +135,6 @@ class Feed:
                 self._prompt(event.content)
             case events.Streamed(kind="retry"):
                 self._end_reply()
-                self._screen.say(f"The reply starts again: {event.text}", "warning")
             case events.Streamed():
                 self._streamed[event.kind].append(event.text)
                 self._write(event.kind, event.text)
@@ -63,16 +145,6 @@ class Feed:
                 self._whole("thinking", self._last_thought)
             case events.TurnUsage():
                 self._end_reply()
-            case events.Connected(allowed=False):
-                where = f"{event.host}:{event.port}"
-                self._screen.say(f"Refused a connection to {where}: {event.reason}", "warning")
-            case events.SkillActivated():
-                self._screen.say(f"Using the skill {event.name}.")
-            case events.Compacted():
-                fate = "summarised" if event.summarised else "dropped"
-                self._screen.say(f"Earlier turns were {fate} to make room.")
-            case events.Notice():
-                self._screen.say(event.text, "warning")
             case events.Changed():
                 self._end_reply()
                 self._screen.gap()
@@ -81,6 +153,8 @@ class Feed:
                 self._complete(event)
             case _:
                 self._follow_call(event)
+        if said := remark(event):
+            self._screen.say(said.text, "warning" if said.is_warning else "muted")
 
     def _follow_call(self, event: events.Event) -> None:
         match event:
@@ -96,16 +170,12 @@ class Feed:
             case events.Answered() if call := self._calls.get(event.call_id):
                 call.approved |= event.decision != "deny"
             case events.ToolProgress() if call := self._calls.get(event.call_id):
-                call.hear(event.text)
+                call.add_output(event.text)
             case events.ToolFinished():
                 call = self._calls.pop(event.call_id, Call(event.name, event.subject))
-                call.where = event.where
-                lines = call.finished(self._screen, event.summary, event.is_error, event.diff)
-                self._screen.show(lines)
-            # Only a stored or an interrupted call is still here when its result comes.
+                self._screen.show(call.finished(self._screen, event))
             case events.Returned() if call := self._calls.pop(event.call_id, None):
-                summary = "stopped" if call.where else "failed" if event.is_error else ""
-                self._screen.show(call.finished(self._screen, summary, event.is_error))
+                self._screen.show(call.returned(self._screen, event.is_error))
 
     def _prompt(self, text: str) -> None:
         self._end_reply()
@@ -155,6 +225,5 @@ class Feed:
         elif done.error:
             self._screen.say(one_line(done.error, 2_000), "error")
         else:
-            tokens = plural(done.usage.get("total_tokens", 0), "token")
-            self._screen.say(f"Done in {done.duration_ms / 1000:.1f} s, {tokens}.")
+            self._screen.say(done_line(done))
         self._screen.gap()

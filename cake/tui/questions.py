@@ -9,6 +9,7 @@ from rich.cells import chop_cells
 from rich.text import Text
 
 from cake.agent.events import Decision, Question
+from cake.presentation.verdicts import question_heading, question_title
 from cake.text import one_line, plural, spelled_out
 from cake.tui.chooser import Chooser
 from cake.tui.composer import Composer
@@ -16,18 +17,13 @@ from cake.tui.screen import Screen
 
 QUIET_SECONDS = 0.6
 
-_HEADINGS = {
-    "block": "The judge blocked this command",
-    "unavailable": "The judge is unavailable, so this command has not been judged",
-    "host": "This command was refused a host",
-}
 _ADVISE = 1
 _ARMED_HINT = "↑↓ move · Enter choose · Esc interrupt the task"
 
 
 def describe(screen: Screen, question: Question) -> list[Text]:
     """The whole command, each row behind a bar so that none can pass for cake's own words."""
-    lines = screen.wrap(Text(_HEADINGS[question.kind], "bold"), Text("! ", "error"))
+    lines = screen.wrap(Text(question_heading(question), "bold"), Text("! ", "error"))
     for source in question.command.split("\n"):
         for row, piece in enumerate(chop_cells(spelled_out(source), screen.width - 4) or [""]):
             lines.append(Text.assemble(("  ┆ " if row else "  ┃ ", "error"), piece))
@@ -37,7 +33,7 @@ def describe(screen: Screen, question: Question) -> list[Text]:
     return lines
 
 
-class Asking(Chooser):
+class QuestionChooser(Chooser):
     """Keys go on reaching the draft, and count as an answer only after the keyboard has rested.
 
     Even then no letter or digit answers, and Enter alone can only deny.
@@ -53,11 +49,8 @@ class Asking(Chooser):
             ("once", "Allow once"),
         ]
         if question.kind != "unavailable":
-            what = (
-                ("these hosts" if question.hosts[1:] else "this host")
-                if host
-                else "exactly this command"
-            )
+            hosts = "these hosts" if question.hosts[1:] else "this host"
+            what = hosts if host else "exactly this command"
             self._choices += [
                 ("session", f"Allow {what} for this session"),
                 ("project", f"Allow {what} for this project"),
@@ -71,7 +64,7 @@ class Asking(Chooser):
         """What the user was typing before the composer was lent for advice."""
         self._handled = False
         self._advice = ""
-        title = "Let it connect?" if host else "Run it anyway?"
+        title = question_title(question)
         if (rows := len(describe(screen, question))) > max(screen.height - 12, 5):
             title += f" It takes {plural(rows, 'row')}: scroll up and read them all."
         # Other calls can print below the question, so the title says which command is meant.

@@ -1,26 +1,207 @@
 """`/diff`, `/overlay`, `/apply`, `/discard`, `/undo`, `/redo`, and staged changes on leaving."""
 
+import asyncio
 import os
-import shlex
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from itertools import zip_longest
+from pathlib import PurePosixPath
+from typing import NamedTuple
 
+from rich.cells import cell_len, chop_cells
 from rich.text import Text
 
 from cake.agent.events import Json
 from cake.agent.handle import Handle
 from cake.core.changes.results import Revision
 from cake.errors import CakeError
-from cake.text import one_line, plural
-from cake.tui.apply_picker import ApplyPicker
-from cake.tui.calls import diff_lines
-from cake.tui.changes import MAX_DIFF_LINES, items
+from cake.text import one_line, plural, split_paths
 from cake.tui.chooser import Chooser
-from cake.tui.view import View
+from cake.tui.screen import Screen, diff_lines, fit
+from cake.tui.view import LiveArea
+
+MAX_DIFF_LINES = 5_000
+
+_STYLES = {"A": "added", "D": "removed"}
+
+_SIDE_BY_SIDE_COLUMNS = 70
 
 _MAX_LISTED = 200
 
 
-class Reviewing:
-    def __init__(self, handle: Handle, view: View) -> None:
+class ChangedPath(NamedTuple):
+    """A path that can be applied by itself."""
+
+    path: str
+    letter: str
+    about: str
+    flags: Sequence[str] = ()
+    """Why it could run code later."""
+    details: Sequence[str] = ()
+    has_diff: bool = False
+
+    def line(self) -> Text:
+        words = f"{self.letter} {self.path}  {self.about}".rstrip()
+        if self.flags:
+            return Text(one_line(f"{words}  ! {', '.join(self.flags)}"), "warning")
+        return Text(one_line(words), _STYLES.get(self.letter, ""))
+
+
+def items(summary: Json) -> list[ChangedPath]:
+    ignored = (
+        ChangedPath(place["path"], "I", f"{plural(place['changes'], 'change')} that git ignores")
+        for place in summary["ignored"]
+    )
+    return [*map(_file, summary["files"]), *_repositories(summary), *ignored]
+
+
+def _file(change: Json) -> ChangedPath:
+    about = f"+{change['added']} -{change['removed']}"
+    if change["binary"] or change["kind"] != "file":
+        about = "binary" if change["binary"] else change["kind"]
+    if (old := change["old_mode"]) and (new := change["new_mode"]) and old != new:
+        about += f", mode {old} to {new}"
+    letter = change["status"][0].upper()
+    has_diff = not change["binary"] and change["kind"] != "folder"
+    return ChangedPath(change["path"], letter, about, change["flags"], has_diff=has_diff)
+
+
+def _repositories(summary: Json) -> Iterator[ChangedPath]:
+    commits = [f"{commit['id'][:8]} {commit['subject']}" for commit in summary["commits"]]
+    for path in summary["repositories"]:
+        moves = [
+            f"{ref['name']}: {(ref['old'] or 'new')[:8]} to {(ref['new'] or 'deleted')[:8]}"
+            for ref in summary["refs"]
+            if ref["repository"] == path
+        ]
+        yield ChangedPath(path, "G", "git's own records", details=moves + commits)
+        commits = []
+
+
+class ApplyPicker(Chooser):
+    """Chooses which staged paths to apply, with each one's diff beside it."""
+
+    def __init__(
+        self,
+        screen: Screen,
+        items: Sequence[ChangedPath],
+        patch: Callable[[Sequence[str]], Awaitable[str]],
+        redraw: Callable[[], None],
+    ) -> None:
+        super().__init__(screen, "", [item.path for item in items])
+        self._items = items
+        self._patch = patch
+        self._redraw = redraw
+        self._left_out: set[int] = set()
+        self._diff: list[Text] = []
+        self._shown: dict[str, str] = {}
+        self._scrolled = 0
+        self._loading: asyncio.Task[None] | None = None
+        self.hint = "↑↓ move · Space tick · a all · PgUp/PgDn diff · Enter apply · Esc cancel"
+        self.chosen.add_done_callback(lambda _: self._loading and self._loading.cancel())
+        self.move(0)
+
+    @property
+    def everything(self) -> bool:
+        return not self._left_out
+
+    @property
+    def paths(self) -> list[str]:
+        # A folder stands for all that is in it, so it would bring along what was unticked.
+        holders = {
+            str(parent)
+            for row in self._left_out
+            for parent in PurePosixPath(self.rows[row]).parents
+        }
+        ticked = (path for row, path in enumerate(self.rows) if row not in self._left_out)
+        return [path for path in ticked if path not in holders]
+
+    async def outdated(self) -> bool:
+        """Whether a diff that the user was shown has changed since."""
+        return any([await self._patch([path]) != patch for path, patch in self._shown.items()])
+
+    def bind(self) -> None:
+        super().bind()
+        self.keys.add(" ")(lambda _: self._toggle())
+        self.keys.add("a")(lambda _: self._toggle_all())
+
+    def _toggle(self) -> None:
+        path = self.rows[self.index]
+        inside = {row for row, other in enumerate(self.rows) if f"{other}/".startswith(f"{path}/")}
+        if self.index in self._left_out:
+            self._left_out -= inside
+        else:
+            self._left_out |= inside
+
+    def _toggle_all(self) -> None:
+        self._left_out = set() if self._left_out else set(range(len(self.rows)))
+
+    def move(self, rows: int) -> None:
+        super().move(rows)
+        self._diff, self._scrolled = [], 0
+        if self._loading:
+            self._loading.cancel()
+        self._loading = asyncio.create_task(self._load(self._items[self.index]))
+
+    def turn_page(self, pages: int) -> None:
+        self._scrolled = max(self._scrolled + pages * (self._diff_rows - 1), 0)
+
+    async def _load(self, item: ChangedPath) -> None:
+        lines = [item.line(), *(Text(one_line(detail)) for detail in item.details)]
+        try:
+            patch = await self._patch([item.path]) if item.has_diff else ""
+            if patch:
+                self._shown[item.path] = patch
+            lines += diff_lines(patch[patch.find("\n@@") + 1 :], MAX_DIFF_LINES)
+        except CakeError as error:
+            lines.append(Text(one_line(str(error)), "error"))
+        self._diff = lines
+        self._redraw()
+
+    def label(self, row: int, width: int) -> str:
+        item = self._items[row]
+        name, room = one_line(item.path), max(width - 7, 2)
+        if cell_len(name) > room:
+            name = "…" + chop_cells(name[::-1], room - 1)[0][::-1]
+        box = " " if row in self._left_out else "x"
+        return f"[{box}] {item.letter}{'!' if item.flags else ' '} {name}"
+
+    def lines(self) -> list[Text]:
+        ticked = len(self.rows) - len(self._left_out)
+        self.title = f"Apply {ticked:,} of {plural(len(self.rows), 'staged path')}"
+        return super().lines()
+
+    @property
+    def _beside(self) -> bool:
+        return self.screen.width >= _SIDE_BY_SIDE_COLUMNS
+
+    @property
+    def _diff_rows(self) -> int:
+        return self.page if self._beside else max(self.page - 5, 2)
+
+    def body(self) -> list[Text]:
+        width = self.screen.width
+        if not self._beside:
+            return [*self.listing(width, 4), *self._diff_page(width)]
+        left = min(max(map(len, self.rows)) + 10, width * 2 // 5)
+        pairs = zip_longest(
+            self.listing(left, self.page), self._diff_page(width - left - 3), fillvalue=Text()
+        )
+        return [Text.assemble(fit(a, left, pad=True), (" │ ", "muted"), b) for a, b in pairs]
+
+    def _diff_page(self, width: int) -> list[Text]:
+        """Long lines are folded, never cut: their ends are applied too."""
+        rows, wanted = list[Text](), self._scrolled + self._diff_rows
+        for line in self._diff:
+            pieces = chop_cells(line.plain[: (wanted + 1) * width], width) or [""]
+            rows += [Text(piece, line.style) for piece in pieces]
+            if len(rows) > wanted:
+                return [*rows[self._scrolled : wanted - 1], Text("… PgDn for more", "muted")]
+        self._scrolled = max(len(rows) - self._diff_rows, 0)
+        return rows[self._scrolled :]
+
+
+class ReviewCommands:
+    def __init__(self, handle: Handle, view: LiveArea) -> None:
         self._handle = handle
         self._view = view
         self._screen = view.screen
@@ -107,11 +288,7 @@ class Reviewing:
 
     def _paths(self, argument: str) -> list[str]:
         """Plain paths are as `/overlay` lists them; an `@path` is as it was completed."""
-        try:
-            words = shlex.split(argument)
-        except ValueError as error:
-            raise CakeError(f"cannot read those paths ({error}); quote each one whole") from error
-        cwd = self._view.status.cwd
+        cwd, words = self._view.status.cwd, split_paths(argument)
         return [os.path.join(cwd, word[1:]) if word.startswith("@") else word for word in words]
 
     async def _revise(self, action: Revision, paths: list[str]) -> None:

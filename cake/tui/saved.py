@@ -7,7 +7,7 @@ from pathlib import Path
 from prompt_toolkit.history import History
 
 from cake.config.paths import data_dir
-from cake.core.secrets.keys import key_values
+from cake.core.secrets.keys import key_values, redact
 from cake.errors import CakeError
 from cake.store.records import Stored
 
@@ -57,8 +57,7 @@ class PromptHistory(History):
     def store_string(self, string: str) -> None:
         if self._failed or len(string) > MAX_PROMPT_CHARACTERS:
             return
-        for key in key_values():
-            string = string.replace(key, "[key]")
+        string = redact(string, key_values())
         try:
             _Prompts(prompts=[*self._read(), string][-MAX_PROMPTS:]).save(self._path)
         except CakeError as error:

@@ -1,6 +1,7 @@
 """The terminal: finished lines go to its scrollback, above a small area that is redrawn."""
 
 import os
+import re
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -21,10 +22,12 @@ from rich.text import Text
 from rich.theme import Theme
 
 from cake.errors import CakeError
-from cake.text import visible
+from cake.text import plural, visible
 from cake.tui.saved import chosen_theme
 from cake.tui.theme import default_styles, load_styles
 
+_BINARY = re.compile(r"^GIT binary patch\n(?:(?!diff ).*\n)*+", re.MULTILINE)
+_DIFF_STYLES = {"+": "added", "-": "removed", "@": "accent", " ": ""}
 _MENU_STYLE = {
     "completion-menu": "bg:default fg:default",
     "completion-menu.completion.current": "bg:default fg:default reverse",
@@ -164,3 +167,26 @@ class Screen:
                 yield
         finally:
             app.invalidate()
+
+
+def fit(text: Text, width: int, pad: bool = False) -> Text:
+    text = text.copy()
+    text.truncate(max(width, 1), overflow="ellipsis", pad=pad)
+    return text
+
+
+def dotted(*parts: Text) -> Text:
+    return Text.assemble((" · ", "muted")).join(filter(None, parts))
+
+
+def diff_lines(diff: str, limit: int) -> list[Text]:
+    diff = _BINARY.sub("(binary or very large)\n", diff)
+    sources = diff.removesuffix("\n").split("\n") if diff else []
+    lines, in_hunk = [], False
+    for source in sources[:limit]:
+        in_hunk = source.startswith("@@") or (in_hunk and not source.startswith("diff "))
+        style = _DIFF_STYLES.get(source[:1], "muted") if in_hunk else "bold"
+        lines.append(Text(visible(source).expandtabs(4), style))
+    if len(sources) > limit:
+        lines.append(Text(f"… {plural(len(sources) - limit, 'more line')}", "muted"))
+    return lines

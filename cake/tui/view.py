@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 from prompt_toolkit.filters import Condition, is_searching
 from prompt_toolkit.key_binding import (
@@ -26,20 +27,24 @@ from prompt_toolkit.layout import (
 from prompt_toolkit.layout.menus import CompletionsMenu
 from rich.text import Text
 
+from cake import __version__
 from cake.agent.handle import Status
+from cake.presentation.events import missing_walls
 from cake.text import one_line
 from cake.tui.chooser import Chooser
 from cake.tui.composer import Composer
 from cake.tui.feed import Feed
-from cake.tui.questions import Asking
-from cake.tui.screen import Screen
-from cake.tui.status import status_bar
+from cake.tui.questions import QuestionChooser
+from cake.tui.screen import Screen, dotted
 
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _TICK_SECONDS = 0.1
 
+# No theme can tone this down, and it stands out without colour too.
+_ALARM = "bold reverse red"
 
-class View:
+
+class LiveArea:
     def __init__(self, screen: Screen, composer: Composer, status: Status) -> None:
         self.screen = screen
         self.composer = composer
@@ -77,7 +82,7 @@ class View:
 
     @property
     def asking(self) -> bool:
-        return isinstance(self._chooser, Asking)
+        return isinstance(self._chooser, QuestionChooser)
 
     @asynccontextmanager
     async def keyboard(self) -> AsyncIterator[None]:
@@ -104,7 +109,7 @@ class View:
             return await chooser.chosen
 
     def _key_pressed(self, _: object) -> None:
-        if isinstance(self._chooser, Asking):
+        if isinstance(self._chooser, QuestionChooser):
             self._chooser.key_pressed()
 
     def _window(self, lines: Callable[[], list[Text]]) -> Window:
@@ -140,3 +145,43 @@ class View:
             Text.assemble((spinner, "accent"), (words, "muted")),
             *(Text(line, "muted") for line in waiting[-3:]),
         ]
+
+
+def banner(screen: Screen, status: Status) -> list[Text]:
+    cwd = Path(status.cwd)
+    place = Path("~") / cwd.relative_to(Path.home()) if cwd.is_relative_to(Path.home()) else cwd
+    facts = (one_line(str(place)), f"session {status.session_id[:8]}", "/help")
+    name = Text.assemble(("cake", "bold"), " ", __version__)
+    lines = screen.wrap(dotted(name, *(Text(fact, "muted") for fact in facts)))
+    for gap, meaning in missing_walls(status.walls).items():
+        lines += screen.wrap(Text.assemble((f" {gap} ", _ALARM), " ", (meaning, "error")))
+    return lines
+
+
+def status_bar(status: Status, width: int) -> list[Text]:
+    """A narrow window gets more rows, never fewer facts."""
+    walls = status.walls
+    parts = [
+        *(Text(f" {gap} ", _ALARM) for gap in missing_walls(status.walls)),
+        Text(one_line(status.model, 32), "accent"),
+        Text(walls["access"], "error" if walls["access"] == "danger-full-access" else "muted"),
+        Text(walls["mode"], "muted"),
+        Text(f"net {walls['network']}", "warning" if walls["network"] == "host" else "muted"),
+        Text(f"{status.pending_changes:,} pending" if status.pending_changes else "", "warning"),
+        _window_share(status),
+    ]
+    rows = [Text()]
+    for part in filter(None, parts):
+        if (longer := dotted(rows[-1], part)).cell_len <= width:
+            rows[-1] = longer
+        else:
+            rows.append(part)
+    return rows
+
+
+def _window_share(status: Status) -> Text:
+    if not status.context_window:
+        return Text(f"{status.context_tokens:,} tokens", "muted")
+    percent = 100 * status.context_tokens // status.context_window
+    style = "error" if percent >= 95 else "warning" if percent >= 80 else "muted"
+    return Text(f"{percent}% of {status.context_window / 1000:,.0f}k", style)

@@ -14,7 +14,7 @@ def test_progress_goes_to_stderr_and_the_answer_to_stdout(user, repo, model):
     model.script(["Let me \x1b[2Jlook.", bash("printf '\\033]0;x\\007'")], "All \x1b[31mgood.")
     done = user.cake("--sandbox", "workspace-write", "look around")
     assert done.stdout == "All \\x1b[31mgood.\n"
-    assert "look." in done.stderr and "[allow in" in done.stderr and "judge: " in done.stderr
+    assert "look." in done.stderr and "[allowed (" in done.stderr and "judge: " in done.stderr
     assert "\x1b" not in done.stderr
 
 

@@ -13,7 +13,7 @@ from cake.errors import SetupError
 from cake.serve.schedules import Schedules
 from cake.serve.telegram import bot as bot_module
 from cake.serve.telegram import chat as chat_module
-from cake.serve.telegram.api import _is_local, split_message
+from cake.serve.telegram.api import is_loopback, split_message
 from cake.store.sessions import UnknownSession, find_session
 from tests.serve.helpers import Held, serving, start_server
 from tests.serve.telegram import ADA, TOKEN, Telegram
@@ -53,10 +53,13 @@ async def test_it_refuses_to_start(telegram, monkeypatch, settings, token, cause
 
 
 def test_plain_http_is_only_for_loopback():
-    assert (_is_local("http://localhost:8081"), _is_local("https://bots.example")) == (True, False)
+    assert (is_loopback("http://localhost:8081"), is_loopback("https://bots.example")) == (
+        True,
+        False,
+    )
     for url in ("http://bots.example", "bots.example", "http://["):
         with pytest.raises(SetupError, match="needs https"):
-            _is_local(url)
+            is_loopback(url)
 
 
 async def test_a_task_is_staged_and_reviewed_from_the_chat(telegram, repo, model):

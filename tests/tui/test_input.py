@@ -12,16 +12,15 @@ from hypothesis import strategies as st
 from prompt_toolkit.document import Document
 
 from cake.errors import CakeError
-from cake.tui import completion, saved
-from cake.tui.apply_picker import ApplyPicker
-from cake.tui.changes import Item
+from cake.tui import composer, saved
 from cake.tui.commands import expand, parse
+from cake.tui.review import ApplyPicker, ChangedPath
 from cake.tui.theme import load_styles, theme_names
 from tests.support.user import API_KEY, CAKE
 
 
 def offered(root, typed):
-    completer = completion.PromptCompleter(
+    completer = composer.PromptCompleter(
         str(root), lambda: {"diff": "", "model": "", "di\x1b": ""}, lambda name: [f"{name}-1"]
     )
     return [found.text for found in completer.get_completions(Document(typed), None)]
@@ -44,7 +43,7 @@ def test_completion(tmp_path, monkeypatch):
 
 
 def test_a_large_tree_is_walked_only_so_far(tmp_path, monkeypatch):
-    monkeypatch.setattr(completion, "MAX_PATHS", 5)
+    monkeypatch.setattr(composer, "MAX_PATHS", 5)
     (tmp_path / "a/b/c/d/e/f/deep").mkdir(parents=True)
     assert offered(tmp_path, "@deep") == []
     assert offered(tmp_path, "@a/b/c/d/e/f/d") == ["a/b/c/d/e/f/deep/"]
@@ -130,7 +129,7 @@ async def test_a_ticked_folder_does_not_bring_an_unticked_file_along(screen):
     async def patch(paths):
         return ""
 
-    items = [Item(path, "A", "") for path in ("d", "d/a", "d/b", "dd")]
+    items = [ChangedPath(path, "A", "") for path in ("d", "d/a", "d/b", "dd")]
     picker = ApplyPicker(screen, items, patch, lambda: None)
     (space,) = picker.keys.get_bindings_for_keys((" ",))
     picker.move(1)

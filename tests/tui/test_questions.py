@@ -9,7 +9,7 @@ from cake.agent.events import Question
 from cake.agent.handle import Status
 from cake.tui import questions
 from cake.tui.composer import Composer
-from cake.tui.view import View
+from cake.tui.view import LiveArea
 from tests.tui.terminal import DOWN, ENTER
 
 
@@ -21,13 +21,13 @@ async def test_keys_that_waited_out_the_quiet_time_unread_do_not_answer(screen, 
     entered, started, armed = asyncio.Queue(), asyncio.Event(), asyncio.Event()
     with create_pipe_input() as keyboard, create_app_session(keyboard):
         composer = Composer(screen, InMemoryHistory(), DummyCompleter(), entered.put_nowait)
-        view = View(screen, composer, status)
+        view = LiveArea(screen, composer, status)
         view.app.pre_run_callables.append(started.set)
         running = asyncio.create_task(screen.run(view.app))
         await started.wait()
 
         question = Question("q", "1", "block", "rm -r x", "No.", [])
-        view.present(asking := questions.Asking(screen, question, composer, armed.set))
+        view.present(asking := questions.QuestionChooser(screen, question, composer, armed.set))
         keyboard.send_text(f"{DOWN}{DOWN}{ENTER}hello{ENTER}")
         assert await entered.get() == "hello"
         assert not asking.chosen.done()

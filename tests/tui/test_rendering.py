@@ -10,7 +10,7 @@ from cake.agent.handle import Status
 from cake.tui.feed import Feed
 from cake.tui.markdown import MarkdownStream
 from cake.tui.questions import describe
-from cake.tui.status import status_bar
+from cake.tui.view import status_bar
 
 STYLE_CODE = re.compile(r"\x1b\[[0-9;]*m")
 HOSTILE = "\x1b]8;;https://x.test\x07\x1b[8m\x9b2J\r\u202e[link=https://x.test][red]:smile:"
@@ -157,3 +157,21 @@ def test_the_share_of_the_window_changes_colour(tokens, style):
     status = Status("id", "/", "m", [], walls, False, 0, tokens, 10_000, {}, {}, {}, [])
     (bar,) = status_bar(status, 80)
     assert styles_of(bar)[f"{tokens // 100}% of 10k"] == style
+
+
+@pytest.mark.parametrize(
+    ("verdict", "summary", "facts", "line"),
+    [
+        ("allow", "exit 0", {"exit_code": 0}, "● Bash make  sandbox · allowed · exit 0"),
+        ("allow", "status 2", {"exit_code": 2}, "✗ Bash make  sandbox · allowed · status 2"),
+        ("allow", "exit notes.md", {}, "● Bash make  sandbox · allowed · exit notes.md"),
+        ("block", "any words", {"refusal": "blocked"}, "✗ Bash make  sandbox · blocked · not run"),
+    ],
+)
+def test_how_a_call_ended_comes_from_its_fields(screen, verdict, summary, facts, line):
+    feed = Feed(screen)
+    feed.hear(events.ToolStarted("1", "Bash", "make", "sandbox"))
+    feed.hear(events.Verdict("1", "make", verdict, 1, {}))
+    failed = "refusal" in facts
+    feed.hear(events.ToolFinished("1", "Bash", "make", "sandbox", summary, failed, **facts))
+    assert written(screen) == f"{line}\n"

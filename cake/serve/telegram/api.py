@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 import httpx
 
+from cake.core.secrets.keys import redact
 from cake.errors import CakeError, SetupError
 from cake.serve.settings import TelegramSettings, settings_path
 from cake.text import one_line
@@ -19,7 +20,7 @@ MAX_UNITS = 4096
 _MAX_WAIT_SECONDS = 3600
 
 
-class Passing(CakeError):
+class TemporaryFailure(CakeError):
     """A failure that may be over after `wait` seconds."""
 
     def __init__(self, message: str, wait: float | None = None) -> None:
@@ -37,7 +38,7 @@ class BotApi:
         logging.getLogger("httpx").setLevel(logging.WARNING)  # It logs each URL as information.
         self._http = httpx.AsyncClient(
             timeout=httpx.Timeout(15, read=settings.poll_timeout_secs + 15),
-            trust_env=not _is_local(self._base),
+            trust_env=not is_loopback(self._base),
         )
 
     async def aclose(self) -> None:
@@ -48,16 +49,16 @@ class BotApi:
             response = await self._http.post(f"{self._base}/bot{self._token}/{method}", json=fields)
             reply = dict(response.json())
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, TypeError) as error:
-            raise Passing(f"no answer from Telegram ({type(error).__name__})") from None
+            raise TemporaryFailure(f"no answer from Telegram ({type(error).__name__})") from None
         if reply.get("ok"):
             return reply.get("result")
         status = response.status_code
-        said = one_line(str(reply.get("description")).replace(self._token, "[key]"), 300)
+        said = one_line(redact(str(reply.get("description")), [self._token]), 300)
         if status == 429 or status >= 500:
             parameters = reply.get("parameters")
             wait = parameters.get("retry_after") if isinstance(parameters, dict) else None
             wait = min(wait, _MAX_WAIT_SECONDS) if isinstance(wait, int | float) else None
-            raise Passing(f"Telegram answered {status}: {said}", wait)
+            raise TemporaryFailure(f"Telegram answered {status}: {said}", wait)
         if status in (401, 404):
             raise SetupError(f"Telegram refused the token in {TOKEN_VARIABLE}: {said}")
         if status == 409:
@@ -73,13 +74,13 @@ class BotApi:
             try:
                 await self.call("sendMessage", **fields)
                 return
-            except Passing as error:
+            except TemporaryFailure as error:
                 if number == tries:
                     raise
                 await asyncio.sleep(2**number if error.wait is None else error.wait)
 
 
-def _is_local(base_url: str) -> bool:
+def is_loopback(base_url: str) -> bool:
     try:
         url = urlsplit(base_url)
     except ValueError:

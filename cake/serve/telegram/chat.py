@@ -13,8 +13,10 @@ from cake.agent.events import Answered, Changed, Event, Notice, Question, TaskCo
 from cake.agent.outcome import attempt
 from cake.agent.session import Busy
 from cake.core.changes.tracker import has_pending
+from cake.core.secrets.keys import redact
 from cake.errors import CakeError
 from cake.presentation.events import changed_lines
+from cake.presentation.verdicts import question_heading, question_title
 from cake.serve.pool import Pool, PooledSession
 from cake.serve.settings import TelegramSettings
 from cake.serve.telegram.api import BotApi, split_message
@@ -25,12 +27,12 @@ MAX_PARTS = 20
 CODE_LENGTH = 6
 
 
-class Remembered(BaseModel):
+class ChatRecord(BaseModel):
     session_id: str | None = None
     used: float = 0
 
 
-class Line:
+class JobQueue:
     """Does jobs one after another, without holding up whoever adds them."""
 
     def __init__(self, report: Callable[[str], None]) -> None:
@@ -56,17 +58,17 @@ class Chat:
     def __init__(
         self,
         chat_id: int,
-        kept: Remembered,
+        record: ChatRecord,
         pool: Pool,
         api: BotApi,
         settings: TelegramSettings,
         save: Callable[[], None],
     ) -> None:
-        self.kept = kept
+        self.record = record
         self.pool = pool
-        self.terms = pool.unattended(settings.mode, settings.model)
-        self.inbox = Line(self.say)
-        self.outbox = Line(lambda problem: pool.say(f"telegram: {problem}"))
+        self.limits = pool.unattended(settings.mode, settings.model)
+        self.inbox = JobQueue(self.say)
+        self.outbox = JobQueue(lambda problem: pool.say(f"telegram: {problem}"))
         self._id = chat_id
         self._api = api
         self._settings = settings
@@ -77,10 +79,12 @@ class Chat:
 
     @property
     def idle(self) -> bool:
-        working = any(seat.busy and seat.id == self.kept.session_id for seat in self.pool.open)
+        working = any(
+            pooled.busy and pooled.id == self.record.session_id for pooled in self.pool.open
+        )
         return not (working or self.inbox.task or self.outbox.task)
 
-    def admits(self) -> bool:
+    def within_rate(self) -> bool:
         """Whether one more message is within the limit. The chat hears once that it is not."""
         now = time.monotonic()
         if len(self._arrivals) == self._arrivals.maxlen and now - self._arrivals[0] < 60:
@@ -93,8 +97,7 @@ class Chat:
         return True
 
     def say(self, text: str, *, whole: bool = False) -> None:
-        for secret in self.pool.secrets:
-            text = text.replace(secret, "[key]")
+        text = redact(text, self.pool.secrets)
         parts = list(split_message(visible(text.replace("\r\n", "\n"))))
         if len(parts) > MAX_PARTS and not whole:
             rest = (
@@ -108,31 +111,31 @@ class Chat:
         await self._api.send(self._id, part)
         await asyncio.sleep(self._settings.send_interval_secs)
 
-    def seat(self) -> PooledSession:
+    def session(self) -> PooledSession:
         """Reviewing works after the session has expired too, until the next task replaces it."""
-        if self.kept.session_id:
+        if self.record.session_id:
             with suppress(UnknownSession, DamagedSession):
-                return self.pool.seat(self.kept.session_id)
+                return self.pool.seat(self.record.session_id)
         raise UnknownSession("this chat has no session yet; send a task")
 
-    async def seat_for_work(self) -> PooledSession:
+    async def session_for_work(self) -> PooledSession:
         with suppress(UnknownSession):
-            seat = self.seat()
-            expired = time.time() - self.kept.used > self._settings.session_ttl_secs
+            pooled = self.session()
+            expired = time.time() - self.record.used > self._settings.session_ttl_secs
             # A session from before a restart must not keep a mode that serve.toml has withdrawn.
-            if seat.busy or (not expired and seat.terms.mode == self.terms.mode):
-                return seat
+            if pooled.busy or (not expired and pooled.terms.mode == self.limits.mode):
+                return pooled
             cause = "This chat was idle for a while" if expired else "The mode has changed"
             self.say(f"{cause}, so this starts a new session.")
             await self.leave()
-        seat = await self.pool.create(self.terms, "unattended")
-        self.kept.session_id = seat.id
+        pooled = await self.pool.create(self.limits, "unattended")
+        self.record.session_id = pooled.id
         self.touch()
-        return seat
+        return pooled
 
     async def start(self, prompt: str) -> None:
         try:
-            await self.pool.start(await self.seat_for_work(), prompt, self._hear)
+            await self.pool.start(await self.session_for_work(), prompt, self._relay)
         except Busy:
             raise CakeError("a task is running; wait for it, or /stop it") from None
         self.touch()
@@ -140,26 +143,26 @@ class Chat:
     async def leave(self) -> None:
         """Forget the session. It stays stored, with all that it staged."""
         with suppress(UnknownSession):
-            seat = self.seat()
-            await self.pool.close(seat)
-            if await asyncio.to_thread(has_pending, self.pool.project, seat.id):
-                self.say(f"The last session's changes stay staged: cake diff {seat.id[:8]}")
-        self.kept.session_id = None
+            pooled = self.session()
+            await self.pool.close(pooled)
+            if await asyncio.to_thread(has_pending, self.pool.project, pooled.id):
+                self.say(f"The last session's changes stay staged: cake diff {pooled.id[:8]}")
+        self.record.session_id = None
         self._save()
 
     def touch(self) -> None:
-        self.kept.used = time.time()
+        self.record.used = time.time()
         self._save()
 
-    def _hear(self, event: Event) -> None:
+    def _relay(self, event: Event) -> None:
         if isinstance(event, Question):
             code = event.question_id[:CODE_LENGTH]
             # Behind a bar, no line of the command can pass for cake's own words.
             command = "\n".join(f"┃ {spelled_out(line)}" for line in event.command.split("\n"))
             hosts = f"\nHosts: {', '.join(event.hosts)}" if event.hosts else ""
             self.say(
-                f"May this run?\n\n{command}\n\n{one_line(event.reason)}{hosts}\n\n"
-                f"/allow_{code} once, or /deny_{code}. "
+                f"{question_heading(event)}\n\n{command}\n\n{one_line(event.reason)}{hosts}\n\n"
+                f"{question_title(event)} /allow_{code} once, or /deny_{code}. "
                 f"No answer in {self.pool.limits.patience:g} s denies it.",
                 whole=True,
             )

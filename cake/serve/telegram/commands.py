@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import shlex
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -14,6 +13,7 @@ from cake.presentation import diff as render
 from cake.serve.heartbeat import Heartbeat
 from cake.serve.schedules import Schedule, Schedules, local_timezone
 from cake.serve.telegram.chat import CODE_LENGTH, Chat
+from cake.text import split_paths
 
 HELP = """\
 Send a task. What it changes waits for you to review it.
@@ -60,7 +60,7 @@ class ChatCommands:
             "skills": partial(_names, "skills", "skills"),
         }
 
-    async def obey(self, chat: Chat, text: str) -> None:
+    async def handle_message(self, chat: Chat, text: str) -> None:
         if not (found := _COMMAND.fullmatch(text.strip())):
             await chat.start(text)
             return
@@ -91,24 +91,24 @@ async def _new(chat: Chat, rest: str) -> str:
 
 
 async def _stop(chat: Chat, rest: str) -> str:
-    seat = chat.seat()
-    if not (seat.busy and seat.handle):
+    pooled = chat.session()
+    if not (pooled.busy and pooled.handle):
         return "No task is running."
-    await seat.handle.interrupt()
+    await pooled.handle.interrupt()
     return ""
 
 
 async def _compact(chat: Chat, rest: str) -> str:
-    async with chat.pool.using(chat.seat()) as handle:
+    async with chat.pool.using(chat.session()) as handle:
         await handle.compact()
     return "Compacted."
 
 
 async def _diff(chat: Chat, rest: str) -> str:
-    review = Review(chat.pool.project, chat.seat().id)
+    review = Review(chat.pool.project, chat.session().id)
 
     def describe() -> str:
-        with review.report(_paths(rest)) as report:
+        with review.report(split_paths(rest)) as report:
             if report is None:
                 return "There are no changes."
             summary = report.summary(counts=False)
@@ -119,20 +119,13 @@ async def _diff(chat: Chat, rest: str) -> str:
 
 
 async def _revise(action: Revision, chat: Chat, rest: str) -> str:
-    return "\n".join(await chat.pool.revise(chat.seat(), action, _paths(rest), slash=True))
-
-
-def _paths(text: str) -> list[str]:
-    try:
-        return shlex.split(text)
-    except ValueError:
-        raise CakeError("a quote is not closed; write a path with spaces as 'a b.txt'") from None
+    return "\n".join(await chat.pool.revise(chat.session(), action, split_paths(rest), slash=True))
 
 
 async def _answer(decision: Decision, chat: Chat, rest: str) -> str:
     """The code ties an answer to the question that the user saw, not to one that came later."""
     code, _, advice = rest.partition(" ")
-    if handle := chat.seat().handle:
+    if handle := chat.session().handle:
         for question in handle.session.approvals.open_questions:
             if question.question_id[:CODE_LENGTH] == code:
                 await handle.answer(question.question_id, decision, advice.strip())
@@ -153,15 +146,15 @@ async def _cron(chat: Chat, rest: str) -> str:
             cron = " ".join(fields)
             schedule = Schedule(name=name, cron=cron, timezone=local_timezone(), prompt=task)
             # A chat whose writes are dropped must not keep any by way of a schedule.
-            schedule.mode = "ephemeral" if chat.terms.mode == "ephemeral" else None
-            schedule.model = chat.terms.model
+            schedule.mode = "ephemeral" if chat.limits.mode == "ephemeral" else None
+            schedule.model = chat.limits.model
             schedules.add(schedule)
             return schedule.describe()
     raise CakeError("write /cron add NAME MINUTE HOUR DAY MONTH WEEKDAY TASK, or /cron remove NAME")
 
 
 async def _names(field: str, what: str, chat: Chat, rest: str) -> str:
-    async with chat.pool.using(await chat.seat_for_work()) as handle:
+    async with chat.pool.using(await chat.session_for_work()) as handle:
         described = getattr(await handle.status(), field)
     lines = [f"{name}: {text[:200]}" for name, text in described.items()]
     return "\n".join(lines) or f"There are no {what}."
