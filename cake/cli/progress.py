@@ -6,10 +6,7 @@ from cake.agent import events
 from cake.cli.terminal import say
 from cake.presentation.events import changed_lines, done_line, missing_walls, remark, walls_line
 from cake.presentation.verdicts import stops, verdict_line
-from cake.presentation.verdicts import verdict_line as verdict_words  # moved
 from cake.text import one_line
-
-__all__ = ["verdict_words"]  # moved
 
 
 def announce_gaps(walls: events.Json) -> None:

@@ -110,7 +110,7 @@ def serve_command(
             say(f"Serving {instance.workspace} ({walls})")
             say(f"Token: {instance.token_file}")
             if server.heartbeat:
-                say(f"Ledger: {server.heartbeat.ledger.path}")
+                say(f"Heartbeat tasks: {server.heartbeat.task_file.path}")
             click.echo(instance.url)
             try:
                 raise await server.failure

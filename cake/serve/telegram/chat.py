@@ -9,7 +9,7 @@ from functools import partial
 
 from pydantic import BaseModel
 
-from cake.agent.events import Answered, Changed, Event, Notice, Question, TaskComplete
+from cake.agent.events import REMEMBERED, Answered, Changed, Event, Notice, Question, TaskComplete
 from cake.agent.outcome import attempt
 from cake.agent.session import Busy
 from cake.core.changes.tracker import has_pending
@@ -115,7 +115,7 @@ class Chat:
         """Reviewing works after the session has expired too, until the next task replaces it."""
         if self.record.session_id:
             with suppress(UnknownSession, DamagedSession):
-                return self.pool.seat(self.record.session_id)
+                return self.pool.find(self.record.session_id)
         raise UnknownSession("this chat has no session yet; send a task")
 
     async def session_for_work(self) -> PooledSession:
@@ -123,7 +123,7 @@ class Chat:
             pooled = self.session()
             expired = time.time() - self.record.used > self._settings.session_ttl_secs
             # A session from before a restart must not keep a mode that serve.toml has withdrawn.
-            if pooled.busy or (not expired and pooled.terms.mode == self.limits.mode):
+            if pooled.busy or (not expired and pooled.limits.mode == self.limits.mode):
                 return pooled
             cause = "This chat was idle for a while" if expired else "The mode has changed"
             self.say(f"{cause}, so this starts a new session.")
@@ -166,7 +166,7 @@ class Chat:
                 f"No answer in {self.pool.limits.patience:g} s denies it.",
                 whole=True,
             )
-        elif isinstance(event, Answered) and event.question_id != "remembered":
+        elif isinstance(event, Answered) and event.question_id != REMEMBERED:
             self.say("Denied." if event.decision == "deny" else "Allowed.")
         elif isinstance(event, Notice):
             self.say(event.text)

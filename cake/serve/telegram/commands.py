@@ -74,10 +74,12 @@ class ChatCommands:
     async def _describe_heartbeat(self, chat: Chat, rest: str) -> str:
         if self._heartbeat is None:
             return "The heartbeat is off. `cake serve --heartbeat` starts it."
-        settings, ledger = self._heartbeat.settings, self._heartbeat.ledger
+        settings, task_file = self._heartbeat.settings, self._heartbeat.task_file
         lines = [f"{key} = {value}" for key, value in settings.model_dump().items() if value]
         for state in ("in-progress", "pending", "failed", "done"):
-            lines.append(f"{state}: {', '.join(task.id for task in ledger.tasks(state)) or 'none'}")
+            lines.append(
+                f"{state}: {', '.join(task.id for task in task_file.tasks(state)) or 'none'}"
+            )
         return "\n".join(lines)
 
 
@@ -126,7 +128,7 @@ async def _answer(decision: Decision, chat: Chat, rest: str) -> str:
     """The code ties an answer to the question that the user saw, not to one that came later."""
     code, _, advice = rest.partition(" ")
     if handle := chat.session().handle:
-        for question in handle.session.approvals.open_questions:
+        for question in handle.permissions.open_questions:
             if question.question_id[:CODE_LENGTH] == code:
                 await handle.answer(question.question_id, decision, advice.strip())
                 return ""
