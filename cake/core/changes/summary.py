@@ -6,7 +6,7 @@ from collections import Counter
 
 from cake.core.changes.changeset import ChangeSet
 from cake.core.changes.results import ChangeCounts, Note, RepositoryFate, Summary, note_about
-from cake.core.entries import Change, is_dir, is_file, is_link, parent, within
+from cake.core.entries import Change, basename, is_dir, is_file, is_link, parent, within
 from cake.text import MAX_NAMED, one_line
 
 _FOLDERS = {
@@ -96,7 +96,7 @@ def flags_of(changes: ChangeSet, change: Change) -> list[str]:
     if changes.in_dependency(path):
         return []
     flags = {flag for folder, flag in _FOLDERS.items() if f"/{folder}/" in f"/{name}"}
-    flags.update(filter(None, [_FILES.get(name.rpartition("/")[2])]))
+    flags.update(filter(None, [_FILES.get(basename(name))]))
     gained = new.mode & ~(old.mode if old and is_file(old) else 0) if is_file(new) else 0
     if gained & _EXECUTE:
         flags.add("new executable")
@@ -109,7 +109,7 @@ def flags_of(changes: ChangeSet, change: Change) -> list[str]:
 
 def _leads_out(changes: ChangeSet, link: str) -> bool:
     """Resolves as the kernel would after the change: `..` behind another link goes elsewhere."""
-    place, pending, hops = parent(link), [link.rpartition("/")[2]], 0
+    place, pending, hops = parent(link), [basename(link)], 0
     while pending and hops < _MAX_LINK_HOPS:
         step = os.path.normpath(f"{place}/{pending.pop()}").rstrip("/")
         entry = changes.after.entry(step) if within(step, changes.roots.workspace) else None

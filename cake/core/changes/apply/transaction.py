@@ -140,10 +140,14 @@ class Transaction:
         return notes
 
 
+def _new_folders(effects: list[Change]) -> set[str]:
+    return {path for path, old, new in effects if is_dir(new) and not is_dir(old)}
+
+
 def _spare_names(effects: list[Change]) -> dict[str, str]:
     """For each new file, a name in the nearest folder that exists already."""
     token = os.urandom(4).hex()
-    made = {path for path, old, new in effects if is_dir(new) and not is_dir(old)}
+    made = _new_folders(effects)
     return {
         path: f"{next(a for a in ancestors(path) if a not in made)}/.cake-{token}-{index}"
         for index, (path, old, new) in enumerate(effects)
@@ -178,7 +182,7 @@ def _write_spares(
     store: Store, effects: list[Change], spares: dict[str, str], progress: Progress
 ) -> None:
     disk = store.disk
-    made = {path for path, old, new in effects if is_dir(new) and not is_dir(old)}
+    made = _new_folders(effects)
     for folder in {parent(change.path) for change in effects if not _stays_dir(change)} - made:
         if not os.access(".", os.W_OK, dir_fd=disk.writable_at(f"{folder}/.")[1]):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), folder)

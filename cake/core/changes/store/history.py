@@ -34,6 +34,7 @@ from cake.core.entries import (
 )
 from cake.errors import CakeError, SetupError
 from cake.store.files import private_dir
+from cake.store.sessions import read_records
 
 
 class Undo(NamedTuple):
@@ -176,8 +177,6 @@ class SessionChanges:
         staging = self.overlay()
         if staging is None or self.is_named:
             return staging
-        from cake.store.sessions import read_records
-
         with suppress(OSError, CakeError):
             if (next(read_records(self.id), None) or {}).get("kind") == "unattended":
                 return None

@@ -100,7 +100,7 @@ class _Scan:
 
     def _enter(self, folder: _Folder, pending: list[_Folder]) -> bool:
         path = folder.path
-        name = path.rpartition("/")[2]
+        name = basename(path)
         if path == self._own_data:
             return False
         # A folder that was once kept stays kept, so that planting a marker cannot expose it.
@@ -163,7 +163,7 @@ class _Scan:
         if ref is None or folder.rows != folder.known:
             ref = self._packer.add(encode(folder.rows))
         self.packs.add(ref[0])
-        folder.siblings[folder.path.rpartition("/")[2]] = (*folder.row, ref)
+        folder.siblings[basename(folder.path)] = (*folder.row, ref)
 
     def _changed(
         self, path: str, name: str, fd: int, found: os.stat_result, old: Row | None
