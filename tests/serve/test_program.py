@@ -146,8 +146,8 @@ def test_an_attached_terminal_outlasts_its_server(repo, model, user):
 def test_after_kill_9_no_unattended_run_is_repeated_or_left_running(repo, model, user):
     obey_prompts(model)
     task = run("touch made; sleep 600")
-    ledger = private_dir(server_dir(find_project())) / "HEARTBEAT.md"
-    ledger.write_text(f"- [pending] beat: {task}\n")
+    task_file = private_dir(server_dir(find_project())) / "HEARTBEAT.md"
+    task_file.write_text(f"- [pending] beat: {task}\n")
     schedules, now = Schedules(find_project()), datetime.now(UTC)
     cron = f"{now.minute} {now.hour} * * *"
     due = now.timestamp() - 60
@@ -157,7 +157,7 @@ def test_after_kill_9_no_unattended_run_is_repeated_or_left_running(repo, model,
     process.kill()
     process.wait()
     start_server(user, "--heartbeat")
-    assert "[failed] beat" in ledger.read_text()
+    assert "[failed] beat" in task_file.read_text()
     assert [each.last_outcome for each in schedules.all()] == ["the server stopped"]
     for session in json.loads(user.cake("sessions", "list", "--json").stdout):
         assert "made" in user.cake("diff", session["session_id"]).stdout
