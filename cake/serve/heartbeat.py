@@ -129,7 +129,6 @@ class Heartbeat:
     def __init__(self, pool: Pool, settings: HeartbeatSettings) -> None:
         self.settings = settings
         self.task_file = TaskFile(server_dir(pool.project) / "HEARTBEAT.md")
-        self.ledger = self.task_file  # Goes once the front ends say `task_file`.
         self._pool = pool
         self._limits = pool.unattended(settings.mode, settings.model)
         self._stamp = server_dir(pool.project) / "heartbeat.json"

@@ -32,7 +32,7 @@ class ApiCall:
     body: Any
 
     def session(self) -> PooledSession:
-        return self.pool.seat(self.request.path_params["session_id"])
+        return self.pool.find(self.request.path_params["session_id"])
 
     def review(self) -> Review:
         """Reading changes needs no sandbox, so it leaves a closed session closed."""

@@ -14,7 +14,7 @@ import uvicorn
 
 from cake.agent.outcome import attempt
 from cake.agent.resources import Operator
-from cake.agent.start import open_session_in
+from cake.agent.start import start_session
 from cake.client.registry import Instance, claim, publish
 from cake.config.options import Mode, Options
 from cake.config.project import Project, find_project
@@ -117,8 +117,8 @@ async def _open_pool(
 
     # Whatever would refuse every session refuses the server, while somebody is there to see it.
     trial = replace(options, sandbox_mode=mode, no_session=True)
-    async with open_session_in(project, trial, operator._replace(say=warn_once)):
-        pass
+    session = await start_session(project, trial, operator._replace(say=warn_once))
+    await session.aclose()
     return Pool(project, options, ceiling, settings, limits, warn_once)
 
 

@@ -146,7 +146,7 @@ async def test_a_reader_that_leaves_is_forgotten(repo, model):
         await session.aclose()
         for _ in range(500):
             gc.collect()
-            if not server.pool._seats:
+            if not server.pool.known:
                 return
             await asyncio.sleep(0.01)
         raise AssertionError("the closed session is still in memory")

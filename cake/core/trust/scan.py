@@ -29,7 +29,6 @@ _GUARDS = (".cake/settings.toml", ".cake/hooks.json", ".cake/hooks.local.json", 
 class TrustScan:
     def __init__(self, project: Project, options: Options) -> None:
         self.files = TrustedFiles(project)
-        self.covered = self.files  # Goes once the commands say `files`.
         self.warnings: list[str] = []
         self.project_settings: SettingsFile | None = None
         self.settings_files = global_settings(project)
