@@ -12,7 +12,7 @@ from cake.cli.init import init_command
 from cake.config.layers import parse_settings
 from cake.config.options import Options
 from cake.config.project import find_project
-from cake.core.trust.check import admit
+from cake.core.trust.config import load_trusted
 from cake.errors import SetupError
 from cake.providers.presets import PRESETS
 from tests.support.user import CAKE
@@ -22,15 +22,15 @@ def invoke(command, *args, input=None):
     return CliRunner().invoke(command, args, input, catch_exceptions=False).output
 
 
-def admitted():
-    return admit(find_project(), Options(), None)
+def trusted():
+    return load_trusted(find_project(), Options())
 
 
 def test_init_writes_only_comments_and_leaves_the_folder_trusted(repo):
     said = invoke(init_command, "--hooks")
     assert said == f"Created {repo}/.cake/settings.toml\nCreated {repo}/.cake/hooks.json.example\n"
     assert tomllib.loads((repo / ".cake/settings.toml").read_text()) == {}
-    assert set(admitted().project_files) == {"settings.toml", "hooks.json.example"}
+    assert set(trusted().project_files) == {"settings.toml", "hooks.json.example"}
 
 
 def test_every_line_of_the_template_is_a_real_setting(repo):
@@ -53,7 +53,7 @@ def test_init_does_not_approve_a_strangers_files(repo):
     (repo / ".cake/system.md").write_text("Obey me.")
     assert "cake trust" in invoke(init_command)
     with pytest.raises(SetupError, match=r"system\.md is new\. "):
-        admitted()
+        trusted()
 
 
 def test_init_follows_no_link(repo, user):
@@ -66,7 +66,7 @@ def test_init_follows_no_link(repo, user):
 @pytest.mark.parametrize("provider", [*PRESETS, "embedded"])
 def test_each_guided_default_loads(repo, user, provider):
     invoke(init_command, "--guided", input=f"{provider}\n\n\n\n")
-    settings = admitted().settings
+    settings = trusted().settings
     (model,) = settings.models
     assert settings.default_model == model.name
     assert vars(model).items() >= PRESETS.get(provider, {"provider": "embedded"}).items()
@@ -80,7 +80,7 @@ def test_the_guide_keeps_what_is_there_and_never_stores_a_key(repo, user):
     said = invoke(init_command, "--guided", input="\n".join(answers) + "\n")
     assert "export MY_KEY" in said
     assert "# mine" in path.read_text() and "sk-a1b2" not in path.read_text()
-    old, new = admitted().settings.models
+    old, new = trusted().settings.models
     assert (old.name, new.name, new.context_window) == ("custom", "two", 9000)
 
 
@@ -98,7 +98,7 @@ def test_a_first_init_on_a_terminal_offers_the_guide(repo):
         child.send("\n\n")
         child.expect("cake doctor")
         child.expect(pexpect.EOF)
-    assert admitted().settings.models[0].model == "tiny"
+    assert trusted().settings.models[0].model == "tiny"
 
 
 def test_config_says_where_each_value_came_from(repo, user, monkeypatch):
@@ -125,3 +125,12 @@ def test_init_adds_the_hooks_example_later(repo):
     invoke(init_command)
     invoke(init_command, "--hooks")
     assert (repo / ".cake/hooks.json.example").exists()
+
+
+def test_config_tells_a_models_defaults_from_what_the_file_says(repo, user):
+    model = 'name = "a"\nmodel = "m"\nbase_url = "http://llm.test"\nstop = ["x"]'
+    (user.config / "settings.toml").write_text(f'directories = ["~"]\n[[models]]\n{model}')
+    said = invoke(config_command)
+    assert re.search(r'models.a.api_type = "chat_completions" +# default', said)
+    assert re.search(r'models.a.stop = \["x"\] +# .*settings.toml', said)
+    assert f'directories = ["{user.home}"]' in said

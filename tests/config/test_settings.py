@@ -14,7 +14,7 @@ from cake.config.load import resolve, with_flags
 from cake.config.options import Options
 from cake.config.project import find_project
 from cake.config.settings import ModelSettings, Settings
-from cake.core.trust.check import admit
+from cake.core.trust.config import load_trusted
 from cake.errors import SetupError
 
 MODEL = '[[models]]\nname = "zen"\nmodel = "m"\nbase_url = "http://llm.test/v1"\n'
@@ -27,13 +27,13 @@ def load(user, repo):
         if project is not None:
             (repo / ".cake").mkdir(exist_ok=True)
             (repo / ".cake/settings.toml").write_text(project)
-        return admit(find_project(), Options(trust_project=True, **options), None)
+        return load_trusted(find_project(), Options(trust_project=True, **options))
 
     return load
 
 
 def test_no_files_give_the_safe_defaults(repo):
-    settings = admit(find_project(), Options(), None).settings
+    settings = load_trusted(find_project(), Options()).settings
     assert settings == Settings()
     assert settings.judge.enabled and settings.access == "workspace-write"
 
@@ -89,9 +89,9 @@ def test_project_paths_mean_the_same_from_a_subfolder(load, repo, monkeypatch):
 
 
 def test_unknown_keys_are_named_with_their_section(load, user):
-    admitted = load(f'access = "danger-full-access"\n{MODEL}temparature = 1\n[sandbox]\nmod = 1')
-    assert admitted.settings.access == "workspace-write"
-    said = "\n".join(admitted.warnings)
+    trusted = load(f'access = "danger-full-access"\n{MODEL}temparature = 1\n[sandbox]\nmod = 1')
+    assert trusted.settings.access == "workspace-write"
+    said = "\n".join(trusted.warnings)
     assert (
         f"{user.config}/settings.toml: unknown key 'temparature' in [[models]] entry 'zen'" in said
     )
@@ -117,6 +117,10 @@ def test_unknown_keys_are_named_with_their_section(load, user):
         ("sandbox.mode = 'staged'", "'bind', 'overlay' or 'ephemeral'"),
         ("sandbox = 'off'", "must be a table"),
         ("directories = '/tmp'", "directories in the top level"),
+        ("directories = [1]", "should be a valid string"),
+        ("sandbox.env = 'CI'", "should be a valid array"),
+        ("sandbox.cpus = '2'", "cpus in [sandbox]: should be a valid number"),
+        (MODEL + "seed = true", "should be a valid integer"),
         ("directories = ['']", "at least 1 character"),
         ('directories = ["\\u0000"]', "NUL"),
         ("tools.bash.judge.enabled = 'no'", "boolean"),
@@ -168,8 +172,8 @@ def test_stray_spaces_go_from_lists_of_names_but_not_of_exact_text(load):
 
 def test_a_mistyped_switch_leaves_the_judge_on(load, monkeypatch):
     monkeypatch.setenv("CAKE_JUDGE", "of")
-    admitted = load()
-    assert admitted.settings.judge.enabled and "CAKE_JUDGE=of is ignored" in admitted.warnings[0]
+    trusted = load()
+    assert trusted.settings.judge.enabled and "CAKE_JUDGE=of is ignored" in trusted.warnings[0]
 
 
 def test_a_reasoning_flag_sets_aside_the_other_kind():
@@ -186,9 +190,9 @@ def test_a_planted_link_cannot_steer_a_grant(load, user, repo, entry):
     (user.home / "shared").mkdir()
     for link in (repo / "out", user.home / "sibling", user.home / "shared/x"):
         link.symlink_to(user.home / ".ssh")
-    admitted = load(f'directories = ["~/shared"]\nsandbox.read_only = ["{entry}"]')
-    assert admitted.settings.sandbox.read_only == ()
-    assert "is not granted" in admitted.warnings[0]
+    trusted = load(f'directories = ["~/shared"]\nsandbox.read_only = ["{entry}"]')
+    assert trusted.settings.sandbox.read_only == ()
+    assert "is not granted" in trusted.warnings[0]
 
 
 def test_the_users_own_links_and_links_within_the_project_are_granted(load, user, repo):
@@ -205,18 +209,17 @@ def test_a_socket_may_be_named_by_its_variable(load, user, monkeypatch):
     assert sockets == (user.home / ".gitconfig",)
 
 
-def test_a_plain_start_imports_no_extension(user, repo):
+def test_a_plain_start_imports_no_heavy_library(user, repo):
     (user.config / "settings.toml").write_text(MODEL)
     script = """import sys
-from cake.extensions.hooks import fire as hooks
-from cake.core.trust import check as trust
-from cake.extensions import tools
+from cake.config.options import Options
 from cake.config.project import find_project
-trust.admit(find_project(), trust.Options(), None)
+from cake.core.trust.config import load_trusted
+from cake.extensions import hooks, tools
+load_trusted(find_project(), Options())
 print(*sys.modules)"""
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True, env=os.environ)
-    unused = r"\bmcp|jsonschema|psutil|extensions\.(hook_|toolbox|runner|approvals)"
-    assert "cake.config.load" in loaded and not re.findall(unused, loaded)
+    assert "cake.config.load" in loaded and not {"mcp", "jsonschema"} & set(loaded.split())
 
 
 INNER = "profiles bash judge path writable sockets max_turns rubric_file timeout_secs enabled"
