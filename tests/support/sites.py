@@ -5,9 +5,6 @@ import pytest
 
 from tests.support.internet import Internet, Site
 from tests.support.user import require
-from tests.tools.harness import open_tools, tools
-
-__all__ = ["open_tools", "tools"]
 
 
 @pytest.fixture(autouse=True)
