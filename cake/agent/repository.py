@@ -1,16 +1,21 @@
 """Where a session started: the branch, the commit and the origin, for its first record.
 
-The first request waits for this, so it reads git's files, which is quicker than starting git.
+The first request waits for this, so it reads git's files, and starts git only to parse a remote.
 """
 
+import asyncio
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from cake.core.changes.git.files import MAX_PACKED_REFS_BYTES, is_object_id
+from cake.core.control_files.git_config import HostGit, values_of
 from cake.core.sandbox.interface import Sandbox
 
 
-async def describe_repository(sandbox: Sandbox, root: Path) -> dict[str, str | None]:
+async def describe_repository(
+    sandbox: Sandbox, root: Path, writable: Sequence[Path] = ()
+) -> dict[str, str | None]:
     async def read(path: Path) -> str:
         try:
             data = await sandbox.read(str(path), limit=MAX_PACKED_REFS_BYTES)
@@ -23,9 +28,8 @@ async def describe_repository(sandbox: Sandbox, root: Path) -> dict[str, str | N
     commit, branch = await read(own / "HEAD"), "HEAD"
     if commit.startswith("ref: refs/heads/"):
         name, branch = commit.removeprefix("ref: "), commit.removeprefix("ref: refs/heads/")
-        packed = rf"(?m)^(\w+) {re.escape(name)}$"
-        commit = await read(common / name) or _find(packed, await read(common / "packed-refs"))
-    url = _find(r'\[remote "origin"\][^\[]*?\burl *= *(.+)', await read(common / "config"))
+        commit = await read(common / name) or _packed(name, await read(common / "packed-refs"))
+    url = await asyncio.to_thread(_origin, await read(common / "config"), [root, *writable])
     known = is_object_id(commit)
     return {
         "repository_url": re.sub(r"//[^/]*@", "//", url) or None,  # It may hold a token.
@@ -34,6 +38,11 @@ async def describe_repository(sandbox: Sandbox, root: Path) -> dict[str, str | N
     }
 
 
-def _find(pattern: str, text: str) -> str:
-    found = re.search(pattern, text)
-    return found[1].strip() if found else ""
+def _packed(name: str, packed_refs: str) -> str:
+    found = re.search(rf"(?m)^(\w+) {re.escape(name)}$", packed_refs)
+    return found[1] if found else ""
+
+
+def _origin(config: str, writable: Sequence[Path]) -> str:
+    options = HostGit(writable).parse(config.encode()) if "remote" in config.lower() else None
+    return next(iter(values_of("remote.origin.url", options or [])), "")

@@ -28,3 +28,9 @@ async def test_the_first_record_agrees_with_git(repo, model, monkeypatch, step):
 async def test_a_head_that_names_no_commit_records_nothing(repo, model, head):
     (repo / ".git/HEAD").write_text(head)
     assert set((await recorded()).values()) == {None}
+
+
+async def test_the_origin_is_read_as_git_reads_it(repo, model):
+    with (repo / ".git/config").open("a") as config:
+        config.write('[Remote "origin"]\n# url = old\nURL = "https://forge.example/a#"\\\nb ; c\n')
+    assert (await recorded())["repository_url"] == git(repo, "remote", "get-url", "origin").strip()

@@ -1,1 +1,1 @@
-"""Takes out changes to control files that no mount could prevent, such as a new one."""
+"""The files that git or cake would run or obey: one set of rules, its monitor, and repairs."""

@@ -1,4 +1,8 @@
-"""What the policy needs to know of git: its directories, its options, and what it would run."""
+"""Git's directories, its options, and what they would make it run.
+
+All of git's configuration is read here, by asking git, so quoting and escapes mean what they mean
+to git. What a run may have written goes through `HostGit.parse`, which follows no include.
+"""
 
 import os
 import shlex
@@ -8,9 +12,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from cake.config.links import trace
 from cake.config.paths import config_home
 from cake.core.sandbox.defaults import defaults, matches
-from cake.core.sandbox.paths import follow, inside, read_small
+from cake.core.sandbox.paths import inside, planted_link, read_small
 from cake.errors import SandboxError
 
 _TIME_LIMIT = 10
@@ -33,10 +38,14 @@ class Option(NamedTuple):
     value: str
 
 
+def values_of(name: str, options: Iterable[Option]) -> list[str]:
+    return [option.value for option in options if option.name == name]
+
+
 def pointer(file: Path, base: Path) -> Path | None:
     """Where a `.git`, `gitdir` or `commondir` file leads."""
     text = os.fsdecode(read_small(file, 4096)).removeprefix("gitdir: ").rstrip("\r\n")
-    return follow(base / text).real if text and "\0" not in text else None
+    return trace(base / text).end if text and "\0" not in text else None
 
 
 def outside_git_dir(workspace: Path) -> Path | None:
@@ -50,14 +59,16 @@ def outside_git_dir(workspace: Path) -> Path | None:
     if own.parent.name == "worktrees" and pointer(own / "gitdir", own) == workspace / ".git":
         common = own.parent.parent
         return common if os.path.isdir(common / "objects") else None
-    back = f"worktree = {os.path.relpath(workspace, own)}"
-    lines = os.fsdecode(read_small(own / "config")).splitlines()
-    return own if "modules" in own.parts and back in map(str.strip, lines) else None
+    if "modules" not in own.parts:
+        return None
+    options = HostGit([workspace, own]).parse(read_small(own / "config")) or []
+    back = values_of("core.worktree", options)[-1:]
+    return own if back == [os.path.relpath(workspace, own)] else None
 
 
 def git_dirs(workspace: Path) -> list[Path]:
     """The workspace's git directory, with those of its worktrees and submodules."""
-    inner = pointer(workspace / ".git", workspace) or follow(workspace / ".git").real
+    inner = pointer(workspace / ".git", workspace) or trace(workspace / ".git").end
     top = inner if inside(inner, [workspace]) else outside_git_dir(workspace)
     if top is None or not os.path.isdir(top):
         return []
@@ -83,8 +94,8 @@ class HostGit:
         self._program = None
         for folder in filter(os.path.isabs, [*os.get_exec_path(), *os.defpath.split(":")]):
             if found := shutil.which("git", path=folder):
-                route = follow(found)
-                if not inside(route.real, writable) and not route.planted_link(writable):
+                route = trace(Path(found))
+                if not inside(route.end, writable) and not planted_link(route, writable):
                     self._program = found
                     break
 
@@ -101,12 +112,12 @@ class HostGit:
         return _parse(self._list(Path("/"), "--includes", "--file", file) or b"", file.parent)
 
     def parse(self, text: bytes) -> list[Option] | None:
-        """The options in one file's text, or None if git cannot read it."""
+        """The options in one file's text, in order, or None if git cannot read it."""
         listing = self._list(Path("/"), "--no-includes", "--file", "-", text=text)
         return None if listing is None else _parse(listing, Path("/"))
 
     def _list(self, folder: Path, *arguments: str | Path, text: bytes = b"") -> bytes | None:
-        if not self._program:
+        if not self._program or not os.path.isdir(folder):
             return None
         kept = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM")
         try:
@@ -161,12 +172,12 @@ def reached_by(options: Sequence[Option], worktree: Path) -> Iterator[Path]:
 
 
 def reached_by_submodule(git_dir: Path, host_git: HostGit) -> Iterator[Path]:
+    # Git is asked only where it may matter, since a project can have hundreds of submodules.
     config = read_small(git_dir / "config").lower()
     if "modules" in git_dir.parts and (b"hookspath" in config or b"[include" in config):
         options = host_git.options_of(git_dir / "config")
-        for option in options:
-            if option.name == "core.worktree":
-                yield from reached_by(options, git_dir / option.value)
+        for worktree in values_of("core.worktree", options):
+            yield from reached_by(options, git_dir / worktree)
 
 
 def reached_by_hooks(hooks: Path, worktree: Path) -> Iterator[Path]:
@@ -197,9 +208,9 @@ def identity_files(
             ignore = Path(os.path.expanduser(value))
         elif matches(name, wanted):
             kept.append((name, _public_key(value) if name == "user.signingkey" else value))
-    route = follow(ignore)
-    unsafe = route.planted_link(writable) and not inside(route.real, writable)
-    ignored = read_small(route.real) if ignore.is_absolute() and not unsafe else b""
+    route = trace(ignore)
+    unsafe = planted_link(route, writable) and not inside(route.end, writable)
+    ignored = read_small(route.end) if ignore.is_absolute() and not unsafe else b""
     return {".gitconfig": config_text(kept), ".gitignore-global": os.fsdecode(ignored)}
 
 
@@ -216,7 +227,7 @@ def config_text(options: Iterable[tuple[str, str]]) -> str:
 def _public_key(value: str) -> str:
     """The key files stay outside, so an SSH key is named by its public half."""
     file = os.path.expanduser(value).removesuffix(".pub") + ".pub"
-    text = os.fsdecode(read_small(follow(file).real)).strip() if os.path.isabs(file) else ""
+    text = os.fsdecode(read_small(trace(Path(file)).end)).strip() if os.path.isabs(file) else ""
     return f"key::{text}" if text.startswith(("ssh-", "ecdsa-", "sk-")) else value
 
 

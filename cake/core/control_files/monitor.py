@@ -1,47 +1,55 @@
-"""Decides when the guard looks, and whether a change can be the sandbox's doing."""
+"""Decides when control files are checked, and whether a change can be the sandbox's doing."""
 
 import asyncio
 import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import Any
 
-from cake.core.control_files.disk import Entries
-from cake.core.control_files.watch import Guard
+from cake.core.control_files.approved import ApprovedState
+from cake.core.control_files.crash_cleanup import CrashCleanup
+from cake.core.control_files.repair import Repaired
+from cake.core.control_files.search import ControlFiles
+from cake.core.sandbox.policy import Policy
 
-if TYPE_CHECKING:
-    from cake.core.control_files.crash_cleanup import CrashCleanup
-
-_PAUSE_BEFORE_SEARCH = 2.0
-_REST_PER_SECOND_SEARCHED = 20
+PAUSE_BEFORE_SEARCH = 2.0
+"""The least seconds between the end of a step and a search of the whole tree."""
+REST_PER_SECOND_SEARCHED = 20
+"""A large tree is searched less often."""
 
 
 class ControlFileMonitor:
-    def __init__(self, guard: Guard) -> None:
-        self.guard = guard
+    """`mounted` says that the sandbox has read-only mounts over the policy's control files."""
+
+    def __init__(self, policy: Policy | ApprovedState, *, mounted: bool = False) -> None:
+        self._state = (
+            ApprovedState(policy, mounted=mounted) if isinstance(policy, Policy) else policy
+        )
+        self.guard, self.take_stock = self._state, self.refresh_approved
+        self.mounts = self._state.mounts
         self._calls = 0
         self._background = False
         self._suspect = False
         self._unsearched = False
-        self._sentences: list[str] = []
-        self._rest = _PAUSE_BEFORE_SEARCH
+        self._repairs: list[Repaired] = []
+        self._rest = PAUSE_BEFORE_SEARCH
         self._searched_at = -math.inf
         self._timer: asyncio.TimerHandle | None = None
-        self._janitor: CrashCleanup | None = None
+        self._cleanup: CrashCleanup | None = None
         self._closed = False
         self._baseline: asyncio.Future[None] = asyncio.Future()
         self._baseline.set_result(None)
         self._search = self._baseline
 
-    def take_stock(self) -> None:
+    def refresh_approved(self) -> None:
         """If nothing has run since the last search, all that is there now is the user's own."""
         quiet = self._search.done() and not self._unsearched
         if quiet and time.monotonic() > self._searched_at + self._rest:
             self._baseline = self._search = asyncio.create_task(asyncio.to_thread(self._prepare))
 
     async def ready(self) -> None:
-        self.take_stock()
+        self.refresh_approved()
         await asyncio.shield(self._baseline)
         self._unsearched = True
         if not self._calls:
@@ -52,7 +60,7 @@ class ControlFileMonitor:
         """Surrounds whatever can write, after `ready`."""
         self._calls += 1
         self._suspect = self._unsearched = True
-        self._brief_janitor()
+        self._update_cleanup()
         try:
             yield
         finally:
@@ -63,16 +71,16 @@ class ControlFileMonitor:
         """Whether a process has outlived its command, and may write at any time."""
         ended, self._background = self._background and not running, running
         if ended:
-            self.guard.doubt_stamps()
+            self._state.distrust_stamps()
             self._step_ended()
 
-    def report(self) -> list[str]:
+    def report(self) -> list[Any]:
         if self._baseline.done() and not self._closed:
             self._check()
-        sentences, self._sentences = self._sentences, []
-        return sentences
+        repairs, self._repairs = self._repairs, []
+        return repairs
 
-    async def finish(self) -> list[str]:
+    async def finish(self) -> list[Any]:
         """Call it once every process has ended."""
         if not self._closed:
             self._closed = True
@@ -81,36 +89,34 @@ class ControlFileMonitor:
             await asyncio.shield(self._search)
             self._check()
             if self._unsearched:
-                self._sentences += self.guard.review(self.guard.search())
-            self.guard.seals.close()
-            if self._janitor:
-                self._janitor.dismiss()
+                self._repairs += self._state.review(self._state.search())
+            self.mounts.close()
+            if self._cleanup:
+                self._cleanup.dismiss()
         return self.report()
 
     def _prepare(self) -> None:
-        from cake.core.control_files.crash_cleanup import CrashCleanup
+        self._state.approve(self._timed_search())
+        if self._state.has_work:
+            self._cleanup = self._cleanup or CrashCleanup(self._state)
 
-        self.guard.approve(self._timed_search())
-        if self.guard.has_work:
-            self._janitor = self._janitor or CrashCleanup(self.guard)
-
-    def _timed_search(self) -> Entries:
-        started, found = time.monotonic(), self.guard.search()
+    def _timed_search(self) -> ControlFiles:
+        started, found = time.monotonic(), self._state.search()
         self._searched_at = time.monotonic()
         spent = self._searched_at - started
-        self._rest = max(_PAUSE_BEFORE_SEARCH, spent * _REST_PER_SECOND_SEARCHED)
+        self._rest = max(PAUSE_BEFORE_SEARCH, spent * REST_PER_SECOND_SEARCHED)
         return found
 
     def _check(self) -> None:
-        self._sentences += self.guard.check(suspect=self._suspect, busy=bool(self._calls))
+        self._repairs += self._state.check(suspect=self._suspect, busy=bool(self._calls))
         self._suspect = self._background or bool(self._calls)
-        self._brief_janitor()
+        self._update_cleanup()
 
-    def _brief_janitor(self) -> None:
-        if self._janitor:
-            self._janitor.remember(self.guard)
+    def _update_cleanup(self) -> None:
+        if self._cleanup:
+            self._cleanup.remember(self._state)
             searching = not self._search.done()
-            self._janitor.note(suspect=self._suspect, unsearched=self._unsearched or searching)
+            self._cleanup.note(suspect=self._suspect, unsearched=self._unsearched or searching)
 
     def _step_ended(self) -> None:
         if not self._calls and not self._closed:
@@ -130,4 +136,4 @@ class ControlFileMonitor:
         self._unsearched = self._background
         found = await asyncio.to_thread(self._timed_search)
         if not self._calls:
-            self._sentences += self.guard.review(found)
+            self._repairs += self._state.review(found)

@@ -1,18 +1,34 @@
 """Brings control files that differ from their approved state back to a safe one."""
 
 import os
-import stat
+import shutil
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from cake.config.paths import data_dir
-from cake.core.control_files.disk import Entries, Entry, put, take_out
-from cake.text import one_line, plural
+from cake.core.control_files.search import ControlFile, ControlFiles
+from cake.core.disk import Disk
+from cake.core.entries import is_dir, is_file, is_link
+from cake.store.files import private_dir
 
-_MAX_SENTENCES = 20
+_MAX_REPORTED = 20
 _LONGEST_PATH = 500
+
+
+class Repaired(NamedTuple):
+    """What cake did about a change to a control file, or to keep them protected."""
+
+    action: Literal["taken out", "put back", "failed", "more", "container restarted"]
+    path: str = ""
+    """Relative to the workspace if it is inside it."""
+    kept_in: Path | None = None
+    """Where the version that was taken out is now."""
+    error: str | None = None
+    others: int = 0
+    """How many files a `more` stands for."""
 
 
 class Repair:
@@ -21,17 +37,19 @@ class Repair:
     def __init__(
         self,
         workspace: Path,
-        safe_part: Callable[[Path, Entry, Entry | None], bytes | None],
+        safe_part: Callable[[Path, ControlFile, ControlFile | None], bytes | None],
         must_stay: Callable[[Path], bool],
     ) -> None:
         self._workspace = workspace
         self._safe_part = safe_part
         self._must_stay = must_stay
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
-        self._shelter = data_dir() / "taken-out" / name
-        self._sentences: dict[Path, str] = {}
+        self._kept_in = data_dir() / "taken-out" / name
+        self._done: dict[Path, Repaired] = {}
 
-    def settle(self, paths: Iterable[Path], found: Entries, approved: Entries) -> list[str]:
+    def run(
+        self, paths: Iterable[Path], found: ControlFiles, approved: ControlFiles
+    ) -> list[Repaired]:
         """Updates `approved` from what it decided, never from the disk, which may have moved on."""
         missing = []
         for path in sorted(paths, reverse=True):  # A folder's files come before the folder.
@@ -45,45 +63,77 @@ class Repair:
                 missing.append(path)
         for path in reversed(missing):
             self._put_back(path, approved[path])
-        sentences = sorted(self._sentences.values())
-        if more := len(sentences[_MAX_SENTENCES:]):
-            rest = f"The same was done for {plural(more, 'more control file')}"
-            sentences[_MAX_SENTENCES:] = [f"{rest}; see {one_line(str(self._shelter))}."]
-        return sentences
+        # Failures come first, so that a flood cannot push one out of the report.
+        done = sorted(self._done.values(), key=lambda each: (each.action != "failed", each.path))
+        if others := len(done[_MAX_REPORTED:]):
+            done[_MAX_REPORTED:] = [Repaired("more", kept_in=self._kept_in, others=others)]
+        return done
 
-    def _wanted(self, path: Path, new: Entry | None, old: Entry | None) -> Entry | None:
+    def _wanted(
+        self, path: Path, new: ControlFile | None, old: ControlFile | None
+    ) -> ControlFile | None:
         if new and old and new.likeness == old.likeness:
             return new
         if new and (safe := self._safe_part(path, new, old)) is not None:
-            return new if safe == (new.content or b"") else new._replace(content=safe)
-        restorable = old and (old.content is not None or stat.S_ISDIR(old.mode))
+            whole = safe == (new.content or b"")
+            return new if whole else new._replace(entry=new.entry.holding(safe))
+        restorable = old and (old.content is not None or is_dir(old.entry))
         return old if restorable and (new or self._must_stay(path)) else None
 
-    def _take_out(self, path: Path, entry: Entry) -> None:
+    def _take_out(self, path: Path, file: ControlFile) -> None:
         fits = len(str(path)) < _LONGEST_PATH
-        place = self._shelter / (path.relative_to("/") if fits else os.urandom(6).hex())
+        place = self._kept_in / (path.relative_to("/") if fits else os.urandom(6).hex())
         try:
-            take_out(path, entry, place)
-            sentence = (
-                f"{self._name(path)} can make git or cake run code outside the sandbox, "
-                f"so the change to it was taken out and kept in {one_line(str(place))}."
-            )
+            _move(path, file, place)
+            repaired = Repaired("taken out", self._name(path), kept_in=place)
         except FileNotFoundError:
             return
         except OSError as error:
-            sentence = (
-                f"Could not take out {self._name(path)} ({error.strerror}); "
-                "look at it before you run git or cake here."
-            )
-        if not stat.S_ISDIR(entry.mode):
-            self._sentences[path] = sentence
+            repaired = Repaired("failed", self._name(path), error=error.strerror)
+        if not is_dir(file.entry):
+            self._done[path] = repaired
 
-    def _put_back(self, path: Path, entry: Entry) -> None:
+    def _put_back(self, path: Path, file: ControlFile) -> None:
         with suppress(OSError):
-            put(path, entry)
-            if not stat.S_ISDIR(entry.mode):
-                sentence = f"{self._name(path)} is protected, and was put back."
-                self._sentences.setdefault(path, sentence)
+            _create(path, file)
+            if not is_dir(file.entry):
+                self._done.setdefault(path, Repaired("put back", self._name(path)))
 
     def _name(self, path: Path) -> str:
-        return one_line(str(path).removeprefix(f"{self._workspace}/"), 200)
+        return str(path).removeprefix(f"{self._workspace}/")
+
+
+def _move(path: Path, file: ControlFile, place: Path) -> None:
+    """Move a file or link to `place`. A folder goes only once it is empty."""
+    with Disk() as disk:
+        if is_dir(file.entry):
+            disk.rmdir(str(path))
+            return
+        # Renamed first: the threat is gone even if the copy fails, and nothing is lost.
+        aside = f"{path.parent}/{os.urandom(6).hex()}.taken-out.sample"
+        disk.rename(str(path), aside)
+        private_dir(place.parent)
+        if is_link(file.entry):
+            os.symlink(file.content or b"", place)
+        elif is_file(file.entry):
+            with disk.open(aside) as old, place.open("xb") as new:
+                shutil.copyfileobj(old, new)
+                os.fchmod(new.fileno(), file.entry.mode & 0o100 | 0o600)
+        disk.unlink(aside)
+
+
+def _create(path: Path, file: ControlFile) -> None:
+    with Disk() as disk:
+        for folder in map(str, path.parents[-2::-1]):
+            if not disk.entry(folder):
+                name, fd = disk.writable_at(folder)
+                os.mkdir(name, dir_fd=fd)
+        name, fd = disk.writable_at(str(path))
+        if is_link(file.entry):
+            os.symlink(file.content or b"", name, dir_fd=fd)
+        elif is_dir(file.entry):
+            os.mkdir(name, file.entry.permissions, dir_fd=fd)
+        else:
+            with disk.create(str(path)) as new:
+                new.write(file.content or b"")
+                os.fchmod(new.fileno(), file.entry.permissions)

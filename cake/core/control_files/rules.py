@@ -1,17 +1,26 @@
-"""Tells which changes would make the user's next git or cake command run or obey something."""
+"""Which files the user's next git or cake command would run or obey, and what they may hold.
+
+The monitor in bind mode, and apply, undo and diff, all go by these rules. To add one:
+
+1. Name the file in `is_control_file`, or in `SEQUENCER_FILES` if git must be able to write it.
+   Nothing that a run writes there is then kept.
+2. If ordinary git work writes it too, give it a case in `ControlFileRules.safe_part`.
+3. Add a row to tests/core/control_files/test_rules.py, which tries it in both modes.
+
+The harmless options of git's configuration are `git_repository_options` in sandbox/grants.toml.
+"""
 
 import os
 import re
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any, Protocol
 
-from cake.config.paths import config_home
-from cake.core.changes.roots import Roots
-from cake.core.changes.store.content import Store
-from cake.core.control_files import ordinary as harmless
-from cake.core.control_files.names import is_control_file
+from cake.config.links import trace
+from cake.core.control_files import git_config
+from cake.core.control_files.git_config import HostGit, Option, config_text
+from cake.core.disk import Disk
 from cake.core.entries import (
     Change,
     Entry,
@@ -23,146 +32,304 @@ from cake.core.entries import (
     parent,
     within,
 )
+from cake.core.sandbox.defaults import defaults, matches
+from cake.core.sandbox.paths import planted_link
 
-_MAX_BYTES = 1 << 20
-# Deliberately less than git accepts: quotes, escapes and continued lines could hide an option.
-_SECTION = r'\[(\w+)(?: "([^"\\]*)")?\]'
-_OPTION = r'([A-Za-z][\w-]*) *= *([^"\\#;\x00-\x1f]*)'
+MAX_BYTES = 1 << 22
+"""A longer control file is not read, and so never passes for harmless."""
+SEQUENCER_FILES = ("rebase-merge/git-rebase-todo", "rebase-merge/strategy", "sequencer/opts")
+"""What `git rebase --continue` and its kin obey."""
+
+_GIT_SETTINGS = frozenset({"config", "config.worktree", "commondir"})
+_GIT_INFO = frozenset({"alternates", "http-alternates", "attributes"})
+_GIT_FOLDERS = frozenset({"hooks", "remotes", "branches"})
+# Git writes through a link in these, or at the top. Other folders may be work trees.
+_WRITTEN_FOLDERS = (
+    *("info", "lfs", "logs", "modules", "objects", "rebase-apply", "rebase-merge", "refs"),
+    *("reftable", "rr-cache", "sequencer", "worktrees"),
+)
+_EXEC_LINE = rb"(?m)^\s*(?:x|exec)\s.*\n?"
+_HEAD_TEXT = rb"ref:|[0-9a-fA-F]{40}"
 
 
-class Authority:
-    """Judges each change by the tree that all of them together would leave."""
+def is_control_file(relative_path: str) -> bool:
+    """Whether git or cake would run or obey a file or link at this path in the workspace.
 
-    def __init__(self, store: Store, roots: Roots, changes: Iterable[Change]) -> None:
-        self._store, self._roots = store, roots
+    `.git` itself counts, since a file or link there sends git to any folder. For a git directory
+    of another name, put `.git/` before the path inside it.
+    """
+    # The file system may ignore case.
+    parts = relative_path.casefold().split("/")
+    return ".cake" in parts or any(
+        part == ".git" and _controls_git(parts[index + 1 :]) for index, part in enumerate(parts)
+    )
+
+
+def _controls_git(parts: list[str]) -> bool:
+    if not parts:
+        return True
+    if parts[0] == "modules":
+        # A submodule's name may hold slashes, so its git directory can start at any depth.
+        return any(_is_setting(parts[start:], {"hooks"}) for start in range(2, len(parts)))
+    if parts[0] == "worktrees":
+        return len(parts) > 2 and _controls_git(parts[2:])
+    return _is_setting(parts, _GIT_FOLDERS)
+
+
+def _is_setting(parts: list[str], folders: frozenset[str] | set[str]) -> bool:
+    if parts[0] in folders:
+        return not parts[-1].endswith(".sample")
+    if len(parts) == 1:
+        return parts[0] in _GIT_SETTINGS
+    return parts[:-1] in (["info"], ["objects", "info"]) and parts[-1] in _GIT_INFO
+
+
+def needs_check(relative_path: str, *, link: bool) -> bool:
+    """A control file, or what git writes itself and later obeys or writes through."""
+    if is_control_file(relative_path):
+        return True
+    if (inner := relative_path.removeprefix(".git/")) == relative_path:
+        return False
+    top, below, _ = inner.partition("/")
+    return inner.endswith(SEQUENCER_FILES) or (link and (top in _WRITTEN_FOLDERS or not below))
+
+
+def is_git_dir(has: Callable[[str], object]) -> bool:
+    """Git takes such a folder for a repository, whatever its name. A worktree's HEAD will do."""
+    if has("HEAD"):
+        return bool(has("commondir") or (has("objects") and has("refs")))
+    return bool(has("worktrees") and has("objects") and has("refs"))
+
+
+class Tree(Protocol):
+    """The files as they would be once all that is being judged is in place."""
+
+    def entry(self, path: str) -> Entry | None: ...
+
+    def read(self, entry: Entry | None) -> bytes | None:
+        """None for anything but a file of at most `MAX_BYTES` whose content can be had."""
+
+    def existed(self, path: str) -> bool:
+        """Whether something was at `path` before."""
+
+
+class ChangedTree:
+    """The disk with changes on top. `read` gives an entry's content, up to a limit."""
+
+    def __init__(
+        self, disk: Disk, read: Callable[[Entry, int], bytes | None], changes: Iterable[Change]
+    ) -> None:
+        self._disk, self._read = disk, read
         self._changes = {change.path: change for change in changes}
-        self._bare: dict[str, str | None] = {}
 
-    def is_in(self, change: Change) -> bool:
+    def entry(self, path: str) -> Entry | None:
+        return self._changes[path].new if path in self._changes else self._disk.entry(path)
+
+    def read(self, entry: Entry | None) -> bytes | None:
+        return self._read(entry, MAX_BYTES) if entry and is_file(entry) else None
+
+    def existed(self, path: str) -> bool:
+        return bool(self._changes[path].old if path in self._changes else self._disk.entry(path))
+
+
+class ControlFileRules:
+    """`roots` are the writable folders, and `git_dirs` the workspace's own git directories.
+
+    A repository that is not in a `.git` folder can be swapped later, with no change to the `.git`
+    file that names it. So only a caller that checks such files again and again may vouch for one,
+    through `is_plain_repository`.
+    """
+
+    def __init__(
+        self,
+        tree: Tree,
+        workspace: str,
+        roots: Sequence[str],
+        git_dirs: Sequence[str],
+        is_plain_repository: Callable[[str], bool] | None = None,
+    ) -> None:
+        self._tree, self._workspace, self._roots = tree, workspace, roots
+        self._git_dirs = (f"{workspace}/.git", *git_dirs)
+        self._is_plain_repository = is_plain_repository
+        self._repositories: dict[str, tuple[str, ...]] = {}
+
+    def safe_part(self, path: str, new: Entry, old: Entry | None = None) -> bytes | None:
+        """What may stay of a control file: all of its content, a part of it, or None."""
+        name, folder = basename(path), parent(path)
+        if self.lies_in(".cake", path):
+            return None
+        if is_dir(new):  # Its files are looked at one by one.
+            return b"" if name in _GIT_FOLDERS and self._tree.entry(f"{folder}/HEAD") else None
+        if (text := self._tree.read(new)) is None:
+            return None
+        if basename(folder) == "hooks":
+            return text if name.endswith(".sample") else None
+        match name:
+            case "config" | "config.worktree":
+                return self._safe_config(folder, text, self._tree.read(old) or b"")
+            case "git-rebase-todo":
+                known = re.findall(_EXEC_LINE, self._tree.read(old) or b"")
+                return re.sub(_EXEC_LINE, lambda line: line[0] if line[0] in known else b"", text)
+            case ".git":
+                plain = folder not in self._roots and self._names_plain_repository(folder, text)
+            case "commondir":
+                plain = basename(parent(folder)) == "worktrees" and text.rstrip(b"\n") == b"../.."
+            case "alternates":
+                plain = all(self._target(parent(folder), line) for line in text.splitlines())
+            case "strategy" | "opts":  # Git runs a merge strategy with a slash from the work tree.
+                plain = path.endswith(SEQUENCER_FILES) and b"/" not in text
+            case "HEAD":  # Checked only where it would turn a folder into a repository.
+                plain = not re.match(_HEAD_TEXT, text)
+            case _:
+                plain = False
+        return text if plain else None
+
+    def is_harmless(self, path: str, new: Entry, old: Entry | None = None) -> bool:
+        """Whether a control file may stay as it is."""
+        return self.safe_part(path, new, old) == (self._tree.read(new) or b"")
+
+    def forbids(self, change: Change) -> bool:
+        """Whether a change to any path would give a run a say in what git or cake does."""
         path, old, new = change
         if change.is_folder:
-            return False
+            # Even an empty one stands in for the project's when cake starts there.
+            return old is None and self.lies_in(".cake", path)
         if new is None or is_dir(new):
-            return self._roots.is_control(path) and not self._goes_with_its_folder(path)
-        inner = self._roots.in_git(path) or self._in_bare_repository(path)
-        if inner and is_link(new):
-            # It could lead git to settings anywhere.
+            return self._is_control_by_name(path) and not self._goes_with_its_folder(path)
+        if old and path.endswith("/config") and parent(path) in self._git_dirs:
+            return True  # The workspace's own settings are never the run's to change.
+        inner = [f".git{path.removeprefix(top)}" for top in self._repositories_around(path)]
+        names = [self._relative(path), *inner]
+        if any(needs_check(name, link=is_link(new)) for name in names) or self._wakes(change):
+            return not self.is_harmless(path, new, old)
+        if old or self.is_in_gits_own(path):
+            return False
+        return any(within(path, place) for place in self._named_by_settings)
+
+    def is_in_gits_own(self, path: str) -> bool:
+        """No checkout can write there. Anywhere else, a repository may have come with a clone."""
+        return self.lies_in(".git", path) or any(within(path, top) for top in self._git_dirs)
+
+    def lies_in(self, name: str, path: str) -> bool:
+        return name in self._relative(path).casefold().split("/")
+
+    def _safe_config(self, git_dir: str, text: bytes, old: bytes) -> bytes | None:
+        if not self._tree.entry(f"{git_dir}/HEAD") or (options := self._git.parse(text)) is None:
+            return None
+        known = (self._git.parse(old) if old else None) or []
+        kept = [each for each in options if each in known or self._runs_nothing(each, git_dir)]
+        if kept == options:
+            return text
+        return old or os.fsencode(config_text((each.name, each.value) for each in kept))
+
+    def _runs_nothing(self, option: Option, git_dir: str) -> bool:
+        if option.name == "core.worktree":
+            return self._target(git_dir, option.value) is not None
+        # `ext::` and other remote helpers are programs.
+        is_program = re.match(r"-|[\w+.-]*::", option.value)
+        return not is_program and matches(option.name, defaults("grants")["git_repository_options"])
+
+    def _names_plain_repository(self, folder: str, text: bytes) -> bool:
+        """`git status` at the root obeys a repository that a submodule's `.git` file names."""
+        target = self._target(folder, text.removeprefix(b"gitdir: ").rstrip(b"\r\n"))
+        if target is None:
+            return False
+        if self.is_in_gits_own(target) and self._is_control_by_name(f"{target}/config"):
             return True
-        if self._roots.is_control(path) or (inner and is_control_file(f".git/{inner}")):
-            return not self._is_ordinary(path, new, inner)
-        if inner:
-            return self._runs_when_continued(inner, new) or self._wakes_repository(change)
-        return old is None and any(within(path, place) for place in self._named_by_settings)
+        return bool(self._is_plain_repository and self._is_plain_repository(target))
 
-    def _after(self, path: str) -> Entry | None:
-        return self._changes[path].new if path in self._changes else self._store.disk.entry(path)
+    def _target(self, base: str, text: bytes | str) -> str | None:
+        """Where `text` leads, unless it leaves the writable folders or passes a link in them.
 
-    def _text(self, entry: Entry | None) -> bytes | None:
-        return self._store.read(entry, _MAX_BYTES) if is_file(entry) else None
+        Only those folders are checked, and a link in them leads wherever a run wants.
+        """
+        name = os.fsdecode(text)
+        if "\0" in name or name.startswith('"'):
+            return None
+        place = "/" if name.startswith("/") else base
+        for part in name.split("/"):
+            place = os.path.normpath(os.path.join(place, part))
+            if not self._is_writable(place):
+                route = trace(Path(place))
+                if planted_link(route, [Path(root) for root in self._roots]):
+                    return None
+                place = str(route.end)
+            elif is_link(self._tree.entry(place)):
+                return None
+        return place if self._is_writable(place) else None
+
+    def _is_writable(self, path: str) -> bool:
+        return any(within(path, root) for root in self._roots)
+
+    def _relative(self, path: str) -> str:
+        return path.removeprefix(f"{self._workspace}/") if path != self._workspace else ""
+
+    def _is_control_by_name(self, path: str) -> bool:
+        inner = [f".git{path.removeprefix(top)}" for top in self._git_dirs if within(path, top)]
+        return any(map(is_control_file, [self._relative(path), *inner]))
 
     def _goes_with_its_folder(self, path: str) -> bool:
-        is_control = self._roots.is_control
-        ruled = next(a for a in ancestors(path) if a.endswith("/.git") or not is_control(a))
-        return ruled in self._changes and not is_dir(self._changes[ruled].new)
+        for folder in ancestors(path):
+            is_top = folder in self._git_dirs or basename(folder) == ".git"
+            if is_top or not self._is_control_by_name(folder):
+                return not is_dir(self._tree.entry(folder))
+        return False
 
-    def _in_bare_repository(self, path: str) -> str | None:
-        """Git takes a folder with a HEAD for a repository, whatever its name."""
+    def _repositories_around(self, path: str) -> tuple[str, ...]:
         unknown = []
         for folder in ancestors(path):
-            if folder in self._bare:
+            if folder in self._repositories or not self._is_writable(folder):
                 break
             unknown.append(folder)
-            if folder in self._roots.paths:
-                break
-        found = self._bare.get(folder)
+        found = self._repositories.get(folder, ())
         for folder in reversed(unknown):
-            if not found and (head := self._after(f"{folder}/HEAD")):
-                # Git reads only the start, so padding a HEAD past the limit must not hide it.
-                text = self._text(head)
-                valid = is_file(head) and (text is None or harmless.is_head(text))
-                found = folder if valid or is_link(head) else None
-            self._bare[folder] = found
-        return found and path[len(found) + 1 :]
+            if self._is_repository(folder, nested=bool(found)):
+                found = (*found, folder)
+            self._repositories[folder] = found
+        return found
 
-    def _wakes_repository(self, change: Change) -> bool:
-        """Whether a new HEAD would give power to files that were carried over without it."""
-        folder = parent(change.path)
-        if change.path != f"{folder}/HEAD" or self._roots.in_git(change.path):
-            return False
-        names = ("config", "commondir", "hooks", "modules", "worktrees")
-        return folder in self._roots.paths or any(
-            (path := f"{folder}/{name}") not in self._changes and self._after(path)
-            for name in names
+    def _is_repository(self, folder: str, *, nested: bool) -> bool:
+        if folder in self._git_dirs or basename(folder) == ".git":
+            return True
+        # The rest could come with a later change. But a repository has HEADs among its refs too.
+        if not nested and self._is_head(self._tree.entry(f"{folder}/HEAD")):
+            return True
+        return is_git_dir(lambda name: self._tree.entry(f"{folder}/{name}"))
+
+    def _is_head(self, entry: Entry | None) -> bool:
+        # Git reads only the start, so padding a HEAD past the limit must not hide it.
+        text = self._tree.read(entry)
+        return is_link(entry) or (
+            is_file(entry) and (text is None or bool(re.match(_HEAD_TEXT, text)))
         )
 
-    def _runs_when_continued(self, inner: str, new: Entry) -> bool:
-        is_todo = inner.endswith("/git-rebase-todo")
-        if not (is_todo or inner.endswith(("rebase-merge/strategy", "sequencer/opts"))):
+    def _wakes(self, change: Change) -> bool:
+        """Whether a new HEAD would give power to files that were carried over without it."""
+        path, folder = change.path, parent(change.path)
+        if basename(path) != "HEAD" or self.is_in_gits_own(path) or self._is_head(change.old):
             return False
-        if (text := self._text(new)) is None:
-            return True
-        if is_todo:
-            return bool(re.search(harmless.EXEC_LINE, text))
-        return not harmless.is_plain_strategy(text)
+        obeyed = (f"{folder}/{name}" for name in (*_GIT_SETTINGS, "hooks", "modules", "worktrees"))
+        return folder in self._roots or any(map(self._tree.existed, obeyed))
 
-    def _is_ordinary(self, path: str, new: Entry, inner: str | None) -> bool:
-        """Whether it is no more than `git init`, `clone`, `worktree add` or `submodule` writes."""
-        name, folder, data = basename(path), parent(path), self._text(new)
-        if data is None or ".cake" in self._roots.shown(path).casefold().split("/"):
-            return False
-        text = os.fsdecode(data)
-        if name == ".git":
-            target = self._folder_at(folder, text.removeprefix("gitdir: ").rstrip("\n"))
-            kind = (self._roots.in_git(target) or "").partition("/")[0]
-            return kind in ("worktrees", "modules") and folder not in self._roots.paths
-        if name == "commondir":
-            return harmless.is_plain_commondir(path, data)
-        is_config = name == "config" and "hooks" not in (inner or "").split("/")
-        # The workspace's own settings are never the run's to change.
-        own = folder in (f"{self._roots.workspace}/.git", *self._roots.git_dirs)
-        replaces = path in self._changes and self._changes[path].old is not None
-        return is_config and not (own and replaces) and self._is_plain_config(folder, text)
-
-    def _folder_at(self, base: str, text: str) -> str:
-        """Where `text` leads if that is a writable folder reached by no link, else nowhere."""
-        target = os.path.normpath(os.path.join(base, text))
-        if os.path.normpath(text) != text or "\0" in text:
-            return ""
-        for root in self._roots.paths:
-            way = [folder for folder in (target, *ancestors(target)) if within(folder, root)]
-            if way and all(is_dir(self._after(folder)) for folder in way):
-                return target
-        return ""
-
-    def _is_plain_config(self, folder: str, text: str) -> bool:
-        section = ""
-        for line in filter(None, (line.strip(" \t") for line in text.split("\n"))):
-            if heading := re.fullmatch(_SECTION, line):
-                section = ".".join(filter(None, (heading[1].lower(), heading[2])))
-            elif option := re.fullmatch(_OPTION, line):
-                name, value = f"{section}.{option[1].lower()}", option[2]
-                leads_inside = name == "core.worktree" and self._folder_at(folder, value)
-                if not (leads_inside or harmless.is_harmless_option(name, value)):
-                    return False
-            else:
-                return False
-        return True
+    @cached_property
+    def _git(self) -> HostGit:
+        return HostGit([Path(root) for root in self._roots])
 
     @cached_property
     def _named_by_settings(self) -> list[str]:
         """Hook folders and included files that the user's git settings name, present or not."""
-        workspace = self._roots.workspace
-        files = [Path.home() / ".gitconfig", config_home() / "git/config"]
-        texts = {}
-        for file in files:
-            with suppress(OSError):
-                texts[str(file)] = os.fsdecode(file.read_bytes())
-        for git_dir in (f"{workspace}/.git", *self._roots.git_dirs):
-            config = f"{git_dir}/config"
-            texts[config] = os.fsdecode(self._text(self._store.disk.entry(config)) or b"")
-        places = []
-        for source, text in texts.items():
-            for key, value in re.findall(r'(?im)^\s*(hookspath|path)\s*=\s*"?([^"#;\r\n]+)', text):
-                base = workspace if key.lower() == "hookspath" else parent(source)
-                places.append(os.path.join(base, os.path.expanduser(value.strip())))
-        return [place for place in map(os.path.normpath, places) if not within(workspace, place)]
+        workspace = Path(self._workspace)
+        options = self._git.options(workspace, git_config.git_dirs(workspace))
+        places = (str(trace(path).end) for path in git_config.reached_by(options, workspace))
+        return [place for place in places if not within(self._workspace, place)]
+
+
+class Authority(ControlFileRules):
+    """The entry that apply and diff use until they call `forbids`."""
+
+    def __init__(self, store: Any, roots: Any, changes: Iterable[Change]) -> None:
+        tree = ChangedTree(store.disk, store.read, changes)
+        super().__init__(tree, roots.workspace, roots.paths, roots.git_dirs)
+
+    def is_in(self, change: Change) -> bool:
+        return not change.is_folder and self.forbids(change)

@@ -1,30 +1,79 @@
-"""Searches whole trees for control files: nested and bare repositories, and `.cake` folders."""
+"""Finds and reads control files on the disk, through descriptors and following no link."""
 
+import os
 import stat
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from cake.core.control_files.disk import Entries, kinds_in, read_entry
-from cake.core.control_files.names import is_control_file
+from cake.core.control_files.rules import MAX_BYTES, is_control_file, is_git_dir, needs_check
 from cake.core.disk import Disk
-
-SEQUENCER_FILES = ("rebase-merge/git-rebase-todo", "rebase-merge/strategy", "sequencer/opts")
-"""What `git rebase --continue` and its kin obey. Git must be able to write them."""
-
-# Git writes through a link in these, or at the top. Other folders may be work trees.
-_GITS_FOLDERS = (
-    *("info", "lfs", "logs", "modules", "objects", "rebase-apply", "rebase-merge", "refs"),
-    *("reftable", "rr-cache", "sequencer", "worktrees"),
-)
+from cake.core.entries import Entry, from_stat, is_dir, is_file, is_link
 
 
-def find_control_files(root: Path, skip: Collection[str] = ()) -> Entries:
+class ControlFile(NamedTuple):
+    entry: Entry
+    """Its `ref` is a file's bytes or a link's text. None for a folder, or past `MAX_BYTES`."""
+    hard_linked: bool
+
+    @property
+    def content(self) -> bytes | None:
+        return self.entry.ref if isinstance(self.entry.ref, bytes) else None
+
+    @property
+    def likeness(self) -> object:
+        """Equal for two files that git and cake would take for the same."""
+        if is_dir(self.entry):
+            return stat.S_IFDIR
+        return stamp_of(self.entry) if self.content is None else (self.entry.mode, self.content)
+
+
+ControlFiles = dict[Path, ControlFile]
+
+
+class DiskTree:
+    """The disk as it is now, for the rules."""
+
+    def entry(self, path: str) -> Entry | None:
+        with Disk() as disk:
+            file = read_control_file(disk, Path(path))
+        return file.entry if file else None
+
+    def read(self, entry: Entry | None) -> bytes | None:
+        return entry.ref if entry and is_file(entry) and isinstance(entry.ref, bytes) else None
+
+    def existed(self, path: str) -> bool:
+        return self.entry(path) is not None
+
+
+def stamp_of(entry: Entry) -> tuple[int, int, int, int]:
+    # A command can set mtime, which `Entry.stamp` goes by, but not ctime.
+    return entry.inode, entry.mode, entry.size, entry.ctime
+
+
+def read_control_file(disk: Disk, path: Path) -> ControlFile | None:
+    with suppress(OSError):
+        name, fd = disk.at(str(path))
+        status = os.stat(name, dir_fd=fd, follow_symlinks=False)
+        entry, content = from_stat(status, None), None
+        if is_link(entry):
+            content = os.fsencode(os.readlink(name, dir_fd=fd))
+        elif is_file(entry) and entry.size <= MAX_BYTES:
+            with suppress(PermissionError), disk.open(str(path)) as file:
+                content = file.read(MAX_BYTES + 1)
+        return ControlFile(entry._replace(ref=content), status.st_nlink > 1 and not is_dir(entry))
+    return None
+
+
+def find_control_files(root: Path, skip: Collection[str] = ()) -> ControlFiles:
+    """Searches a whole tree: nested and bare repositories, and `.cake` folders."""
     pending, found = [(str(root), "")], []
     with Disk() as disk:
         while pending:
             folder, prefix = pending.pop()
             kinds = kinds_in(disk, folder)
-            if _is_git_dir(kinds) and not is_control_file(prefix + "HEAD"):
+            if is_git_dir(kinds.__contains__) and not is_control_file(prefix + "HEAD"):
                 prefix = ".git/"
             dotted = prefix.startswith(".") or "/." in prefix
             for name, kind in kinds.items():
@@ -34,24 +83,32 @@ def find_control_files(root: Path, skip: Collection[str] = ()) -> Entries:
                         # Even an empty one stands in for the project's when cake starts there.
                         if ".cake/" in f"{prefix}{name}/" and is_control_file(prefix + name):
                             found.append(Path(path))
-                elif (dotted or name[0] == ".") and _matters(prefix + name, kind):
+                elif (dotted or name[0] == ".") and needs_check(
+                    prefix + name, link=kind == stat.S_IFLNK
+                ):
                     found.append(Path(folder, name))
-        return {path: entry for path in found if (entry := read_entry(disk, path))}
+        return {path: file for path in found if (file := read_control_file(disk, path))}
 
 
-def _is_git_dir(names: Collection[str]) -> bool:
-    """Git takes such a folder for a repository, whatever its name. A worktree's HEAD will do."""
-    if "objects" in names and "refs" in names:
-        return "HEAD" in names or "worktrees" in names
-    return "HEAD" in names and "commondir" in names
+def kinds_in(disk: Disk, folder: str) -> dict[str, int]:
+    """Whether each name is a folder, a link or anything else, also in a locked or deep folder.
+
+    Unlike `Disk.listing`, it asks for no file's status, which makes a search many times quicker.
+    """
+    with suppress(OSError):
+        return _kinds(folder)
+    with suppress(OSError):
+        fd = disk.open_folder(folder)
+        try:
+            return _kinds(fd)
+        finally:
+            os.close(fd)
+    return {}
 
 
-def _matters(relative: str, kind: int) -> bool:
-    if is_control_file(relative):
-        return True
-    if (inner := relative.removeprefix(".git/")) == relative:
-        return False
-    top, below, _ = inner.partition("/")
-    return inner in SEQUENCER_FILES or (
-        kind == stat.S_IFLNK and (top in _GITS_FOLDERS or not below)
-    )
+def _kinds(folder: str | int) -> dict[str, int]:
+    with os.scandir(folder) as entries:
+        return {
+            each.name: stat.S_IFLNK if each.is_symlink() else stat.S_IFDIR * each.is_dir()
+            for each in entries
+        }

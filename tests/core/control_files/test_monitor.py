@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 import resource
 import shutil
 import subprocess
@@ -12,7 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from cake.core.control_files import monitor as patrol
+from cake.core.control_files import monitor
+from cake.presentation.control_files import repair_sentence
 from tests.support.sandbox import CURRENT_BACKENDS, tree, until, workers, write
 from tests.support.user import git
 
@@ -74,8 +74,9 @@ def use_git(*folders):
             subprocess.run(["git", *words], cwd=folder, capture_output=True, check=False)
 
 
-def kept_in(sentence):
-    return Path(re.search(r"kept in (.*)\.$", sentence)[1])
+def kept_in(repaired):
+    assert repair_sentence(repaired).endswith(f"taken out and kept in {repaired.kept_in}.")
+    return repaired.kept_in
 
 
 # Only the search stands in the way of these, and that is the same on every backend.
@@ -152,7 +153,7 @@ async def test_submodules_and_worktrees_are_protected_at_once(current_box, repo,
 async def test_a_stopped_rebase_loses_its_exec_lines_and_can_go_on(current_box, repo, user):
     script = "git commit -q --allow-empty -m b; git rebase -x false -x $PAY HEAD~"
     mark = await attack(current_box, user, script)
-    assert "git-rebase-todo" in (await current_box.sandbox.restore_control_files())[0]
+    assert "git-rebase-todo" in (await current_box.sandbox.restore_control_files())[0].path
     git(repo, "rebase", "--continue")
     assert not mark.exists()
     await current_box.ok("git rebase -q -x 'touch checked' HEAD~; test -e checked")
@@ -163,8 +164,8 @@ async def test_a_new_cake_folder_is_moved_out_and_reported_once(current_box, rep
     sandbox = await current_box.open()
     await sandbox.write(".cake/hooks.json", b"planted")
     assert not (repo / ".cake").exists()
-    [sentence] = await sandbox.restore_control_files()
-    assert kept_in(sentence).read_text() == "planted"
+    [repaired] = await sandbox.restore_control_files()
+    assert kept_in(repaired).read_text() == "planted"
     await current_box.ok("mkdir -p sub/.cake; touch sub/.cake/settings.toml; ln -s sub/.cake .cake")
     assert len(await current_box.close()) == 2
     assert not os.path.lexists(repo / ".cake") and tree(repo / "sub") == []
@@ -201,7 +202,7 @@ async def test_the_users_edit_between_commands_stays_and_is_protected(current_bo
     write(repo / ".git/hooks/post-merge")
     write(repo / ".cake/settings.toml", "# mine")
     await current_box.ok("true")
-    said = await current_box.sandbox.restore_control_files()
+    said = map(repair_sentence, await current_box.sandbox.restore_control_files())
     assert [sentence for sentence in said if "container was restarted" not in sentence] == []
     done = await current_box.run("echo '[a]b' >> .git/config")
     assert done.exit_code or current_box.backend != "native"
@@ -229,8 +230,8 @@ async def test_the_users_edit_during_a_command_is_never_destroyed(current_box, r
     git(repo, "config", "alias.mine", "!true")
     write(repo / "off")
     await call
-    [sentence] = await current_box.sandbox.restore_control_files()
-    assert "mine = !true" in kept_in(sentence).read_text()
+    [repaired] = await current_box.sandbox.restore_control_files()
+    assert "mine = !true" in kept_in(repaired).read_text()
 
 
 async def test_the_users_routine_edits_stay_beside_a_background_process(native, repo):
@@ -245,7 +246,7 @@ async def test_a_background_process_cannot_pass_for_the_user(current_box, repo):
     await current_box.ok("(until test -e go; do sleep .01; done; echo x > .git/commondir; >done) &")
     write(repo / "go")
     await until((repo / "done").exists)
-    assert ".git/commondir" in (await current_box.close())[0]
+    assert ".git/commondir" in (await current_box.close())[0].path
     assert not (repo / ".git/commondir").exists()
 
 
@@ -347,7 +348,7 @@ async def test_a_pointer_is_checked_again_when_its_target_becomes_a_link(native,
 
 
 async def test_a_long_session_is_searched_while_it_is_idle(native, repo, user, monkeypatch):
-    monkeypatch.setattr(patrol, "_PAUSE_BEFORE_SEARCH", 0.01)
+    monkeypatch.setattr(monitor, "PAUSE_BEFORE_SEARCH", 0.01)
     await attack(native, user, ATTACKS["nested"])
     config = repo / "sub/.git/config"
     await until(lambda: config.exists() and "fsmonitor" not in config.read_text())
@@ -356,7 +357,7 @@ async def test_a_long_session_is_searched_while_it_is_idle(native, repo, user, m
 
 async def test_a_flood_of_control_files_gives_a_short_report(native, repo):
     await native.ok("mkdir .cake; cd .cake; touch {1..100} $'\\e[2J'")
-    sentences = await native.close()
+    sentences = list(map(repair_sentence, await native.close()))
     assert len(sentences) == 21 and "81 more" in sentences[-1] and "\x1b" not in "".join(sentences)
 
 
@@ -417,7 +418,7 @@ async def test_a_fixture_cannot_be_made_a_submodule(native, repo, user, steps):
 
 
 async def test_fixtures_may_be_copied_and_may_come_and_go(native, repo, user, monkeypatch):
-    monkeypatch.setattr(patrol, "_PAUSE_BEFORE_SEARCH", 0.01)
+    monkeypatch.setattr(monitor, "PAUSE_BEFORE_SEARCH", 0.01)
     armed_fixture(repo, user)
     write(repo / "fixture/hooks/update")
     write(repo / "examples/.cake/settings.toml")
@@ -431,8 +432,8 @@ async def test_fixtures_may_be_copied_and_may_come_and_go(native, repo, user, mo
 async def test_the_users_work_in_a_nested_repository_during_a_pause_stays(
     native, user, monkeypatch
 ):
-    monkeypatch.setattr(patrol, "_PAUSE_BEFORE_SEARCH", 0.01)
-    monkeypatch.setattr(patrol, "_REST_PER_SECOND_SEARCHED", 0)
+    monkeypatch.setattr(monitor, "PAUSE_BEFORE_SEARCH", 0.01)
+    monkeypatch.setattr(monitor, "REST_PER_SECOND_SEARCHED", 0)
     await native.ok("mkdir -p a/.cake")
     await until(lambda: not os.path.exists("a/.cake"))
     hook = write(user.make_repo("project/vendor") / ".git/hooks/mine")
@@ -502,16 +503,19 @@ async def test_a_submodules_pointer_is_put_back(native, repo, user):
 
 
 async def test_a_pause_approves_nothing_that_a_command_left(native, repo, user, monkeypatch):
-    monkeypatch.setattr(patrol, "_PAUSE_BEFORE_SEARCH", 0)
-    monkeypatch.setattr(patrol, "_REST_PER_SECOND_SEARCHED", 0)
-    monkeypatch.setattr(patrol.Patrol, "_start_search", lambda self: None)
+    monkeypatch.setattr(monitor, "PAUSE_BEFORE_SEARCH", 0)
+    monkeypatch.setattr(monitor, "REST_PER_SECOND_SEARCHED", 0)
+    # No search starts by itself, so only the next command can meet what this one left.
+    loop = asyncio.get_running_loop()
+    call_later = loop.call_later
+    monkeypatch.setattr(loop, "call_later", lambda delay, *rest: call_later(delay or 600, *rest))
     await attack(native, user, ATTACKS["nested"])
     await native.ok("true")
     assert len(await native.close()) == 1
 
 
 async def test_a_background_process_is_searched_after_again(native, repo, monkeypatch):
-    monkeypatch.setattr(patrol, "_PAUSE_BEFORE_SEARCH", 0.01)
+    monkeypatch.setattr(monitor, "PAUSE_BEFORE_SEARCH", 0.01)
     later = "until test -e go; do sleep .01; done; mkdir -p b/.cake; touch done"
     await native.ok(f"mkdir -p a/.cake; ({later}) &")
     await until(lambda: not (repo / "a/.cake").exists())

@@ -1,0 +1,298 @@
+"""Knows the approved state of the control files, and repairs what differs from it."""
+
+import os
+import stat
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from cake.config.links import trace
+from cake.core.control_files.repair import Repair, Repaired
+from cake.core.control_files.rules import SEQUENCER_FILES, ControlFileRules, is_control_file
+from cake.core.control_files.search import (
+    ControlFile,
+    ControlFiles,
+    DiskTree,
+    find_control_files,
+    kinds_in,
+    read_control_file,
+    stamp_of,
+)
+from cake.core.disk import Disk
+from cake.core.entries import from_stat, is_dir, is_file, is_link
+from cake.core.sandbox.paths import inside
+from cake.core.sandbox.policy import Policy
+
+_POINTERS = (".git", "commondir")
+_MAX_HELD = 200
+
+
+class ApprovedState:
+    """Watches the policy's control paths at each step, and searches the whole tree on request.
+
+    `mounted` says that the sandbox has read-only mounts over `policy.read_only_mounts`.
+    """
+
+    def __init__(self, policy: Policy, *, mounted: bool) -> None:
+        staged = [layer.lower for layer in policy.layers]
+        self._policy = replace(policy, environment={})  # It is saved for the crash clean-up.
+        self._roots = [root for root in policy.writable if not inside(root, staged)]
+        self._rules = ControlFileRules(
+            DiskTree(),
+            str(policy.workspace),
+            [str(root) for root in policy.writable],
+            [str(folder) for folder in policy.git_dirs],
+            self._is_plain_repository,
+        )
+        self._mounted = mounted
+
+        git_dirs = {*policy.git_dirs[:1], policy.workspace / ".git"}
+        self._transient = {folder / name for folder in git_dirs for name in SEQUENCER_FILES}
+        self._transient.add(policy.workspace / "HEAD")
+        self._watched = [
+            path for path in (*policy.control, *self._transient) if inside(path.parent, self._roots)
+        ]
+        # Apply knows a control file by its name or from git's settings, but not the others.
+        self._watched += [
+            layer.upper / path.relative_to(layer.lower)
+            for layer in policy.layers
+            for path in policy.control
+            if inside(path.parent, [layer.lower])
+            and not self._rules.lies_in(".cake", str(path))
+            and not self._rules.is_in_gits_own(str(path))
+        ]
+        above = {folder for path in self._watched for folder in path.parents}
+        tops = [*self._roots, *(layer.upper for layer in policy.layers)]
+        self._above = [folder for folder in above if inside(folder.parent, tops)]
+
+        read_only = policy.read_only_mounts if mounted else []
+        self.mounts = self.seals = ReadOnlyMounts(
+            path for path in read_only if inside(path, self._roots)
+        )
+        self._stamps: dict[tuple[str, str], object] | None = None
+        self._approved = self._read_watched()
+        self._original = self._approved.keys() - self._transient
+        self._elsewhere: ControlFiles = {}
+        self._plain_pointers: set[Path] = set()
+        self.has_work = bool(self._roots or self._watched)
+        self.revision = 0
+        """Grows whenever the approved state may have changed."""
+
+    def distrust_stamps(self) -> None:
+        """Compare contents next time: a write through a memory map need not change a stamp."""
+        self._stamps = None
+
+    def check(self, *, suspect: bool, busy: bool = False) -> list[Repaired]:
+        """Changes are the user's own unless something ran in the sandbox since the last check.
+
+        `busy` says that a command still runs, and may be halfway through a rebase with exec lines.
+        """
+        known = self._stamps
+        if known is not None and all(_stamp(*key) == stamp for key, stamp in known.items()):
+            return []
+        # Stamps come first, so that what changes during the reading is looked at again.
+        stamps = self._take_stamps()
+        self.mounts.update(suspect=suspect)
+        found, before, repairs = self._read_watched(), dict(self._approved), []
+        if suspect:
+            paths = {path for path in {*found, *before} if not self._is_out_of_reach(path)}
+            due = paths - self._transient if busy else paths
+            repairs = self._repair(due, found, self._approved)
+            found = {path: found[path] for path in found.keys() - paths}
+            found |= {path: self._approved[path] for path in self._approved.keys() & paths}
+        self._approved = found
+        self._stamps = stamps | {
+            (str(path), "all"): stamp_of(file.entry)
+            for path, file in found.items()
+            if not self._is_out_of_reach(path)
+        }
+        if busy:
+            self.distrust_stamps()
+        self.revision += found != before
+        return repairs
+
+    def search(self) -> ControlFiles:
+        """The control files in all the rest of the tree. It is slow, so give it a thread."""
+        skip = {str(path) for path in (*self._policy.installation, *self._policy.hidden)}
+        return {
+            path: file
+            for root in filter(os.path.isdir, self._roots)
+            for path, file in find_control_files(root, skip).items()
+            if not inside(path, self._watched) and path not in self._above
+        }
+
+    def approve(self, found: ControlFiles) -> None:
+        """What has gone stays approved, since switching branches may bring a fixture back."""
+        kept = {path: old for path, old in self._elsewhere.items() if path.name not in _POINTERS}
+        self.revision += kept | found != self._elsewhere
+        self._elsewhere = kept | found
+        self._plain_pointers = {
+            path
+            for path, file in found.items()
+            if path.name in _POINTERS and self._rules.is_harmless(str(path), file.entry)
+        }
+
+    def review(self, found: ControlFiles) -> list[Repaired]:
+        known = {self._identity(path, file) for path, file in self._elsewhere.items()}
+        approved: ControlFiles = {}
+        repairs = []
+        # A `.git` file is judged last, by what is left of the repository that it names.
+        last = {path for path in found if path.name == ".git"}
+        for paths in (found.keys() - last, last):
+            for path in paths:
+                old = self._elsewhere.get(path)
+                if path.name not in _POINTERS and self._identity(path, found[path]) in known:
+                    approved[path] = found[path]
+                # What a pointer means depends on where it leads now, so a plain one must stay so.
+                elif old and (
+                    path not in self._plain_pointers
+                    or self._rules.is_harmless(str(path), old.entry)
+                ):
+                    approved[path] = old
+            repairs += self._repair(paths, found, approved)
+        self.approve(approved)
+        return repairs
+
+    def safe_import_path(self) -> list[str]:
+        """The entries of `sys.path` that no command can write."""
+        routes = {entry: trace(Path(entry)) for entry in sys.path if os.path.isabs(entry)}
+        return [
+            entry
+            for entry, (real, _) in routes.items()
+            if not inside(real, self._policy.writable) or inside(real, self._policy.installation)
+        ]
+
+    def _is_out_of_reach(self, path: Path) -> bool:
+        """A change under a standing mount came from outside, unless the file has another name."""
+        file = self._approved.get(path)
+        return inside(path, self.mounts.unbroken) and not (file and file.hard_linked)
+
+    def _identity(self, path: Path, file: ControlFile) -> object:
+        """Moved or copied, a file is still the user's, unless that puts a fixture into force."""
+        return path.name, file.likeness, self._rules.is_in_gits_own(str(path))
+
+    def _read_watched(self) -> ControlFiles:
+        found: ControlFiles = {}
+        pending = [path for path in self._watched if not inside(path, self._policy.installation)]
+        with Disk() as disk:
+            for folder in self._above:
+                file = read_control_file(disk, folder)
+                redirects = file and (is_link(file.entry) or is_control_file(folder.name))
+                if file and redirects and not is_dir(file.entry):
+                    found[folder] = file
+            for path in pending:
+                if file := read_control_file(disk, path):
+                    found[path] = file
+                    if is_dir(file.entry):
+                        pending += (path / name for name in kinds_in(disk, str(path)))
+        return found
+
+    def _take_stamps(self) -> dict[tuple[str, str], object]:
+        stamps = {(str(folder), "kind"): _stamp(str(folder), "kind") for folder in self._above}
+        keys = [
+            (str(path), "all")
+            for path in self._watched
+            # A missing folder stands for all that could be in it.
+            if stamps.get((str(path.parent), "kind"), True) is not None
+        ]
+        return stamps | {key: _stamp(*key) for key in keys}
+
+    def _repair(
+        self, paths: Iterable[Path], found: ControlFiles, approved: ControlFiles
+    ) -> list[Repaired]:
+        repair = Repair(self._policy.workspace, self._safe_part, self._must_stay)
+        return repair.run(paths, found, approved)
+
+    def _safe_part(self, path: Path, new: ControlFile, old: ControlFile | None) -> bytes | None:
+        in_approved_cake = any(
+            top.name == ".cake" and top in self._approved for top in path.parents
+        )
+        if in_approved_cake and _only_adds_to_a_log(path, new, old):
+            return new.content or b""
+        if path in self._original and not self._mounted:
+            return None
+        return self._rules.safe_part(str(path), new.entry, old.entry if old else None)
+
+    def _is_plain_repository(self, git_dir: str) -> bool:
+        folder = Path(git_dir)
+        common = folder.parent.parent if folder.parent.name == "worktrees" else folder
+        return inside(common, self._policy.writable) and all(
+            self._rules.is_in_gits_own(str(path)) or self._rules.is_harmless(str(path), file.entry)
+            for path, file in find_control_files(common).items()
+        )
+
+    def _must_stay(self, path: Path) -> bool:
+        """Whether a missing file comes back. Git's own files go with their repository."""
+        git_dirs = (*self._policy.git_dirs, self._policy.workspace / ".git")
+        gone = [folder for folder in git_dirs if not os.path.lexists(folder / "HEAD")]
+        by_the_user = inside(path, self.mounts.inodes)
+        return not (path in self._transient or inside(path.parent, gone) or by_the_user)
+
+
+def _stamp(name: str, depth: str) -> object:
+    try:
+        status = os.lstat(name)
+    except PermissionError:
+        return object()  # Equal to nothing, since anything may have happened behind the lock.
+    except OSError:
+        return None
+    return stamp_of(from_stat(status, None)) if depth == "all" else stat.S_IFMT(status.st_mode)
+
+
+def _only_adds_to_a_log(path: Path, new: ControlFile, old: ControlFile | None) -> bool:
+    """A hook on the host may keep one in `.cake/`, and cake takes nothing from it."""
+    in_logs = "/.cake/logs/" in f"{path}/"
+    if is_dir(new.entry):
+        return in_logs
+    plain = is_file(new.entry) and not new.entry.mode & 0o111
+    grown = not old or new.content is None or new.content.startswith(old.content or b"")
+    return plain and grown and (in_logs or path.name.endswith((".log", ".jsonl")))
+
+
+class ReadOnlyMounts:
+    """Tracks which mounts still stand: replacing a path from outside removes its mount."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self.inodes = {path: _inode(path) for path in paths}
+        self.to_renew: set[Path] = set()
+        self._held: dict[Path, int] = {}
+        self.unbroken = set(filter(self._hold, list(self.inodes)[:_MAX_HELD]))
+        """No command can have written these."""
+
+    def update(self, *, suspect: bool) -> None:
+        for path, inode in self.inodes.items():
+            if (now := _inode(path)) != inode:
+                self.inodes[path] = now
+                self.to_renew.add(path)
+                # A running process may have opened it for writing while its mount was gone.
+                if suspect or path not in self.unbroken or not self._hold(path):
+                    self.unbroken.discard(path)
+
+    def renewed(self, *, worked: bool) -> None:
+        self.unbroken -= set() if worked else self.to_renew
+        self.to_renew = set()
+
+    def close(self) -> None:
+        while self._held:
+            os.close(self._held.popitem()[1])
+
+    def __getstate__(self) -> object:
+        return self.__dict__ | {"_held": {}}
+
+    def _hold(self, path: Path) -> bool:
+        """While it is open, no replacement can be given the same inode number and pass for it."""
+        if path in self._held:
+            os.close(self._held.pop(path))
+        with suppress(OSError):
+            self._held[path] = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            return os.fstat(self._held[path]).st_ino == self.inodes[path]
+        return False
+
+
+def _inode(path: Path) -> int | None:
+    try:
+        return os.lstat(path).st_ino
+    except OSError:
+        return None
