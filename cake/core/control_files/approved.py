@@ -221,6 +221,7 @@ class ApprovedState:
         return inside(common, self._policy.writable) and all(
             self._rules.is_in_gits_own(str(path)) or self._rules.is_harmless(str(path), file.entry)
             for path, file in find_control_files(common).items()
+            if path.name != ".git"  # Each is judged by itself, and may lead back here.
         )
 
     def _must_stay(self, path: Path) -> bool:

@@ -148,3 +148,10 @@ def test_a_link_on_the_way_to_cakes_data_cannot_be_redirected(repo, user, monkey
     (repo / "data").symlink_to(user.config.parent)
     monkeypatch.setenv("CAKE_DATA_DIR", str(repo / "data/state"))
     assert repo / "data" in policy().control
+
+
+def test_a_bare_repository_may_hold_its_own_worktree(state, repo):
+    git(repo, "clone", "-q", "--bare", ".", "bare")
+    git(repo / "bare", "worktree", "add", "-q", "tree")
+    assert not state.review(state.search())
+    assert git(repo / "bare/tree", "branch", "--show-current") == "tree\n"
