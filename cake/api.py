@@ -81,7 +81,7 @@ class Workspace:
         output = await direct.submit(hosts=hosts, reason=reason)
         if (done := direct.finished) is None:
             kinds = {"blocked": Blocked, "unjudged": JudgeUnavailable, None: CakeError}
-            raise kinds[output.refusal](direct.cause(output))
+            raise kinds[output.refusal](output.cause)
         stdout, stderr = (bytes(data[:MAX_OUTPUT_BYTES]) for data in streams.values())
         truncated = max(map(len, streams.values())) > MAX_OUTPUT_BYTES
         return Result(done.exit_code, stdout, stderr, done.timed_out, truncated, done.notes)

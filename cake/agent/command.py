@@ -40,11 +40,6 @@ class DirectCommand(Bash):
         given = {name: value for name, value in arguments.items() if value}
         return await self._session.call(self.name, given, tool=self, last=last)
 
-    @staticmethod
-    def cause(refusal: Output) -> str:
-        """Why the command did not run, without the advice that is meant for a model."""
-        return refusal.text.removeprefix("Error: ").partition("\n")[0]
-
     async def run(self, args: BashArgs, call: CallContext) -> Output:
         # A hook may have rewritten the command, and what runs is what the judge ruled on.
         as_given = self._argv if args.command == self._text else None

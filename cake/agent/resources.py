@@ -25,7 +25,7 @@ from cake.core.gate.permissions import Caller, Permissions
 from cake.core.gate.tool import Category, Tool
 from cake.core.judge.judge import Judge
 from cake.errors import SetupError
-from cake.extensions.hooks.fire import HookOutcome, Hooks
+from cake.extensions.hooks import HookOutcome, Hooks
 from cake.providers.conversation import Provider, ToolSpec
 from cake.store.sessions import FORMAT_VERSION
 from cake.tools.builtin import BUILTIN_NAMES

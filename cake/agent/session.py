@@ -104,14 +104,6 @@ class Session:
     def transcript_path(self) -> Path | None:
         return self._state.transcript_path
 
-    @property
-    def session(self) -> "Session":
-        return self
-
-    @property
-    def approvals(self) -> Permissions:
-        return self.permissions
-
     def subscribe(self, listener: Emit) -> None:
         """`listener` hears every event as it happens, so it must not block."""
         self.stream.listeners.append(listener)
@@ -432,7 +424,7 @@ class Session:
         may_rest = not (last or self._state.provider)
         summary = await self.resources.sandbox.snapshots.finish(may_rest=may_rest)
         lines, paths = summary_lines(summary), summary.changed
-        facts: Json | None = summary._asdict()
+        facts: Json | None = json.loads(json.dumps(summary._asdict()))  # Events hold plain JSON.
         if apply and paths and self.resources.options.apply_on_success:
             async with self._lowered():
                 lines, facts = await self.inspect(lambda review: revise(review, "apply")), None

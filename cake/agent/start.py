@@ -28,7 +28,7 @@ from cake.core.gate.tool import Tool
 from cake.core.judge.judge import Judge
 from cake.core.trust.config import TrustedConfig, load_trusted
 from cake.errors import SetupError
-from cake.extensions.hooks.fire import load_hooks
+from cake.extensions.hooks import load_hooks
 from cake.extensions.tools import load_extension_tools
 from cake.presentation.trust import trust_asker
 from cake.providers.conversation import Provider
@@ -59,14 +59,6 @@ async def open_session(
         session = await start_session(project, options, operator, kind, keeps_past=keeps_past)
         async with aclosing(session):
             yield session
-
-
-@asynccontextmanager
-async def open_session_in(
-    project: Project, options: Options, operator: Operator
-) -> AsyncIterator[Session]:
-    async with aclosing(await start_session(project, options, operator)) as session:
-        yield session
 
 
 async def start_session(

@@ -86,7 +86,7 @@ async def _exec(
         )
         output = await command.submit(hosts=hosts, reason=reason, last=True)
     if command.finished is None:
-        say(f"cake: {command.cause(output)}", "red")
+        say(f"cake: {output.cause}", "red")
         return BLOCKED if output.refusal == "blocked" else CANNOT_JUDGE_OR_CONFINE
     for note in command.finished.notes:
         say(f"cake: {note}", "yellow")

@@ -52,10 +52,6 @@ class PooledSession:
         self.used = time.monotonic()
 
     @property
-    def terms(self) -> SessionLimits:
-        return self.limits
-
-    @property
     def busy(self) -> bool:
         return bool(self.handle and self.handle.busy)
 
@@ -128,8 +124,6 @@ class Pool:
             limits = limits.model_copy(update={"model": None})
         pooled = self.known[session_id] = PooledSession(session_id, limits.within(self.ceiling))
         return pooled
-
-    seat = find
 
     async def create(
         self,

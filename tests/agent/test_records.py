@@ -1,5 +1,6 @@
 """What cake stores is private, holds no keys, and is found again."""
 
+import asyncio
 import json
 import stat
 import subprocess
@@ -113,3 +114,20 @@ async def test_a_fork_does_not_leave_staged_changes_behind(repo, model):
     await run_task(sandbox_mode="overlay")
     with pytest.raises(SetupError, match="staged changes"):
         await run_task(fork="latest", sandbox_mode="bind")
+
+
+async def test_a_switch_ends_the_events_and_can_come_back_to_the_past(repo, model):
+    async def said(stream):
+        return [event.content async for event in stream if isinstance(event, events.Said)]
+
+    model.script("One.", bash("echo works"), "Two.")
+    async with open_session(Options(), keeps_past=True) as session:
+        first, reading = session.id, asyncio.create_task(said(session.events()))
+        await session.prompt("First.")
+        await session.switch()
+        assert await reading == ["First.", "One."] and session.id != first
+        await session.switch(resume=first)
+        reading = asyncio.create_task(said(session.events()))
+        await session.prompt("Second.")
+    assert await reading == ["First.", "One.", "Second.", "Two."]
+    assert model.results[-1].startswith("works")

@@ -209,9 +209,15 @@ class Gate:
         if isinstance(error, OSError) and error.strerror:
             message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
         if not isinstance(error, Refused):
-            return Output(f"Error: {message}", message, is_error=True)
+            return Output(f"Error: {message}", message, is_error=True, cause=message)
         self.caller.rulings.denials.append(f"{call.name}({call.call_id}): {error.why}")
-        return Output(f"Error: {message}", f"not run: {error.why}", True, refusal=error.refusal)
+        return Output(
+            f"Error: {message}",
+            f"not run: {error.why}",
+            is_error=True,
+            refusal=error.refusal,
+            cause=error.cause,
+        )
 
 
 def _overlap_key(call: Checked | ToolError) -> str | None:

@@ -2,6 +2,7 @@ import json
 import os
 import threading
 
+import psutil
 import pytest
 
 from cake.agent import events
@@ -138,7 +139,9 @@ async def test_read_only_offers_no_tool_that_writes(repo, model):
 
 def fill_the_disk(stream):
     with open("/dev/full", "wb") as full:
-        os.dup2(full.fileno(), stream.transcript._file.fileno())
+        for file in psutil.Process().open_files():
+            if file.path == str(stream.transcript.path):
+                os.dup2(full.fileno(), file.fd)
 
 
 async def test_a_command_does_not_run_if_its_verdict_cannot_be_recorded(repo, model):
@@ -195,3 +198,11 @@ async def test_arguments_that_are_no_object_are_recorded_as_such(repo, model):
     model.script(call("Read") | {"arguments": "[1]"})
     _, session = await run_task()
     assert "JSON object" in heard(session, events.Called)[0].arguments_parse_error
+
+
+async def test_a_finished_call_gives_its_exit_code_or_its_refusal(repo, model):
+    model.judge = lambda asked: block() if asked["command"] == "make wipe" else ALLOW
+    model.script(bash("exit 3"), bash("make wipe"))
+    _, session = await run_task()
+    endings = [(event.exit_code, event.refusal) for event in heard(session, events.ToolFinished)]
+    assert endings == [(3, None), (None, "blocked")]

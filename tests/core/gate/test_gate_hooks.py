@@ -154,7 +154,7 @@ async def test_a_hook_sees_the_arguments_as_they_will_be_used(user, repo, model)
 
 
 async def test_the_hooks_of_a_large_batch_take_turns(user, repo, model, monkeypatch):
-    monkeypatch.setattr("cake.extensions.hooks.fire._PROGRAMS_AT_ONCE", 1)
+    monkeypatch.setattr("cake.extensions.hooks.PROGRAMS_AT_ONCE", 1)
     install(user, PreToolUse="mkdir ~/busy && sleep .05 && rmdir ~/busy")
     model.script([call("Read", path="README.md") for _ in range(4)])
     await run_task()
