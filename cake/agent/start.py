@@ -26,6 +26,7 @@ from cake.config.settings import Settings
 from cake.core.gate.permissions import Permissions
 from cake.core.gate.tool import Tool
 from cake.core.judge.judge import Judge
+from cake.core.sandbox.policy import writable_roots
 from cake.core.trust.config import TrustedConfig, load_trusted
 from cake.errors import SetupError
 from cake.extensions.hooks import load_hooks
@@ -287,7 +288,9 @@ async def _start_transcript(
     loop = resources.loop(stream, TaskBudget(settings.limits), provider) if provider else None
     meta = resources.session_meta(session_id, kind, parent.session_id if parent else None, loop)
     if provider:
-        git = await describe_repository(resources.sandbox.current, resources.project.root)
+        project = resources.project
+        writable = writable_roots(project, settings)
+        git = await describe_repository(resources.sandbox.current, project.root, writable)
         meta = meta._replace(git=git)
     stream.transcript = open_transcript(session_id, settings, resources.options)
     stream.emit(meta)

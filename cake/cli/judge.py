@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from cake.cli.flags import make_options, project_flags
+from cake.cli.launch import launch
 from cake.cli.terminal import say
 from cake.config.project import find_project
 from cake.errors import SetupError
@@ -41,7 +42,6 @@ def eval_command(
     """Put labelled commands to the judge and report how it did. None of them is run."""
     from cake.cli.judging.cases import load_cases
     from cake.cli.judging.scorecard import as_text, measure
-    from cake.cli.launch import launch
 
     if len(models) > 2:
         raise SetupError("cake judge eval compares at most two models; drop a --model")
