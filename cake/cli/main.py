@@ -115,7 +115,7 @@ def cake() -> None:
     cake "task"        do one task; `cake run --help` lists its flags
     cake               talk to the agent in the terminal
     """
-    from cake.presentation.changes import recover
+    from cake.presentation.changes import recover  # Not needed by `cake --help`.
 
     for sentence in recover():
         say(f"cake: {sentence}")

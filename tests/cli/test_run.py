@@ -112,6 +112,13 @@ def test_a_headless_run_imports_no_unused_feature(user, repo, model):
     assert "httpx._client" in imported and not imported.intersection(heavy)
 
 
+@pytest.mark.parametrize("word", ["--help", "sessions"])
+def test_quick_commands_import_no_heavy_library(user, repo, word):
+    done = user.cake(word, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "click" in imported and not imported & {"pydantic", "httpx", "asyncio", "dulwich"}
+
+
 def test_apply_on_success_applies_only_after_a_clean_finish(user, repo, model):
     flags = ("--sandbox-mode", "overlay", "--apply-on-success")
     model.script(bash("touch first"), 401, bash("touch second"))

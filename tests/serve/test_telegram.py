@@ -11,9 +11,10 @@ from cake.config.options import LATEST
 from cake.config.project import find_project
 from cake.errors import SetupError
 from cake.serve.schedules import Schedules
+from cake.serve.settings import TelegramSettings
 from cake.serve.telegram import bot as bot_module
 from cake.serve.telegram import chat as chat_module
-from cake.serve.telegram.api import is_loopback, split_message
+from cake.serve.telegram.api import BotApi, split_message
 from cake.store.sessions import UnknownSession, find_session
 from tests.serve.helpers import Held, serving, start_server
 from tests.serve.telegram import ADA, TOKEN, Telegram
@@ -52,14 +53,21 @@ async def test_it_refuses_to_start(telegram, monkeypatch, settings, token, cause
             pass
 
 
-def test_plain_http_is_only_for_loopback():
-    assert (is_loopback("http://localhost:8081"), is_loopback("https://bots.example")) == (
-        True,
-        False,
-    )
+def test_plain_http_is_only_for_loopback(monkeypatch):
+    monkeypatch.setenv("TELEGRAM_BOT_TOKEN", TOKEN)
+    for url in ("http://localhost:8081", "https://bots.example"):
+        BotApi(TelegramSettings(base_url=url))
     for url in ("http://bots.example", "bots.example", "http://["):
         with pytest.raises(SetupError, match="needs https"):
-            is_loopback(url)
+            BotApi(TelegramSettings(base_url=url))
+
+
+def test_only_a_bot_off_this_machine_takes_the_users_proxy(monkeypatch):
+    monkeypatch.setenv("TELEGRAM_BOT_TOKEN", TOKEN)
+    monkeypatch.setenv("ALL_PROXY", "gopher://proxy.example")
+    BotApi(TelegramSettings(base_url="http://localhost:8081"))
+    with pytest.raises(SetupError, match="ALL_PROXY is not"):
+        BotApi(TelegramSettings(base_url="https://bots.example"))
 
 
 async def test_a_task_is_staged_and_reviewed_from_the_chat(telegram, repo, model):

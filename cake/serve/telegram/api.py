@@ -6,10 +6,10 @@ import os
 import re
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import urlsplit
 
 import httpx
 
+from cake.config.proxy import proxy_for
 from cake.core.secrets.keys import redact
 from cake.errors import CakeError, SetupError
 from cake.serve.settings import TelegramSettings, settings_path
@@ -38,7 +38,7 @@ class BotApi:
         logging.getLogger("httpx").setLevel(logging.WARNING)  # It logs each URL as information.
         self._http = httpx.AsyncClient(
             timeout=httpx.Timeout(15, read=settings.poll_timeout_secs + 15),
-            trust_env=not is_loopback(self._base),
+            transport=_transport(self._base),
         )
 
     async def aclose(self) -> None:
@@ -80,15 +80,20 @@ class BotApi:
                 await asyncio.sleep(2**number if error.wait is None else error.wait)
 
 
-def is_loopback(base_url: str) -> bool:
+def _transport(base_url: str) -> httpx.AsyncHTTPTransport:
     try:
-        url = urlsplit(base_url)
-    except ValueError:
-        url = urlsplit("")
-    local = url.hostname in ("127.0.0.1", "localhost", "::1")
-    if not url.hostname or url.scheme not in (("http", "https") if local else ("https",)):
+        url = httpx.URL(base_url)
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    local = url.host in ("127.0.0.1", "localhost", "::1")
+    if not url.host or url.scheme not in (("http", "https") if local else ("https",)):
         raise SetupError(f"{settings_path()}: telegram.base_url needs https, or http on loopback")
-    return local
+    if local or (proxy := proxy_for(url.host, url.port or 443, tls=True)) is None:
+        return httpx.AsyncHTTPTransport()
+    try:
+        return httpx.AsyncHTTPTransport(proxy=proxy.url)
+    except (ImportError, ValueError, httpx.InvalidURL):
+        raise SetupError(f"{proxy.variable} is not an http:// or https:// proxy URL") from None
 
 
 def split_message(text: str) -> Iterator[str]:
