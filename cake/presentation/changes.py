@@ -4,7 +4,7 @@ With `slash`, advice names slash commands, since shell commands cannot touch an 
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Final
 
 from cake.core.changes.apply.transaction import recover_all
 from cake.core.changes.results import (
@@ -48,7 +48,7 @@ _LINGERS = (
 def summary_lines(summary: Summary, *, slash: bool = False) -> list[str]:
     if summary.error:
         return [f"Cannot list the changes: {summary.error}. Try `cake diff`."]
-    if not summary.changed:
+    if summary.counts is None:
         return []
     counted = _counted(summary.counts)
     if summary.state == "ephemeral":
@@ -68,7 +68,8 @@ def summary_lines(summary: Summary, *, slash: bool = False) -> list[str]:
 
 def note_lines(notes: Iterable[Note]) -> list[str]:
     lines = []
-    for kind, paths, total in notes:
+    for note in notes:
+        kind, paths, total = note["kind"], note["paths"], note["total"]
         listed = some(paths) + (f" and {total - len(paths):,} more" if total > len(paths) else "")
         text = _NOTES[kind].format(*map(one_line, paths), paths=listed, files=plural(total, "file"))
         lines.append(text)
@@ -157,7 +158,8 @@ def _command(name: str, session: str, slash: bool) -> str:
 
 
 def _counted(counts: ChangeCounts) -> str:
-    added, modified, deleted, repositories = counts
-    files = {"added": added, "modified": modified, "deleted": deleted}
-    parts = [f"{count:,} {word}" for word, count in files.items() if count]
-    return ", ".join(parts + [f"repository {name} {what}" for name, what in repositories])
+    words: Final = "added", "modified", "deleted"
+    parts = [f"{counts[word]:,} {word}" for word in words if counts[word]]
+    for name, fate in counts["repositories"].items():
+        parts.append(f"repository {one_line(name, 80)} {fate}")
+    return ", ".join(parts)

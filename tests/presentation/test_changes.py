@@ -3,7 +3,7 @@ from typing import get_args
 
 import pytest
 
-from cake.core.changes.results import Conflict, Note, NoteKind, Summary
+from cake.core.changes.results import Conflict, NoteKind, Summary, note
 from cake.presentation.changes import changes_json, note_lines, revise, summary_lines
 from tests.core.changes.rig import Rig
 
@@ -19,6 +19,7 @@ def test_a_summary_is_small_and_reads_the_same_after_a_trip_through_json(rig):
     summary = rig.direct("rm $'\\xff' $'\\e' f*; touch $'\\xfe'; chmod +x $'\\xfe'; git tag v1")
     sent = json.dumps(summary._asdict(), ensure_ascii=False).encode()
     assert len(sent) < 1000
+    assert json.loads(sent) == summary._asdict()
     assert summary_lines(Summary(**json.loads(sent)), slash=True) == [
         "Changed: 1 added, 502 deleted, repository .git updated.",
         "Deleted 502 files that no commit holds: \\x1b, "
@@ -71,5 +72,5 @@ def test_the_notes_of_the_json_are_sentences(rig):
 
 @pytest.mark.parametrize("kind", get_args(NoteKind))
 def test_every_note_has_words_that_cannot_drive_a_terminal(kind):
-    [line] = note_lines([Note(kind, ["\x1b[2J{0}", "a\nb"], 2)])
+    [line] = note_lines([note(kind, "\x1b[2J{0}", "a\nb")])
     assert line.isprintable()

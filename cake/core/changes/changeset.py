@@ -12,7 +12,7 @@ from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import Overlay, Step
 from cake.core.changes.store.scan import looks_regenerable
 from cake.core.changes.store.snapshot import Snapshot, View, compose
-from cake.core.control_files.rules import Authority
+from cake.core.control_files.rules import ChangedTree, ControlFileRules
 from cake.core.entries import Change, ancestors, is_dir, parent
 
 Status = Literal["added", "deleted", "modified", "mode", "type"]
@@ -47,7 +47,9 @@ class ChangeSet:
     ) -> "ChangeSet":
         """`steps` are oldest first."""
         changes = compose(store, (step.remaining(any_author) for step in steps))
-        caveats = list(dict.fromkeys(note for step in steps for note in step.caveats))
+        caveats: list[Note] = []
+        for step in steps:
+            caveats += [note for note in step.caveats if note not in caveats]
         base = View(store, steps[0].before, {})
         return ChangeSet(session_id, "direct", steps[-1].roots, changes, base, caveats)
 
@@ -74,8 +76,8 @@ class ChangeSet:
         return sorted(found)
 
     @cached_property
-    def authority(self) -> Authority:
-        return Authority(self.store, self.roots, self.changes)
+    def rules(self) -> ControlFileRules:
+        return control_file_rules(self.store, self.roots, self.changes)
 
     @cached_property
     def moves(self) -> list[gitfiles.Move]:
@@ -110,7 +112,12 @@ class ChangeSet:
         if not self.roots.in_git(change.path):
             return False
         written = change.new is not None and not is_dir(change.new)
-        return not (written and self.authority.is_in(change))
+        return not (written and self.rules.forbids(change))
+
+
+def control_file_rules(store: Store, roots: Roots, changes: list[Change]) -> ControlFileRules:
+    tree = ChangedTree(store.disk, store.read, changes)
+    return ControlFileRules(tree, roots.workspace, roots.paths, roots.git_dirs)
 
 
 def under(changes: list[Change], paths: Collection[str]) -> list[Change]:

@@ -6,15 +6,18 @@ import zlib
 from base64 import b85encode
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from cake.core.changes import lines
 from cake.core.changes.changeset import ChangeSet, under
 from cake.core.changes.git.files import blob_id
 from cake.core.changes.ignored import Ignored
-from cake.core.changes.results import Note
+from cake.core.changes.results import note
 from cake.core.changes.store.content import Store
 from cake.core.changes.summary import flags_of
+from cake.core.control_files.git_config import HostGit, values_of
 from cake.core.entries import Change, Entry, is_file, is_link
 
 CONTEXT = 3
@@ -186,19 +189,24 @@ class Report:
         for change in self.files:
             name = changes.roots.shown(change.path)
             if name.startswith("/") or ".git" in name.casefold().split("/"):
-                self.notes.append(Note("refused_by_git", [name]))
+                self.notes.append(note("refused_by_git", name))
                 continue
             for patch in self.patches(change):
                 body = self._binary(patch) if patch.binary else b"".join(patch.hunks)
                 if body is None:
-                    self.notes.append(Note("too_large_for_patch", [name]))
+                    self.notes.append(note("too_large_for_patch", name))
                 else:
                     yield b"".join(patch.header) + body
 
     def _binary(self, patch: FilePatch) -> bytes | None:
-        config = self._changes.before.read(f"{self._changes.roots.workspace}/.git/config")
-        algorithm = "sha256" if b"objectformat = sha256" in config else "sha1"
-        return binary_body(self._changes.store, patch, algorithm)
+        return binary_body(self._changes.store, patch, self._object_format)
+
+    @cached_property
+    def _object_format(self) -> str:
+        roots = self._changes.roots
+        config = self._changes.before.read(f"{roots.workspace}/.git/config")
+        options = HostGit([Path(root) for root in roots.paths]).parse(config) or []
+        return "sha256" if "sha256" in values_of("extensions.objectformat", options) else "sha1"
 
     def _described(self, change: Change, counts: bool) -> dict[str, Any]:
         side = change.new or change.old

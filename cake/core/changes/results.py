@@ -1,10 +1,10 @@
 """What a run changed and what a revision did, as facts that `presentation` puts in words.
 
-A `Summary` travels as JSON, so the tuples inside it may come back as lists.
+A `Summary` travels in events and records, so its fields hold nothing but JSON values.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypedDict
 
 from cake.errors import CakeError
 from cake.text import MAX_NAMED, one_line
@@ -35,32 +35,36 @@ NoteKind = Literal[
 _MAX_NAMED_CONFLICTS = 50
 
 
-class Note(NamedTuple):
+class Note(TypedDict):
     kind: NoteKind
-    paths: Sequence[str] = ()
-    total: int = 0
-    """How many paths it is about, if it names only the first."""
+    paths: list[str]
+    total: int
+    """How many paths it is about, since it may name only the first."""
+
+
+def note(kind: NoteKind, *paths: str) -> Note:
+    return Note(kind=kind, paths=list(paths), total=len(paths))
 
 
 def note_about(kind: NoteKind, paths: Iterable[str]) -> list[Note]:
     """A note that is small and valid UTF-8 whatever the paths are, or none if there are none."""
     paths = list(paths)
-    named = tuple(one_line(path, 120) for path in paths[:MAX_NAMED])
-    return [Note(kind, named, len(paths))] if paths else []
+    named = [one_line(path, 120) for path in paths[:MAX_NAMED]]
+    return [Note(kind=kind, paths=named, total=len(paths))] if paths else []
 
 
-class ChangeCounts(NamedTuple):
-    added: int = 0
-    modified: int = 0
-    deleted: int = 0
-    repositories: Sequence[tuple[str, RepositoryFate]] = ()
+class ChangeCounts(TypedDict):
+    added: int
+    modified: int
+    deleted: int
+    repositories: dict[str, RepositoryFate]
 
 
 class Summary(NamedTuple):
     changed: int = 0
     """The number of changed paths. A repository counts as one."""
     notes: Sequence[Note] = ()
-    counts: ChangeCounts = ChangeCounts()
+    counts: ChangeCounts | None = None
     state: State = "direct"
     session: str = ""
     lingers: bool = False

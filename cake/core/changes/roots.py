@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from cake.core.control_files.names import is_control_file
+from cake.core.control_files.rules import is_control_file
 from cake.core.entries import within
 
 

@@ -39,10 +39,10 @@ def summarize(changes: ChangeSet) -> Summary:
 
 def count_changes(changes: ChangeSet) -> ChangeCounts:
     sides = Counter((bool(change.old), bool(change.new)) for change in changes.files)
-    repositories = [
-        (one_line(changes.roots.shown(git_dir), 80), _fate(changes, git_dir))
+    repositories = {
+        one_line(changes.roots.shown(git_dir)): _fate(changes, git_dir)
         for git_dir in changes.git_dirs[:MAX_NAMED]
-    ]
+    }
     return ChangeCounts(
         added=sides[False, True] + sides[False, False],
         modified=sides[True, True],
@@ -91,7 +91,7 @@ def flags_of(changes: ChangeSet, change: Change) -> list[str]:
     name = changes.roots.shown(path).casefold()
     if new is None or is_dir(new):
         return []
-    if changes.authority.is_in(change):
+    if changes.rules.forbids(change):
         return ["control file"]
     if changes.in_dependency(path):
         return []

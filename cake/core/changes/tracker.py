@@ -120,7 +120,7 @@ class Tracker:
                     return self._recorder.finish(store, step)
             return Summary()
         except OSError as error:
-            return Summary(error=one_line(describe(error)))
+            return Summary(notes=[], error=one_line(describe(error)))
         finally:
             if self._recorder.step:
                 self._recorder.end()

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from cake.core.changes import lines
 from cake.core.changes.git import index as gitindex
-from cake.core.control_files.names import is_control_file
+from cake.core.control_files.rules import is_control_file
 from tests.core.changes.rig import sh
 
 texts = st.lists(st.sampled_from([b"a\n", b"b\n", b"c\n", b"d\r\n", b"\n", b"e"])).map(b"".join)

@@ -93,3 +93,13 @@ def test_a_long_text_with_many_edits_makes_a_small_exact_patch(plain, user):
     assert plain.review.summary()["files"][0]["added"] == 4000
     (user.home / "patch").write_bytes(plain.review.patch())
     sh(user.home / "copy", "git apply ../patch; cmp f ../plain/f")
+
+
+@pytest.mark.parametrize("algorithm", ["sha1", "sha256"])
+def test_a_binary_patch_applies_in_either_object_format(plain, algorithm):
+    plain.sh(f"git init -q --object-format={algorithm}; printf 'old\\0' > f")
+    plain.sh("sed -i 's/objectformat = /objectFormat=/' .git/config")
+    plain.direct("printf 'new\\0' > f")
+    (plain.root.parent / "patch").write_bytes(plain.review.patch())
+    plain.review.undo()
+    assert plain.sh("git apply ../patch; cat f") == "new\0"

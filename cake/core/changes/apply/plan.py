@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from cake.core.changes import lines
+from cake.core.changes.changeset import control_file_rules
 from cake.core.changes.git import merge as gitmerge
 from cake.core.changes.git.files import is_noise, is_object
 from cake.core.changes.progress import Progress
@@ -12,7 +13,6 @@ from cake.core.changes.results import Conflict
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.content import Packer, Store
 from cake.core.changes.store.snapshot import View, compare
-from cake.core.control_files.rules import Authority
 from cake.core.entries import Change, Entry, is_dir, is_file, parent, within
 from cake.errors import CakeError
 
@@ -41,13 +41,13 @@ def make_plan(
     with Packer(store) as packer:
         planner = _Planner(store, roots, base, packer)
         changes = list(_with_unlisted_files(store, changes))
-        authority = Authority(store, roots, changes)
+        rules = control_file_rules(store, roots, changes)
         for change in changes:
             progress.advance()
-            if authority.is_in(change) and not trusted(change):
-                planner.withheld.append(change.path)
-            else:
+            if not rules.forbids(change) or trusted(change):
                 planner.decide(change)
+            elif not change.is_folder:
+                planner.withheld.append(change.path)
         return planner.finish()
 
 

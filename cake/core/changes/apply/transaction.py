@@ -15,7 +15,7 @@ from typing import Any
 
 from cake.core.changes import overlay
 from cake.core.changes.progress import Progress
-from cake.core.changes.results import Note, Recovery, Revision
+from cake.core.changes.results import Note, Recovery, Revision, note
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import ChangeHistory, Overlay, Step
 from cake.core.changes.store.records import changes_dir, names_in, read_record, write_record
@@ -252,7 +252,7 @@ def _switch(disk: Disk, effects: list[Change], spares: dict[str, str]) -> list[N
         if path in spares and free:
             disk.rename(spares[path], path)
         elif path in spares:
-            notes.append(Note("changed_meanwhile", (path, spares[path])))
+            notes.append(note("changed_meanwhile", path, spares[path]))
         elif free and is_dir(new):
             name, fd = disk.writable_at(path)
             os.mkdir(name, 0o700, dir_fd=fd)

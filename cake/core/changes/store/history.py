@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cake.core.changes.progress import Show
-from cake.core.changes.results import Note, note_about
+from cake.core.changes.results import Note, note, note_about
 from cake.core.changes.roots import Layer, Roots
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.records import (
@@ -74,9 +74,9 @@ class Step(NamedTuple):
         others = self.others.difference(*(undo.paths for undo in self.undos))
         named = {self.roots.shown(self.roots.git_dir(path) or path) for path in others}
         return [
-            *([Note("interrupted")] if self.interrupted else []),
+            *([note("interrupted")] if self.interrupted else []),
             *note_about("changed_by_others", sorted(named)),
-            *([Note("shared")] if self.shared else []),
+            *([note("shared")] if self.shared else []),
         ]
 
     @property
