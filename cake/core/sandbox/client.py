@@ -10,8 +10,7 @@ from contextlib import asynccontextmanager, nullcontext, suppress
 from typing import NamedTuple, TypeVar
 
 from cake.core.control_files.monitor import ControlFileMonitor
-from cake.core.control_files.repaired import Repaired
-from cake.core.control_files.watch import Guard
+from cake.core.control_files.repair import Repaired
 from cake.core.sandbox.interface import Command, Finished
 from cake.core.sandbox.network.proxy import Bridge, EgressProxy
 from cake.core.sandbox.notes import LAST_BYTES, WallNotes
@@ -175,7 +174,7 @@ class WorkerSandbox:
         self._setup = setup | {"relay": proxy is not None}
         self._monitor = None
         if policy and policy.access != "danger-full-access":
-            self._monitor = ControlFileMonitor(Guard(policy, mounted=mounted))
+            self._monitor = ControlFileMonitor(policy, mounted=mounted)
         self._walls = WallNotes(policy, mounted=mounted) if policy else None
         self._proxy = proxy
         self._channel: Channel | None = None
@@ -299,9 +298,9 @@ class WorkerSandbox:
             yield channel
             return
         await self._monitor.ready()
-        if (seals := self._monitor.guard.seals).to_renew:
+        if (mounts := self._monitor.mounts).to_renew:
             reply = await channel.wait(channel.request(wire.REMOUNT, {})[1], _SECONDS_TO_ANSWER)
-            seals.renewed(worked="root" in self._setup and channel.field(reply, "mounted", bool))
+            mounts.renewed(worked="root" in self._setup and channel.field(reply, "mounted", bool))
         with self._monitor.watching():
             try:
                 yield channel
@@ -321,7 +320,7 @@ class WorkerSandbox:
             try:
                 _, pending = channel.request(wire.SETUP, self._setup)
                 if self._monitor:  # Only now, or its thread would hold the request up.
-                    self._monitor.take_stock()
+                    self._monitor.refresh_approved()
                 reply = await channel.wait(pending, _SECONDS_TO_ANSWER)
             except BaseException as error:
                 channel.abandon("did not start")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
-from cake.core.control_files.repaired import Repaired
+from cake.core.control_files.repair import Repaired
 
 
 class Command(NamedTuple):
@@ -76,7 +76,7 @@ class Sandbox(Protocol):
     async def list_dir(self, path: str) -> list[str]: ...
 
     async def restore_control_files(self) -> list[Repaired]:
-        """Takes out changes to files that the host would execute; one sentence for each."""
+        """Takes out changes to files that the host would execute; one record for each."""
 
     async def aclose(self) -> list[Repaired]:
         """Ends every process, then restores control files one last time."""

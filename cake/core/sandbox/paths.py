@@ -1,22 +1,10 @@
-"""Follows paths on the host without trusting a link that the model could have made."""
+"""Compares and reads paths on the host without trusting a link that the model could have made."""
 
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from cake.config.links import ResolvedPath, trace
-
-
-class Route(NamedTuple):
-    real: Path
-    links: dict[Path, str]
-    """Each link on the way, with its text."""
-
-    def planted_link(self, writable: Iterable[Path]) -> Path | None:
-        """A link in a writable folder, which leads wherever an earlier run wanted."""
-        roots = list(writable)
-        return next((link for link in self.links if inside(link, roots)), None)
+from cake.config.links import ResolvedPath
 
 
 def planted_link(path: ResolvedPath, writable: Sequence[Path]) -> Path | None:
@@ -36,11 +24,6 @@ def outermost(paths: Iterable[Path]) -> list[Path]:
         if not inside(path, kept[-1:]):
             kept.append(path)
     return kept
-
-
-def follow(path: Path | str) -> Route:
-    """Resolve an absolute path that need not exist."""
-    return Route(*trace(Path(path)))
 
 
 def read_small(path: Path | str, limit: int = 1 << 20) -> bytes:

@@ -67,10 +67,6 @@ class Policy:
     installation: Sequence[Path]
     """The parts of cake itself that lie in `writable`."""
 
-    @property
-    def sealed(self) -> list[Path]:
-        return self.read_only_mounts
-
     @cached_property
     def read_only_mounts(self) -> list[Path]:
         """What must be mounted read-only inside `writable`."""

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from cake.config.links import trace
 from cake.config.settings import Settings
-from cake.core.control_files.repaired import Repaired
+from cake.core.control_files.repair import Repaired
 from cake.core.sandbox.backends.docker.container import USUAL_VARIABLES, Container
 from cake.core.sandbox.backends.docker.engine import Engine, limits, memory_bytes
 from cake.core.sandbox.backends.docker.image import Image, Progress, choose_image
@@ -122,14 +122,11 @@ class DockerSandbox(WorkerSandbox):
         return finished._replace(notes=notes)
 
     async def restore_control_files(self) -> list[Repaired]:
-        sentences = await super().restore_control_files()
+        repairs = await super().restore_control_files()
         if self._replaced:
             self._replaced = False
-            sentences.append(
-                "The container was restarted: the project and staged changes are intact, "
-                "but background processes and /tmp are gone."
-            )
-        return sentences
+            repairs.append(Repaired("container restarted"))
+        return repairs
 
     async def aclose(self) -> list[Repaired]:
         try:
@@ -151,9 +148,9 @@ class DockerSandbox(WorkerSandbox):
         if self._monitor and self._channel and not self._closed:
             await self._monitor.ready()
             # Replacing a file takes its read-only mount away; only a new container gets another.
-            if (seals := self._monitor.guard.seals).to_renew:
+            if (mounts := self._monitor.mounts).to_renew:
                 self._channel.abandon("had to be replaced")
-                seals.renewed(worked=True)
+                mounts.renewed(worked=True)
         async with super()._writing() as channel:
             yield channel
 

@@ -8,6 +8,7 @@ import pytest
 from cake.core.changes.layers import Layer
 from cake.core.sandbox.backends.docker.engine import MACHINE, PROCESS, labels_for
 from cake.errors import SandboxError
+from cake.presentation.control_files import repair_sentence
 from tests.core.changes.rig import Rig, sh
 from tests.support.docker import require_image, run_flags
 from tests.support.sandbox import until, write
@@ -47,7 +48,7 @@ async def test_a_dead_container_is_replaced_with_the_staged_work(box, engine, la
     with pytest.raises(SandboxError, match=r"ended unexpectedly; .* new one$"):
         await call
     assert await box.ok("ls") == "new\n"
-    assert "restarted" in (await sandbox.restore_control_files())[0]
+    assert "restarted" in repair_sentence((await sandbox.restore_control_files())[0])
     assert await sandbox.restore_control_files() == []
     await box.close()
     assert made_by(os.getpid()) == []
