@@ -14,7 +14,7 @@ from cake.core.sandbox.interface import Sandbox
 
 
 async def describe_repository(
-    sandbox: Sandbox, root: Path, writable: Sequence[Path] = ()
+    sandbox: Sandbox, root: Path, writable: Sequence[Path]
 ) -> dict[str, str | None]:
     async def read(path: Path) -> str:
         try:

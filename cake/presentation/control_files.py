@@ -8,9 +8,7 @@ from cake.core.control_files.repair import Repaired
 from cake.text import one_line, plural
 
 
-def repair_sentence(repaired: Repaired | str) -> str:
-    if isinstance(repaired, str):
-        return repaired
+def repair_sentence(repaired: Repaired) -> str:
     name, place = one_line(repaired.path, 200), one_line(str(repaired.kept_in))
     match repaired.action:
         case "taken out":

@@ -68,9 +68,7 @@ class ApprovedState:
         self._above = [folder for folder in above if inside(folder.parent, tops)]
 
         read_only = policy.read_only_mounts if mounted else []
-        self.mounts = self.seals = ReadOnlyMounts(
-            path for path in read_only if inside(path, self._roots)
-        )
+        self.mounts = ReadOnlyMounts(path for path in read_only if inside(path, self._roots))
         self._stamps: dict[tuple[str, str], object] | None = None
         self._approved = self._read_watched()
         self._original = self._approved.keys() - self._transient

@@ -7,7 +7,6 @@ to git. What a run may have written goes through `HostGit.parse`, which follows 
 import os
 import shlex
 import shutil
-import subprocess
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -119,6 +118,8 @@ class HostGit:
     def _list(self, folder: Path, *arguments: str | Path, text: bytes = b"") -> bytes | None:
         if not self._program or not os.path.isdir(folder):
             return None
+        import subprocess  # Every cake command loads this file, and few of them ask git.
+
         kept = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM")
         try:
             done = subprocess.run(

@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from cake.core.control_files.approved import ApprovedState
 from cake.core.control_files.crash_cleanup import CrashCleanup
@@ -22,11 +21,8 @@ REST_PER_SECOND_SEARCHED = 20
 class ControlFileMonitor:
     """`mounted` says that the sandbox has read-only mounts over the policy's control files."""
 
-    def __init__(self, policy: Policy | ApprovedState, *, mounted: bool = False) -> None:
-        self._state = (
-            ApprovedState(policy, mounted=mounted) if isinstance(policy, Policy) else policy
-        )
-        self.guard, self.take_stock = self._state, self.refresh_approved
+    def __init__(self, policy: Policy, *, mounted: bool) -> None:
+        self._state = ApprovedState(policy, mounted=mounted)
         self.mounts = self._state.mounts
         self._calls = 0
         self._background = False
@@ -74,13 +70,13 @@ class ControlFileMonitor:
             self._state.distrust_stamps()
             self._step_ended()
 
-    def report(self) -> list[Any]:
+    def report(self) -> list[Repaired]:
         if self._baseline.done() and not self._closed:
             self._check()
         repairs, self._repairs = self._repairs, []
         return repairs
 
-    async def finish(self) -> list[Any]:
+    async def finish(self) -> list[Repaired]:
         """Call it once every process has ended."""
         if not self._closed:
             self._closed = True

@@ -15,7 +15,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from cake.config.links import trace
 from cake.core.control_files import git_config
@@ -322,14 +322,3 @@ class ControlFileRules:
         options = self._git.options(workspace, git_config.git_dirs(workspace))
         places = (str(trace(path).end) for path in git_config.reached_by(options, workspace))
         return [place for place in places if not within(self._workspace, place)]
-
-
-class Authority(ControlFileRules):
-    """The entry that apply and diff use until they call `forbids`."""
-
-    def __init__(self, store: Any, roots: Any, changes: Iterable[Change]) -> None:
-        tree = ChangedTree(store.disk, store.read, changes)
-        super().__init__(tree, roots.workspace, roots.paths, roots.git_dirs)
-
-    def is_in(self, change: Change) -> bool:
-        return not change.is_folder and self.forbids(change)

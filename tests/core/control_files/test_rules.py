@@ -126,6 +126,20 @@ def test_both_modes_keep_the_same_files(repo, mode):
     assert {name for name, now in contents(repo).items() if now == written[name]} == set(KEPT)
 
 
+def test_apply_makes_no_empty_cake_folder(repo):
+    rig = Rig(repo)
+    rig.staged("mkdir -p sub/.cake; touch sub/work")
+    rig.review.apply()
+    assert os.listdir(repo / "sub") == ["work"]
+
+
+def test_apply_carries_no_pointer_to_a_repository_that_could_be_swapped_later(repo):
+    rig = Rig(repo)
+    rig.staged("git init -q --separate-git-dir=store sub")
+    rig.review.apply()
+    assert (repo / "store/config").exists() and not (repo / "sub/.git").exists()
+
+
 def test_options_are_read_and_written_as_git_does(repo):
     options = [('remote.a"b\\.c.url', ' x#y;"z"\\\n'), ("include.path", f"{repo}/.git/config")]
     text = config_text(options)

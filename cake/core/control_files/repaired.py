@@ -1,3 +1,0 @@
-"""What cake did about one change to a control file."""
-
-Repaired = str

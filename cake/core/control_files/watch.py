@@ -1,3 +1,0 @@
-from cake.core.control_files.approved import ApprovedState
-
-Guard = ApprovedState
