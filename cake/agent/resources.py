@@ -40,6 +40,14 @@ class Operator(NamedTuple):
     confirm: Callable[[str], bool] | None = None
     patience: float | None = 0
     """Seconds that a question waits for an answer: 0 for nobody there, `None` for ever."""
+    on_warning: Callable[[str], None] | None = None
+    """Takes warnings in place of `say`."""
+
+    def warn(self, text: str) -> None:
+        if self.on_warning:
+            self.on_warning(text)
+        else:
+            self.say(f"warning: {text}")
 
 
 class HookRunner:
@@ -83,7 +91,7 @@ class SessionResources:
     project: Project
     options: Options
     settings: Settings
-    say: Callable[[str], None]
+    warn: Callable[[str], None]
     providers: ProviderCache
     sandbox: TrackedSandbox
     outputs: OutputStore

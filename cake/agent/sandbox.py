@@ -58,6 +58,7 @@ class SandboxRecipe:
     outputs: OutputStore
     protected: Sequence[Path]
     say: Callable[[str], None]
+    warn: Callable[[str], None]
     confirm: Callable[[str], bool] | None
     emit: Emit = lambda event: None
     readable: Sequence[Path] = ()
@@ -80,7 +81,7 @@ class SandboxRecipe:
             snapshots = Snapshots(tracker, writable=settings.access != "read-only")
             stack.push_async_callback(snapshots.settle)
             for warning in tracker.warnings:
-                self.say(f"warning: {warning}")
+                self.warn(warning)
             sandbox = await open_sandbox(
                 project,
                 settings,

@@ -378,7 +378,7 @@ class Session:
                 resources.settings,
                 resources.sandbox.current,
                 resources.skills,
-                resources.say,
+                resources.warn,
             )
             stream.set_context(budget.task_id, context)
             for addition in additions:

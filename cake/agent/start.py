@@ -82,7 +82,7 @@ async def start_session(
 def ask_trust(project: Project, options: Options, operator: Operator) -> TrustedConfig:
     trusted = load_trusted(project, options, trust_asker(operator.confirm))
     for warning in trusted.warnings:
-        operator.say(f"warning: {warning}")
+        operator.warn(warning)
     return trusted
 
 
@@ -160,9 +160,7 @@ async def _open_state(
         await _start_transcript(resources, stream, provider, kind, earlier)
     past = earlier.replay(stream) if earlier else []
     if earlier and earlier.lost_lines:
-        operator.say(
-            f"warning: skipped {plural(earlier.lost_lines, 'damaged line')} of the session"
-        )
+        operator.warn(f"skipped {plural(earlier.lost_lines, 'damaged line')} of the session")
     if resources.skills:
         stream.listeners.append(watch_skill_reads(resources.skills, project.cwd, stream.emit))
     return SessionState(
@@ -189,10 +187,10 @@ async def _open_resources(
     has_agent: bool,
 ) -> tuple[SessionResources, Provider | None]:
     """With the agent's model. Without an agent, `--model` names the judge."""
-    say, session_id, settings = operator.say, stream.session_id, trusted.settings
+    warn, session_id, settings = operator.warn, stream.session_id, trusted.settings
     if has_agent and earlier:
         settings = _keep_model(settings, options, earlier)
-    providers = await stack.enter_async_context(aclosing(ProviderCache(settings, say)))
+    providers = await stack.enter_async_context(aclosing(ProviderCache(settings, operator.say)))
     provider, client = None, None
     if has_agent:
         if settings.compact.enabled and settings.compact.model:
@@ -208,7 +206,8 @@ async def _open_resources(
         session_id,
         outputs,
         trusted.protected,
-        say,
+        operator.say,
+        warn,
         operator.confirm,
         emit=stream.emit,
         readable=outside_skill_folders(project, settings, options),
@@ -229,16 +228,16 @@ async def _open_resources(
     system, skills, extension_tools = "", list[Skill](), list[Tool[Any]]()
     if has_agent:
         system = (earlier and earlier.system_prompt) or system_prompt(
-            trusted, project, options, say
+            trusted, project, options, warn
         )
-        skills = await find_skills(sandbox.current, project, settings, options, say)
+        skills = await find_skills(sandbox.current, project, settings, options, warn)
         extension_tools = await load_extension_tools(
             trusted,
             project,
             options,
             session_id=session_id,
             run_sandboxed=sandbox.run,
-            warn=lambda text: say(f"warning: {text}"),
+            warn=warn,
             stack=stack,
         )
     hooks = load_hooks(
@@ -253,7 +252,7 @@ async def _open_resources(
         project=project,
         options=options,
         settings=settings,
-        say=say,
+        warn=warn,
         providers=providers,
         sandbox=sandbox,
         outputs=outputs,
@@ -264,7 +263,7 @@ async def _open_resources(
         skills=skills,
         extension_tools=extension_tools,
         # Read on first use, so that a run without a prompt line is not warned about them.
-        slash_commands=cache(partial(slash_commands, trusted, say)),
+        slash_commands=cache(partial(slash_commands, trusted, warn)),
     )
     return resources, provider
 

@@ -48,7 +48,7 @@ async def _interact(options: Options, pick: bool) -> int:
         if (row := await picker.alone()) is None:
             return 0
         options = replace(options, resume=picker.ids[row])
-    operator = Operator(screen.say, ask, patience=None)
+    operator = Operator(screen.say, ask, patience=None, on_warning=screen.warn)
     async with open_session(options, operator, keeps_past=True) as session:
         return await run(session, screen, recorded=not options.no_session)
 

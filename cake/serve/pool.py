@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -74,12 +74,13 @@ class Pool:
         ceiling: SessionLimits,
         settings: Settings,
         limits: PoolLimits,
-        say: Callable[[str], None],
+        operator: Operator,
     ) -> None:
         self.project = project
         self.ceiling = ceiling
         self.limits = limits
-        self.say = say
+        self.say = operator.say
+        self._operator = operator
         self.secrets = key_values(*(model.api_key_env for model in settings.models))
         self.open: set[PooledSession] = set()
         self._options = options
@@ -228,7 +229,9 @@ class Pool:
         fork: str | None = None,
     ) -> Session:
         options = replace(limits.applied_to(self._options), resume=resume, fork=fork)
-        operator = Operator(self.say, None, self.limits.patience if asks else 0)
+        operator = self._operator._replace(
+            confirm=None, patience=self.limits.patience if asks else 0
+        )
         await self._make_room()
         self._opening += 1
         try:

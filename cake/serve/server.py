@@ -8,6 +8,7 @@ import socket
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import uvicorn
@@ -107,19 +108,14 @@ async def _open_pool(
     chosen = "sandbox.mode" in trusted.origins or not can_stage(settings)
     mode: Mode = settings.sandbox.mode if chosen else "overlay"
     ceiling = SessionLimits(access=settings.access, mode=mode, network=settings.sandbox.network)
-    said: set[str] = set()
-
-    def warn_once(text: str) -> None:
-        if text not in said:
-            operator.say(text)
-        if text.startswith("warning: "):
-            said.add(text)
+    # Every session would repeat the same warnings.
+    once = operator._replace(on_warning=cache(operator.warn))
 
     # Whatever would refuse every session refuses the server, while somebody is there to see it.
     trial = replace(options, sandbox_mode=mode, no_session=True)
-    session = await start_session(project, trial, operator._replace(say=warn_once))
+    session = await start_session(project, trial, once)
     await session.aclose()
-    return Pool(project, options, ceiling, settings, limits, warn_once)
+    return Pool(project, options, ceiling, settings, limits, once)
 
 
 @asynccontextmanager

@@ -45,7 +45,7 @@ class _Terminal:
         self._handle = handle
         self._screen = screen
         self._recorded = recorded
-        history = PromptHistory(status.cwd, screen.say) if recorded else InMemoryHistory()
+        history = PromptHistory(status.cwd, screen.warn) if recorded else InMemoryHistory()
         completer = PromptCompleter(
             status.cwd, lambda: self._commands.meanings(), lambda n: self._commands.arguments(n)
         )
@@ -176,7 +176,7 @@ class _Terminal:
             except (Unreachable, ServerError) as error:
                 # The event stream waits for the server, and ends the terminal if it stays away.
                 if not away:
-                    self._screen.say(f"warning: {error}")
+                    self._screen.warn(str(error))
                 away = True
             view.app.invalidate()
             ready = (

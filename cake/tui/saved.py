@@ -69,4 +69,4 @@ class PromptHistory(History):
 
     def _give_up(self, error: CakeError) -> None:
         self._failed = True
-        self._warn(f"warning: prompt history is not being kept: {error}")
+        self._warn(f"prompt history is not being kept: {error}")

@@ -66,7 +66,7 @@ class Screen:
         try:
             self.use_theme(chosen_theme())
         except CakeError as error:
-            self.say(f"warning: using the default theme: {error}")
+            self.warn(f"using the default theme: {error}")
 
     @property
     def width(self) -> int:
@@ -94,9 +94,11 @@ class Screen:
         if not self._after_gap:
             self.show([Text()])
 
-    def say(self, text: str, style: str = "") -> None:
-        style = style or ("warning" if text.startswith("warning:") else "muted")
+    def say(self, text: str, style: str = "muted") -> None:
         self.show(self.wrap(Text(visible(text), style)))
+
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}", "warning")
 
     def wrap(self, body: Text, first: Text | None = None, rest: Text | None = None) -> list[Text]:
         """`body` in lines that fit, the first after `first` and the others aligned with it."""

@@ -132,13 +132,8 @@ async def test_a_bad_schema_is_refused_before_any_request(repo, model, text):
 @pytest.mark.parametrize(
     ("reason", "subtype"), [("length", "cut_off"), ("content_filter", "error_during_execution")]
 )
-async def test_a_reply_that_was_stopped_is_no_answer(repo, model, monkeypatch, reason, subtype):
-    send = model.RequestHandlerClass._send
-    monkeypatch.setattr(
-        model.RequestHandlerClass,
-        "_send",
-        lambda handler, status, text: send(handler, status, text.replace('"stop"', f'"{reason}"')),
-    )
+async def test_a_reply_that_was_stopped_is_no_answer(repo, model, reason, subtype):
+    model.finish_reason = reason
     model.script(["Half an ans", bash("touch ran")])
     done, _ = await run_task()
     assert (done.subtype, done.exit_code) == (subtype, 1) and not (repo / "ran").exists()

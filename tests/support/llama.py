@@ -34,7 +34,7 @@ class Llama:
 
 @pytest.fixture(scope="session")
 def llama():
-    server = embedded.Server(str(small_model()), WINDOW)
+    server = embedded.EmbeddedServer(str(small_model()), WINDOW)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(KEY_VARIABLE, server.key)
         yield Llama(server.wait_for_url(), server.key)

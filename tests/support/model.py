@@ -38,6 +38,7 @@ class ScriptedModel(LoopbackServer):
         self.replies = deque()
         self.judge = lambda asked: ALLOW
         """Maps the judge's JSON request to a reply."""
+        self.finish_reason = "stop"
         self.requests = []
         """The agent's request bodies."""
         self.judged = []
@@ -87,7 +88,7 @@ class _Handler(BaseHTTPRequestHandler):
                 entry = {"index": next(calls), "id": part["id"], "function": function}
                 delta = {"tool_calls": [entry]}
             chunks.append({"choices": [{"delta": delta}]})
-        chunks.append({"choices": [{"delta": {}, "finish_reason": "stop"}]})
+        chunks.append({"choices": [{"delta": {}, "finish_reason": self.server.finish_reason}]})
         usage = {"prompt_tokens": len(raw) // 4, "completion_tokens": 5}
         events = [*map(json.dumps, [*chunks, {"choices": [], "usage": usage}]), "[DONE]"]
         return self._send(200, "".join(f"data: {event}\n\n" for event in events))

@@ -29,7 +29,7 @@ _NETWORK = {
 
 
 def system_prompt(
-    trusted: TrustedConfig, project: Project, options: Options, say: Callable[[str], None]
+    trusted: TrustedConfig, project: Project, options: Options, warn: Callable[[str], None]
 ) -> str:
     if options.system_prompt:
         return trusted.read(options.system_prompt)
@@ -39,7 +39,7 @@ def system_prompt(
         try:
             return trusted.read(trusted.settings.system_prompt)
         except SetupError as error:
-            say(f"warning: system_prompt is ignored: {error}")
+            warn(f"system_prompt is ignored: {error}")
     users = config_dir() / "system.md"
     return read_typed(users if users.is_file() else Path(__file__).with_name("system_prompt.md"))
 
@@ -49,10 +49,10 @@ async def prompt_context(
     settings: Settings,
     sandbox: Sandbox,
     skills: Sequence[Skill],
-    say: Callable[[str], None],
+    warn: Callable[[str], None],
 ) -> str:
     parts = [_environment(project, settings, sandbox.backend)]
-    for path, text in await _instructions(project, sandbox, say):
+    for path, text in await _instructions(project, sandbox, warn):
         if text.strip():
             parts.append(f"# Instructions from {path}\n{text.strip()}")
     if skills:
@@ -88,7 +88,7 @@ def _environment(project: Project, settings: Settings, backend: str) -> str:
 
 
 async def _instructions(
-    project: Project, sandbox: Sandbox, say: Callable[[str], None]
+    project: Project, sandbox: Sandbox, warn: Callable[[str], None]
 ) -> list[tuple[Path, str]]:
     """AGENTS.md files, the most general first."""
     cwd, root = project.cwd, project.root
@@ -101,13 +101,13 @@ async def _instructions(
             data = await sandbox.read(str(path), limit=MAX_TYPED_FILE_BYTES + 1)
         except OSError as error:
             if path.is_symlink() or not isinstance(error, FileNotFoundError):
-                say(f"warning: {path} is ignored: {error.strerror}")
+                warn(f"{path} is ignored: {error.strerror}")
         else:
             found.append((path, decode_typed(data, path)))
     return found
 
 
-def slash_commands(trusted: TrustedConfig, say: Callable[[str], None]) -> dict[str, str]:
+def slash_commands(trusted: TrustedConfig, warn: Callable[[str], None]) -> dict[str, str]:
     """The user's `commands/*.md` by name, then the trusted project's, which win."""
     files = trusted.project_files
     projects = [Path(name) for name in files if Path("/", name).match("/commands/*.md")]
@@ -117,5 +117,5 @@ def slash_commands(trusted: TrustedConfig, say: Callable[[str], None]) -> dict[s
             own = path.is_absolute()
             found[path.stem] = read_typed(path) if own else decode_typed(files[str(path)], path)
         except SetupError as error:
-            say(f"warning: {error}")
+            warn(str(error))
     return found

@@ -60,7 +60,7 @@ async def find_skills(
     found: dict[str, Skill] = {}
     for root in _roots(project, settings, options):
         if len(folders := await _folders(sandbox, project, root)) > MAX_SKILLS_PER_ROOT:
-            warn(f"warning: only the first {MAX_SKILLS_PER_ROOT} skills in {root} are read")
+            warn(f"only the first {MAX_SKILLS_PER_ROOT} skills in {root} are read")
         for folder in folders[:MAX_SKILLS_PER_ROOT]:
             path = folder / "SKILL.md"
             try:
@@ -69,9 +69,9 @@ async def find_skills(
                 found.setdefault(skill.name, skill)
             except (FileNotFoundError, NotADirectoryError):
                 if os.path.islink(path):
-                    warn(f"warning: skipped {path}: link the skill's folder, not this file")
+                    warn(f"skipped {path}: link the skill's folder, not this file")
             except (OSError, SetupError) as error:
-                warn(f"warning: skipped the skill in {folder}: {error}")
+                warn(f"skipped the skill in {folder}: {error}")
     only = settings.skills.only
     if options.skills and (missing := [name for name in only if name not in found]):
         known = f"the skills here are: {', '.join(found)}" if found else "there are none here"

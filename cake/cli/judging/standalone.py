@@ -38,7 +38,7 @@ async def open_judge(
         try:
             sandbox = await _read_only_sandbox(project, trusted, operator)
         except SetupError as error:
-            operator.say(f"warning: git did not run, so the judge assumes unsaved work: {error}")
+            operator.warn(f"git did not run, so the judge assumes unsaved work: {error}")
         else:
             stack.push_async_callback(sandbox.lower)
             digest = sandbox.digest
@@ -61,6 +61,7 @@ async def _read_only_sandbox(
         outputs,
         trusted.protected,
         operator.say,
+        operator.warn,
         operator.confirm,
     )
     return await TrackedSandbox.open(recipe)
