@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from cake.core.sandbox.gaps import NEVER, WALLS
+from cake.core.sandbox.backends.landlock_only import NEVER, WEAK_WALLS
 
 CHECKOUT = Path(__file__).parents[1]
 PAGES = sorted([*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md"), *CHECKOUT.glob("hooks/*.md")])
@@ -17,7 +17,7 @@ def test_the_security_page_lists_exactly_the_gaps_that_the_probes_show():
             wall.gap.lower(),
             "every abi" if wall.since_abi == NEVER else f"below abi {wall.since_abi}",
         )
-        for wall in WALLS.values()
+        for wall in WEAK_WALLS.values()
         if wall.gap
     }
 

@@ -34,8 +34,8 @@ async def _interact(options: Options, pick: bool) -> int:
     from cake.config.project import find_project
     from cake.store.sessions import list_sessions
     from cake.tui.app import run
+    from cake.tui.chooser import SessionPicker
     from cake.tui.screen import Screen
-    from cake.tui.sessions import SessionPicker
 
     screen = Screen()
 

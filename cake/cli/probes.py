@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from cake.config.paths import cache_dir, data_dir
 from cake.config.project import Project
 from cake.config.settings import Settings
-from cake.core.changes.layers import Layer
+from cake.core.changes.roots import Layer
 from cake.core.sandbox.interface import Command
 from cake.core.sandbox.launch import open_sandbox
 from cake.errors import SandboxError

@@ -22,8 +22,7 @@ from cake.cli.interactive import require_terminal
 from cake.cli.launch import launch
 from cake.cli.terminal import confirmer, say
 from cake.client import Client
-from cake.client.registry import instance_in, running
-from cake.client.stored import server_dir
+from cake.client.registry import instance_in, running, server_dir
 from cake.config.options import LATEST, Mode, Options
 from cake.config.project import find_project
 from cake.core.trust.config import load_trusted

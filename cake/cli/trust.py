@@ -12,7 +12,7 @@ from cake.cli.terminal import confirm, say
 from cake.config.options import Options
 from cake.config.project import find_project
 from cake.core.trust import record
-from cake.core.trust.hook_files import Hook
+from cake.core.trust.programs import Hook
 from cake.core.trust.scan import TrustScan
 from cake.errors import SetupError
 from cake.presentation.trust import review

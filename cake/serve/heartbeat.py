@@ -8,7 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from cake.agent.outcome import attempt
+from cake.agent.task import attempt
 from cake.client.registry import server_dir
 from cake.errors import SetupError, explained
 from cake.serve.pool import Pool

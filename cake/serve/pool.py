@@ -14,7 +14,7 @@ from cake.agent.session import Busy, Session
 from cake.agent.start import Kind, start_session
 from cake.agent.stream import EarlierSession
 from cake.agent.task import attempt
-from cake.client.stored import server_dir
+from cake.client.registry import server_dir
 from cake.config.options import Mode, Options
 from cake.config.project import Project
 from cake.config.settings import Settings
@@ -22,10 +22,8 @@ from cake.core.changes.results import Revision
 from cake.core.changes.store.records import names_in
 from cake.core.secrets.keys import key_values
 from cake.errors import CakeError, SetupError
-from cake.serve.feed import EventFeed
-from cake.serve.limits import SessionLimits, can_stage
-from cake.serve.recovery import close_killed_task
-from cake.serve.refusals import Occupied, Unavailable
+from cake.serve.feed import EventFeed, close_killed_task
+from cake.serve.limits import Occupied, SessionLimits, Unavailable, can_stage
 from cake.store.sessions import UnknownSession, find_session, read_records, session_path
 
 

@@ -12,7 +12,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from cronsim import CronSim, CronSimError
 from pydantic import BaseModel, Field
 
-from cake.agent.outcome import attempt
+from cake.agent.task import attempt
 from cake.client.registry import server_dir
 from cake.config.options import Mode
 from cake.config.project import Project

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import uvicorn
 
-from cake.agent.outcome import attempt
 from cake.agent.resources import Operator
 from cake.agent.start import start_session
+from cake.agent.task import attempt
 from cake.client.registry import Instance, claim, publish
 from cake.config.options import Mode, Options
 from cake.config.project import Project, find_project

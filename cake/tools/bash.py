@@ -9,7 +9,7 @@ from pydantic import Field, field_validator
 from cake.config.settings import Settings
 from cake.core.gate.tool import CallContext, JudgedCommand, Output
 from cake.core.sandbox.interface import Command, Sandbox
-from cake.core.sandbox.network.names import plain_host
+from cake.core.sandbox.network.addresses import plain_host
 from cake.text import one_line
 from cake.tools.arguments import Arguments, TypedTool
 from cake.tools.outputs import MAX_FILE_BYTES, OutputStore

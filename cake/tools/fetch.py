@@ -24,8 +24,7 @@ from cake import __version__
 from cake.config.settings import Settings, UrlPolicy
 from cake.core.gate.tool import CallContext, JudgedCommand, Output
 from cake.core.sandbox.interface import ConnectionAttempt
-from cake.core.sandbox.network.addresses import Kind
-from cake.core.sandbox.network.names import authority, plain_host
+from cake.core.sandbox.network.addresses import Kind, authority, plain_host
 from cake.core.sandbox.network.rules import AllowedHost, HostRefused, HostRules, NotGranted
 from cake.errors import SetupError, ToolError
 from cake.text import one_line, visible

@@ -13,8 +13,8 @@ from rich.text import Text
 
 from cake.agent import events
 from cake.agent.handle import Handle, Status
+from cake.client.client import RemoteSession
 from cake.client.connection import ServerError, Unreachable
-from cake.client.remote import RemoteSession
 from cake.errors import CakeError
 from cake.store.log import logged
 from cake.text import one_line

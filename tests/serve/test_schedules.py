@@ -8,7 +8,7 @@ from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cake.cli.schedule import schedule_command
+from cake.cli.serve import schedule_command
 from cake.client.registry import server_dir
 from cake.config.project import find_project
 from cake.core.changes.review import Review

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from cake.config.links import trace
+from cake.config.paths import trace
 from cake.core.control_files.repair import Repair, Repaired
 from cake.core.control_files.rules import SEQUENCER_FILES, ControlFileRules, is_control_file
 from cake.core.control_files.search import (

@@ -11,8 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from cake.config.links import trace
-from cake.config.paths import config_home
+from cake.config.paths import config_home, trace
 from cake.core.sandbox.defaults import defaults, matches
 from cake.core.sandbox.paths import inside, planted_link, read_small
 from cake.errors import SandboxError

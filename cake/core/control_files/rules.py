@@ -17,7 +17,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
-from cake.config.links import trace
+from cake.config.paths import trace
 from cake.core.control_files import git_config
 from cake.core.control_files.git_config import HostGit, Option, config_text
 from cake.core.disk import Disk

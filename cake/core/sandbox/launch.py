@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cake.config.project import Project
 from cake.config.settings import Settings
-from cake.core.changes.layers import Layer
+from cake.core.changes.roots import Layer
 from cake.core.sandbox.backends.docker.staging import reclaim
 from cake.core.sandbox.backends.landlock_only import obtain_consent, open_landlock
 from cake.core.sandbox.backends.native import namespace_refusal, open_native

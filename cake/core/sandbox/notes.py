@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from cake.config.links import trace
+from cake.config.paths import trace
 from cake.core.sandbox.paths import inside
 from cake.core.sandbox.policy import Policy
 from cake.text import one_line

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from cake.config.links import ResolvedPath
+from cake.config.paths import ResolvedPath
 
 
 def planted_link(path: ResolvedPath, writable: Sequence[Path]) -> Path | None:

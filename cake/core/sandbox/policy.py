@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from cake.config.links import ResolvedPath, trace
 from cake.config.options import Access, Network
-from cake.config.paths import cache_dir, config_dir, data_dir
+from cake.config.paths import ResolvedPath, cache_dir, config_dir, data_dir, trace
 from cake.config.project import Project
 from cake.config.settings import Settings
-from cake.core.changes.layers import Layer
+from cake.core.changes.roots import Layer
 from cake.core.control_files import git_config as git
 from cake.core.sandbox import installation
 from cake.core.sandbox.defaults import defaults

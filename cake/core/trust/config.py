@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from cake.config.layers import absolute
-from cake.config.links import trace
 from cake.config.load import resolve
 from cake.config.options import Options
-from cake.config.paths import config_dir
+from cake.config.paths import config_dir, trace
 from cake.config.project import Project
 from cake.core.sandbox.environment import without_provider_keys
 from cake.core.trust.files import TrustedFiles

@@ -5,7 +5,7 @@ import stat
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from cake.config.links import trace
+from cake.config.paths import trace
 from cake.config.project import Project
 from cake.errors import SetupError
 

@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from cake.config.layers import SettingsFile, absolute, parse_settings
-from cake.config.links import trace
 from cake.config.load import FILE_KEYS, global_settings
 from cake.config.options import Options
+from cake.config.paths import trace
 from cake.config.project import Project
 from cake.core.trust.files import TrustedFiles
 from cake.core.trust.named import named_paths

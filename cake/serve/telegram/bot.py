@@ -8,7 +8,7 @@ from functools import partial
 
 from pydantic import BaseModel, Field, ValidationError
 
-from cake.client.stored import server_dir
+from cake.client.registry import server_dir
 from cake.errors import CakeError, SetupError
 from cake.serve.heartbeat import Heartbeat
 from cake.serve.pool import Pool

@@ -10,8 +10,8 @@ from functools import partial
 from pydantic import BaseModel
 
 from cake.agent.events import REMEMBERED, Answered, Changed, Event, Notice, Question, TaskComplete
-from cake.agent.outcome import attempt
 from cake.agent.session import Busy
+from cake.agent.task import attempt
 from cake.core.changes.tracker import has_pending
 from cake.core.secrets.keys import redact
 from cake.errors import CakeError

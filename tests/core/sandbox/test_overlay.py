@@ -3,7 +3,7 @@ import stat
 
 import pytest
 
-from cake.core.changes.layers import Layer
+from cake.core.changes.roots import Layer
 from cake.errors import SandboxError
 from tests.support.sandbox import tree, write
 from tests.support.user import git

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from cake.config.links import trace
+from cake.config.paths import trace
 from cake.config.project import Project, find_project
 from cake.config.settings import SandboxSettings, Settings
 from cake.core.sandbox import installation

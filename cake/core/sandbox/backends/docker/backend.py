@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from cake.config.links import trace
+from cake.config.paths import trace
 from cake.config.settings import Settings
 from cake.core.control_files.repair import Repaired
 from cake.core.sandbox.backends.docker.container import USUAL_VARIABLES, Container

@@ -10,9 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from cake.config.links import trace
-from cake.config.paths import cache_dir
-from cake.core.changes.layers import Layer
+from cake.config.paths import cache_dir, trace
+from cake.core.changes.roots import Layer
 from cake.core.disk import Disk
 from cake.core.entries import is_dir, is_file
 from cake.core.sandbox.backends.docker.engine import this_machine

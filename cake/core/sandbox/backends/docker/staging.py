@@ -5,8 +5,8 @@ import re
 import stat
 from pathlib import Path
 
-from cake.core.changes.layers import Layer
 from cake.core.changes.overlay import is_opaque
+from cake.core.changes.roots import Layer
 from cake.core.disk import Disk
 from cake.core.entries import is_dir
 

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from cake.core.changes.layers import Layer
+from cake.core.changes.roots import Layer
 from cake.core.sandbox.backends.docker.engine import MACHINE, PROCESS, labels_for
 from cake.errors import SandboxError
 from cake.presentation.control_files import repair_sentence

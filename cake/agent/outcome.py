@@ -1,1 +1,0 @@
-from cake.agent.task import attempt as attempt  # moved

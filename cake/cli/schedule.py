@@ -1,1 +1,0 @@
-from cake.cli.serve import schedule_command as schedule_command  # moved

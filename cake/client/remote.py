@@ -1,1 +1,0 @@
-from cake.client.client import RemoteSession as RemoteSession  # moved

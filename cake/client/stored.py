@@ -1,1 +1,0 @@
-from cake.client.registry import server_dir as server_dir  # moved

@@ -1,1 +1,0 @@
-from cake.core.changes.results import Conflict as Conflict  # moved

@@ -1,1 +1,0 @@
-from cake.presentation.changes import recover as recover  # moved

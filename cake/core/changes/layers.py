@@ -1,1 +1,0 @@
-from cake.core.changes.roots import Layer as Layer  # moved

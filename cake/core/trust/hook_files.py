@@ -1,1 +1,0 @@
-from cake.core.trust.programs import Hook as Hook  # moved

@@ -1,2 +1,0 @@
-from cake.serve.limits import Occupied as Occupied  # moved
-from cake.serve.limits import Unavailable as Unavailable  # moved

@@ -1,1 +1,0 @@
-from cake.tui.chooser import SessionPicker as SessionPicker  # moved
