@@ -73,3 +73,7 @@ def split_paths(typed: str) -> list[str]:
         return shlex.split(typed)
     except ValueError:
         raise CakeError("a quote is not closed; write a path with spaces as 'a b.txt'") from None
+
+
+def authority(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
 
-from cake.core.sandbox.network.addresses import authority
+from cake.text import authority
 
 
 class ProxyVariable(NamedTuple):

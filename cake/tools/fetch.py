@@ -24,10 +24,10 @@ from cake import __version__
 from cake.config.settings import Settings, UrlPolicy
 from cake.core.gate.tool import CallContext, JudgedCommand, Output
 from cake.core.sandbox.interface import ConnectionAttempt
-from cake.core.sandbox.network.addresses import Kind, authority, plain_host
+from cake.core.sandbox.network.addresses import Kind, plain_host
 from cake.core.sandbox.network.rules import AllowedHost, HostRefused, HostRules, NotGranted
 from cake.errors import SetupError, ToolError
-from cake.text import one_line, visible
+from cake.text import authority, one_line, visible
 from cake.tools.arguments import Arguments, TypedTool
 from cake.tools.html_text import html_to_text
 

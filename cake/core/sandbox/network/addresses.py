@@ -56,10 +56,6 @@ def split_authority(text: str) -> tuple[str, int | None]:
     return plain_host(found[1]), int(found[2]) if found[2] else None
 
 
-def authority(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
 def kind_of(address: Address) -> Kind:
     address = unwrapped(address)
     if str(address) in _METADATA:

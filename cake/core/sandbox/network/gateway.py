@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 import h11
 
-from cake.core.sandbox.network.addresses import authority, split_authority
+from cake.core.sandbox.network.addresses import split_authority
 from cake.core.sandbox.network.rules import AllowedHost, Grant, HostRefused, HostRules, NotGranted
+from cake.text import authority
 
 HEAD_SECONDS = 30
 

@@ -14,7 +14,6 @@ from cake.core.sandbox.interface import ConnectionAttempt
 from cake.core.sandbox.network.addresses import (
     Address,
     Kind,
-    authority,
     kind_of,
     literal_address,
     plain_host,
@@ -22,6 +21,7 @@ from cake.core.sandbox.network.addresses import (
     unwrapped,
 )
 from cake.errors import SetupError
+from cake.text import authority
 
 Resolver = Callable[[str], Awaitable[Sequence[str]]]
 """A name's addresses. Raises `OSError` if it has none."""
