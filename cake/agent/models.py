@@ -16,15 +16,15 @@ class ProviderCache:
     def __init__(self, settings: Settings, say: Callable[[str], None]) -> None:
         self.windows: dict[str, int] = {}
         """Context windows by model name, once a provider has told them."""
-        self._settings = settings
+        self.settings = settings
         self._say = say
         self._providers: dict[str | None, Provider] = {}
 
     async def get(self, name: str | None = None) -> Provider:
         """The model called `name`, else the agent's."""
-        name = name or self._settings.default_model
+        name = name or self.settings.default_model
         if name not in self._providers:
-            wanted = self._settings.model_copy(update={"default_model": name})
+            wanted = self.settings.model_copy(update={"default_model": name})
             self._providers[name] = open_provider(await choose_model(wanted, self._say))
         return self._providers[name]
 

@@ -3,8 +3,7 @@
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, get_args
 
 from cake import __version__
@@ -50,43 +49,41 @@ class Operator(NamedTuple):
             self.say(f"warning: {text}")
 
 
+@dataclass
 class HookRunner:
     """Fires hooks on behalf of one task and puts each run on the event stream."""
 
-    def __init__(
-        self, hooks: Hooks, sandbox: TrackedSandbox, emit: events.Emit, **identity: Any
-    ) -> None:
-        self._hooks = hooks
-        self._sandbox = sandbox
-        self._emit = emit
-        self._identity = identity
+    hooks: Hooks
+    sandbox: TrackedSandbox
+    emit: events.Emit
+    identity: dict[str, str]
 
     def matches(self, event: str, name: str | None = None) -> bool:
-        return self._hooks.matches(event, name)
+        return self.hooks.matches(event, name)
 
     async def fire(self, event: str, *, match: str | None = None, **fields: Any) -> HookOutcome:
         if not self.matches(event, match):
             return HookOutcome()
         # A hook may write. These two must also hear of a task whose snapshot failed.
         if event in ("ErrorOccurred", "SessionEnd"):
-            await self._sandbox.snapshots.tried()
+            await self.sandbox.snapshots.tried()
         else:
-            await self._sandbox.snapshots.taken()
-        async with self._hooks.turn:
-            await self._sandbox.clear_for_host()
-            with self._sandbox.writing():
-                outcome = await self._hooks.fire(event, match=match, **self._identity, **fields)
-        self._sandbox.after_write()
+            await self.sandbox.snapshots.taken()
+        async with self.hooks.turn:
+            await self.sandbox.clear_for_host()
+            with self.sandbox.writing():
+                outcome = await self.hooks.fire(event, match=match, **self.identity, **fields)
+        self.sandbox.after_write()
         for run in outcome.runs:
-            self._emit(events.HookRan(run))
+            self.emit(events.HookRan(run))
         for failure in outcome.failures:
-            self._emit(events.Notice(failure))
+            self.emit(events.Notice(failure))
         return outcome
 
 
 @dataclass(frozen=True)
 class SessionResources:
-    """Only the session holds this. Every part is handed just the fields that it uses."""
+    """Only the session and its `TaskBuilder`s hold this. Other parts get just what they use."""
 
     project: Project
     options: Options
@@ -120,87 +117,86 @@ class SessionResources:
         everything = [*self.sandbox.tools, *more, *self.extension_tools]
         return [tool for tool in everything if _is_offered(tool, self.settings)]
 
-    def hook_runner(
-        self, stream: Stream, budget: TaskBudget, provider: Provider | None
-    ) -> HookRunner:
-        return HookRunner(
-            self.hooks,
-            self.sandbox,
-            stream.emit,
-            task_id=budget.task_id,
-            session_id=stream.session_id,
-            model=provider.model.model if provider else "",
-        )
 
-    def gate(
-        self,
-        stream: Stream,
-        budget: TaskBudget,
-        provider: Provider | None,
-        tools: Sequence[Tool[Any]],
-    ) -> Gate:
-        caller = Caller(stream.emit, self.hook_runner(stream, budget, provider), budget.rulings)
-        by_name = {tool.name: tool for tool in tools}
-        return Gate(by_name, self.permissions, self.sandbox, caller, stream.check)
+@dataclass(frozen=True)
+class TaskBuilder:
+    """Makes the parts and the opening records of one task, or of a subagent within it."""
 
-    def loop(self, stream: Stream, budget: TaskBudget, provider: Provider, depth: int = 0) -> Loop:
-        subagent = Subagent(partial(self._delegate, stream, budget, provider, depth + 1))
-        tools = self.tools(subagent) if depth < self.options.max_subagent_depth else self.tools()
+    shared: SessionResources
+    stream: Stream
+    provider: Provider | None
+    budget: TaskBudget
+    depth: int = 0
+
+    def require_provider(self) -> Provider:
+        if self.provider is None:
+            raise SetupError("this session was opened without a model")
+        return self.provider
+
+    def hooks(self) -> HookRunner:
+        identity = {
+            "task_id": self.budget.task_id,
+            "session_id": self.stream.session_id,
+            "model": self.provider.model.model if self.provider else "",
+        }
+        return HookRunner(self.shared.hooks, self.shared.sandbox, self.stream.emit, identity)
+
+    def tools(self) -> list[Tool[Any]]:
+        if self.depth < self.shared.options.max_subagent_depth:
+            return self.shared.tools(Subagent(self._delegate))
+        return self.shared.tools()
+
+    def gate(self, tools: Sequence[Tool[Any]]) -> Gate:
+        shared, by_name = self.shared, {tool.name: tool for tool in tools}
+        caller = Caller(self.stream.emit, self.hooks(), self.budget.rulings)
+        return Gate(by_name, shared.permissions, shared.sandbox, caller, self.stream.check)
+
+    def loop(self) -> Loop:
+        shared, provider, tools = self.shared, self.require_provider(), self.tools()
         window = ContextWindow(
             provider,
-            self.system,
+            shared.system,
             [ToolSpec(tool.name, tool.description, tool.parameters) for tool in tools],
-            stream=stream,
-            budget=budget,
-            settings=self.settings,
-            providers=self.providers,
-            outputs=self.outputs,
+            stream=self.stream,
+            budget=self.budget,
+            settings=shared.settings,
+            providers=shared.providers,
+            outputs=shared.outputs,
         )
-        return Loop(provider, self.gate(stream, budget, provider, tools), window, stream, budget)
+        return Loop(provider, self.gate(tools), window, self.stream, self.budget)
 
-    def task_start(
-        self, stream: Stream, budget: TaskBudget, provider: Provider | None
-    ) -> events.TaskStart:
-        name = provider.model.name if provider else None
-        return events.TaskStart(stream.session_id, budget.task_id, name, self.walls)
+    def task_start(self) -> events.TaskStart:
+        name = self.provider.model.name if self.provider else None
+        return events.TaskStart(
+            self.stream.session_id, self.budget.task_id, name, self.shared.walls
+        )
 
-    def session_meta(
-        self, session_id: str, kind: str, parent_id: str | None, loop: Loop | None
-    ) -> events.SessionMeta:
+    def session_meta(self, kind: str, parent_id: str | None) -> events.SessionMeta:
         return events.SessionMeta(
             FORMAT_VERSION,
-            session_id,
-            str(self.project.cwd),
-            workspace=str(self.project.root),
+            self.stream.session_id,
+            str(self.shared.project.cwd),
+            workspace=str(self.shared.project.root),
             kind=kind,
             parent_id=parent_id,
-            model=loop.provider.model.model if loop else None,
-            tools=list(loop.gate.tools) if loop else [],
+            model=self.provider.model.model if self.provider else None,
+            tools=[tool.name for tool in self.tools()] if self.provider else [],
             cake_version=__version__,
-            system_prompt=self.system if loop else None,
+            system_prompt=self.shared.system if self.provider else None,
         )
 
-    async def _delegate(
-        self,
-        parent: Stream,
-        budget: TaskBudget,
-        provider: Provider,
-        depth: int,
-        task: str,
-        listener: events.Emit,
-    ) -> str:
+    async def _delegate(self, task: str, listener: events.Emit) -> str:
         """A subagent has its parent's sandbox, judge, hooks and budget, and nothing else of it."""
         child_id = str(uuid.uuid4())
-        with closing(
-            Stream(child_id, open_transcript(child_id, self.settings, self.options))
-        ) as stream:
-            loop = self.loop(stream, budget, provider, depth)
-            stream.emit(self.session_meta(child_id, "subagent", parent.session_id, loop))
+        transcript = open_transcript(child_id, self.shared.settings, self.shared.options)
+        with closing(Stream(child_id, transcript)) as stream:
+            child = replace(self, stream=stream, depth=self.depth + 1)
+            stream.emit(child.session_meta("subagent", self.stream.session_id))
             stream.listeners.append(listener)
-            stream.emit(self.task_start(stream, budget, provider))
-            stream.set_context(budget.task_id, parent.history.context)
+            stream.emit(child.task_start())
+            stream.set_context(self.budget.task_id, self.stream.history.context)
             stream.emit(events.Said("user", task))
-            return await loop.run()
+            return await child.loop().run()
 
 
 def _is_offered(tool: Tool[Any], settings: Settings) -> bool:

@@ -3,16 +3,15 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Self
 
 from cake.agent.events import Connected, Emit, Notice
 from cake.agent.snapshots import Snapshots
 from cake.config.project import Project
 from cake.config.settings import Settings
 from cake.core.changes.tracker import Tracker
-from cake.core.gate.tool import Tool
 from cake.core.judge.digest import Digest
 from cake.core.sandbox.interface import Command, ConnectionAttempt, Finished, Sandbox
 from cake.core.sandbox.launch import open_sandbox
@@ -24,34 +23,10 @@ from cake.tools.outputs import OutputStore
 MAX_RECORDED_REFUSALS = 10_000
 
 
-class ConnectionLog:
-    def __init__(self, emit: Emit) -> None:
-        self.refusals = 0
-        self._emit = emit
+@dataclass(eq=False)
+class TrackedSandbox:
+    """Usable once `open` has returned, and again after each `lower` and `open`."""
 
-    def record(self, made: ConnectionAttempt) -> None:
-        # A refusal costs a command nothing, so a loop of them could fill the disk.
-        self.refusals += not made.allowed
-        if made.allowed or self.refusals <= MAX_RECORDED_REFUSALS:
-            self._emit(Connected(made.host, made.port, made.allowed, made.reason))
-        elif self.refusals == MAX_RECORDED_REFUSALS + 1:
-            self._emit(Notice("further refused connections in this task are not recorded"))
-
-
-class RaisedSandbox(NamedTuple):
-    """What is made anew each time that the sandbox is raised."""
-
-    sandbox: Sandbox
-    tracker: Tracker
-    snapshots: Snapshots
-    tools: list[Tool[Any]]
-    processes: AsyncExitStack
-    """Closing it ends the sandbox alone."""
-    everything: AsyncExitStack
-
-
-@dataclass(frozen=True)
-class SandboxRecipe:
     project: Project
     settings: Settings
     session_id: str
@@ -62,8 +37,16 @@ class SandboxRecipe:
     confirm: Callable[[str], bool] | None
     emit: Emit = lambda event: None
     readable: Sequence[Path] = ()
+    has_agent: bool = False
+    current: Sandbox = field(init=False, repr=False)
+    """Do not keep it, since lowering ends it. `run` always reaches the current one."""
 
-    async def build(self, connections: ConnectionLog, fork_of: str | None = None) -> RaisedSandbox:
+    def __post_init__(self) -> None:
+        staged = self.settings.sandbox.mode != "bind"
+        self.digest = Digest(self.run, staged=staged, ahead=self.has_agent)
+        self._refusals = 0
+
+    async def open(self, fork_of: str | None = None) -> Self:
         project, settings = self.project, self.settings
         sandbox: Sandbox | None = None
         async with AsyncExitStack() as stack:
@@ -88,62 +71,30 @@ class SandboxRecipe:
                 layers=tracker.layers,
                 readable=[self.outputs.folder, *self.readable],
                 protected=self.protected,
-                on_connection=connections.record,
+                on_connection=self._record,
                 confirm=self.confirm,
                 progress=self.say,
             )
             sandbox.on_quiet = snapshots.background_ended
             processes = await stack.enter_async_context(AsyncExitStack())
             processes.push_async_callback(self._close, sandbox)
-            tools = builtin_tools(sandbox, project, settings, self.outputs, connections.record)
-            return RaisedSandbox(sandbox, tracker, snapshots, tools, processes, stack.pop_all())
-
-    async def _close(self, sandbox: Sandbox) -> None:
-        for repaired in await sandbox.aclose():
-            self.emit(Notice(repair_sentence(repaired)))
-
-
-class TrackedSandbox:
-    def __init__(
-        self, recipe: SandboxRecipe, connections: ConnectionLog, raised: RaisedSandbox, ahead: bool
-    ) -> None:
-        self._recipe = recipe
-        self._connections = connections
-        self._raised = raised
-        self.digest = Digest(self.run, staged=recipe.settings.sandbox.mode != "bind", ahead=ahead)
-
-    @classmethod
-    async def open(
-        cls, recipe: SandboxRecipe, *, fork_of: str | None = None, has_agent: bool = False
-    ) -> "TrackedSandbox":
-        connections = ConnectionLog(recipe.emit)
-        return cls(recipe, connections, await recipe.build(connections, fork_of), has_agent)
-
-    @property
-    def current(self) -> Sandbox:
-        """Do not keep it, since lowering ends it. `run` always reaches the current one."""
-        return self._raised.sandbox
+            self.tools = builtin_tools(sandbox, project, settings, self.outputs, self._record)
+            self.current, self._tracker, self.snapshots = sandbox, tracker, snapshots
+            self._processes, self._everything = processes, stack.pop_all()
+        return self
 
     @property
     def backend(self) -> str:
         return self.current.backend
 
-    @property
-    def snapshots(self) -> Snapshots:
-        return self._raised.snapshots
-
-    @property
-    def tools(self) -> list[Tool[Any]]:
-        return self._raised.tools
-
     async def run(self, command: Command) -> Finished:
         return await self.current.run(command)
 
     async def pending_changes(self) -> int:
-        return await asyncio.to_thread(self._raised.tracker.pending)
+        return await asyncio.to_thread(self._tracker.pending)
 
     def begin_task(self, label: str) -> None:
-        self._connections.refusals = 0
+        self._refusals = 0
         self.digest.invalidate()
         self.snapshots.label = label
 
@@ -153,7 +104,7 @@ class TrackedSandbox:
             await self.clear_for_host()
 
     def writing(self) -> AbstractContextManager[object]:
-        return self._raised.tracker.writing()
+        return self._tracker.writing()
 
     def after_write(self) -> None:
         self.digest.invalidate()
@@ -161,7 +112,7 @@ class TrackedSandbox:
     async def restore_control_files(self) -> list[str]:
         sentences = list(map(repair_sentence, await self.current.restore_control_files()))
         for sentence in sentences:
-            self._recipe.emit(Notice(sentence))
+            self.emit(Notice(sentence))
         return sentences
 
     async def clear_for_host(self) -> None:
@@ -171,10 +122,22 @@ class TrackedSandbox:
 
     async def end_processes(self) -> None:
         """End the sandbox and all that runs in it. The tracker can still sum up."""
-        await self._raised.processes.aclose()
+        await self._processes.aclose()
 
     async def lower(self) -> None:
-        await self._raised.everything.aclose()
+        await self._everything.aclose()
 
-    async def raise_again(self) -> None:
-        self._raised = await self._recipe.build(self._connections)
+    async def _close(self, sandbox: Sandbox) -> None:
+        for repaired in await sandbox.aclose():
+            self.emit(Notice(repair_sentence(repaired)))
+
+    def _record(self, made: ConnectionAttempt) -> None:
+        # A refusal costs a command nothing, so a loop of them could fill the disk.
+        self._refusals += not made.allowed
+        if made.allowed or self._refusals <= MAX_RECORDED_REFUSALS:
+            self.emit(Connected(made.host, made.port, made.allowed, made.reason))
+        elif self._refusals == MAX_RECORDED_REFUSALS + 1:
+            self.emit(Notice("further refused connections in this task are not recorded"))
+
+
+SandboxRecipe = TrackedSandbox  # moved

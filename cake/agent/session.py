@@ -10,36 +10,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from cake.agent import events
 from cake.agent.context.prompt import prompt_context
-from cake.agent.events import (
-    TRANSIENT,
-    Called,
-    Changed,
-    Decision,
-    Emit,
-    Event,
-    Json,
-    Notice,
-    Returned,
-    Said,
-    TaskComplete,
-)
+from cake.agent.events import Decision, Emit, Event, Json, Returned, Said, TaskComplete
 from cake.agent.handle import Status
 from cake.agent.loop import Loop
-from cake.agent.resources import HookRunner, SessionResources
+from cake.agent.resources import HookRunner, SessionResources, TaskBuilder
 from cake.agent.stream import Stream
 from cake.agent.task import CutOff, TaskBudget, attempt, conclude
 from cake.core.changes.results import Revision
 from cake.core.changes.review import Review
 from cake.core.gate.permissions import Permissions
 from cake.core.gate.tool import Output, Tool
-from cake.errors import CakeError, SetupError
+from cake.errors import CakeError
 from cake.presentation.changes import changes_json, revise, summary_lines
 from cake.providers.conversation import Provider, ToolCall
 from cake.store.sessions import SessionInfo, find_session, list_sessions
 
 Result = TypeVar("Result")
-Work = Callable[[TaskBudget], Coroutine[Any, Any, str]]
+Work = Callable[[TaskBuilder], Coroutine[Any, Any, str]]
 
 
 class Busy(CakeError):
@@ -120,7 +109,8 @@ class Session:
             self._readers.remove(reader)
 
     async def status(self) -> Status:
-        resources, provider, history = self.resources, self._provider(), self.stream.history
+        resources, history = self.resources, self.stream.history
+        provider = self._builder().require_provider()
         return Status(
             session_id=self.id,
             cwd=str(resources.project.cwd),
@@ -164,18 +154,19 @@ class Session:
             outputs.append(output)
             self.stream.emit(Returned(call.call_id, output.text, output.is_error))
 
-        async def work(budget: TaskBudget) -> str:
-            resources, provider = self.resources, self._state.provider
-            self.stream.emit(resources.task_start(self.stream, budget, provider))
+        async def work(task: TaskBuilder) -> str:
+            self.stream.emit(task.task_start())
             self.stream.emit(Said("user", label))
-            self.stream.emit(Called(call.call_id, call.call_id, name, call.arguments))
-            budget.spend_calls(1)
-            tools = [tool] if tool else resources.tools()
-            await resources.gate(self.stream, budget, provider, tools).run([call], deliver)
+            self.stream.emit(events.Called(call.call_id, call.call_id, name, call.arguments))
+            task.budget.spend_calls(1)
+            await task.gate([tool] if tool else self.resources.tools()).run([call], deliver)
             return outputs[0].summary
 
+        def succeeded() -> bool:
+            return not (outputs[0].is_error or outputs[0].exit_code)
+
         async with self._one_call_at_a_time:
-            done = await self._wait(self._start(label, work, last, lambda: _succeeded(outputs)))
+            done = await self._wait(self._start(label, work, last, succeeded))
         if done.is_error:
             error = CakeError(done.error)
             error.exit_code = done.exit_code
@@ -205,8 +196,7 @@ class Session:
 
     async def compact(self) -> None:
         with self._alone():
-            window = self.resources.loop(self.stream, self._new_budget(), self._provider()).window
-            self._working = asyncio.create_task(window.compact())
+            self._working = asyncio.create_task(self._builder().loop().window.compact())
             self._task = asyncio.create_task(attempt(self._working))
             if fault := await self._wait(self._task):
                 raise fault if isinstance(fault, CakeError) else CakeError("interrupted")
@@ -290,25 +280,18 @@ class Session:
     async def _end(self) -> None:
         if self._state.started:
             self._state.started = False
-            await self._hooks(self._new_budget()).fire("SessionEnd")
+            await self._builder().hooks().fire("SessionEnd")
         await self.resources.sandbox.end_processes()
 
     def _hear(self, event: Event) -> None:
-        if self._state.past is not None and not isinstance(event, TRANSIENT):
+        if self._state.past is not None and not isinstance(event, events.TRANSIENT):
             self._state.past.append(event)
         for reader in self._readers:
             reader.put_nowait(event)
 
-    def _provider(self) -> Provider:
-        if self._state.provider is None:
-            raise SetupError("this session was opened without a model")
-        return self._state.provider
-
-    def _new_budget(self) -> TaskBudget:
-        return TaskBudget(self.resources.settings.limits)
-
-    def _hooks(self, budget: TaskBudget) -> HookRunner:
-        return self.resources.hook_runner(self.stream, budget, self._state.provider)
+    def _builder(self) -> TaskBuilder:
+        budget = TaskBudget(self.resources.settings.limits)
+        return TaskBuilder(self.resources, self.stream, self._state.provider, budget)
 
     @asynccontextmanager
     async def _lowered(self) -> AsyncIterator[None]:
@@ -319,7 +302,7 @@ class Session:
         finally:
             # After a switch, it belongs to a session that has ended.
             if not self._closed and sandbox is self.resources.sandbox:
-                await sandbox.raise_again()
+                await sandbox.open()
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
@@ -338,19 +321,19 @@ class Session:
     ) -> asyncio.Task[TaskComplete]:
         turn = ExitStack()
         turn.enter_context(self._alone())
-        budget = self._new_budget()
+        task = self._builder()
         self.resources.sandbox.begin_task(label)
         # Only the work can be interrupted; winding up always runs to its end.
-        self._working = working = asyncio.create_task(work(budget))
+        self._working = working = asyncio.create_task(work(task))
 
         async def see_through() -> TaskComplete:
             with turn:
                 ending = await attempt(working)
                 succeeded = isinstance(ending, str)
                 fault = await attempt(self._wind_up(last, apply=succeeded and clean()))
-            done = conclude(fault if fault and succeeded else ending, budget, self.id)
+            done = conclude(fault if fault and succeeded else ending, task.budget, self.id)
             if fault and not succeeded:
-                self.stream.emit(Notice(str(fault)))
+                self.stream.emit(events.Notice(str(fault)))
             self.stream.emit(done)
             return done
 
@@ -367,12 +350,12 @@ class Session:
                     await asyncio.wait([task])
             raise
 
-    async def _answer_prompt(self, prompt: str, budget: TaskBudget) -> str:
-        resources, stream, provider = self.resources, self.stream, self._provider()
-        hooks, loop = self._hooks(budget), resources.loop(stream, budget, provider)
+    async def _answer_prompt(self, prompt: str, task: TaskBuilder) -> str:
+        resources, stream = self.resources, self.stream
+        hooks, loop = task.hooks(), task.loop()
         try:
             additions = await self._fire_opening_hooks(hooks, prompt)
-            stream.emit(resources.task_start(stream, budget, provider))
+            stream.emit(task.task_start())
             context = await prompt_context(
                 resources.project,
                 resources.settings,
@@ -380,7 +363,7 @@ class Session:
                 resources.skills,
                 resources.warn,
             )
-            stream.set_context(budget.task_id, context)
+            stream.set_context(task.budget.task_id, context)
             for addition in additions:
                 stream.emit(Said("developer", addition))
             stream.emit(Said("user", prompt))
@@ -429,9 +412,5 @@ class Session:
             async with self._lowered():
                 lines, facts = await self.inspect(lambda review: revise(review, "apply")), None
         if lines:
-            self.stream.emit(Changed(lines, paths, facts))
+            self.stream.emit(events.Changed(lines, paths, facts))
         self.stream.check()
-
-
-def _succeeded(outputs: Sequence[Output]) -> bool:
-    return not any(output.is_error or output.exit_code for output in outputs)

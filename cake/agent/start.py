@@ -14,15 +14,14 @@ from cake.agent.context.skills import Skill, find_skills, outside_skill_folders,
 from cake.agent.loop import Loop
 from cake.agent.models import ProviderCache
 from cake.agent.repository import describe_repository
-from cake.agent.resources import Operator, SessionResources, check_tool_filters
-from cake.agent.sandbox import SandboxRecipe, TrackedSandbox
+from cake.agent.resources import Operator, SessionResources, TaskBuilder, check_tool_filters
+from cake.agent.sandbox import TrackedSandbox
 from cake.agent.session import Session, SessionState
 from cake.agent.stream import EarlierSession, Stream, open_transcript
 from cake.agent.task import TaskBudget
 from cake.agent.worktree import enter_worktree
 from cake.config.options import Options
 from cake.config.project import Project, find_project
-from cake.config.settings import Settings
 from cake.core.gate.permissions import Permissions
 from cake.core.gate.tool import Tool
 from cake.core.judge.judge import Judge
@@ -153,11 +152,20 @@ async def _open_state(
         from cake.agent.answer_schema import AnswerSchema  # Most runs never need jsonschema.
 
         obtain_answer = AnswerSchema(options.output_schema).obtain
-    resources, provider = await _open_resources(
-        project, options, operator, trusted, stream, earlier, stack, has_agent=kind != "exec"
+    if earlier and kind != "exec":
+        settings = earlier.keep_model(settings, options)
+    providers = await stack.enter_async_context(aclosing(ProviderCache(settings, operator.say)))
+    provider = None
+    if kind != "exec":
+        if settings.compact.enabled and settings.compact.model:
+            await providers.get(settings.compact.model)  # A missing key shows now, not hours in.
+        provider = await providers.for_agent(options)
+    resources = await _open_resources(
+        project, options, operator, trusted, stream, earlier, stack, providers, provider
     )
     if not options.resume:
-        await _start_transcript(resources, stream, provider, kind, earlier)
+        builder = TaskBuilder(resources, stream, provider, TaskBudget(settings.limits))
+        await _start_transcript(builder, kind, earlier)
     past = earlier.replay(stream) if earlier else []
     if earlier and earlier.lost_lines:
         operator.warn(f"skipped {plural(earlier.lost_lines, 'damaged line')} of the session")
@@ -183,37 +191,28 @@ async def _open_resources(
     stream: Stream,
     earlier: EarlierSession | None,
     stack: AsyncExitStack,
-    *,
-    has_agent: bool,
-) -> tuple[SessionResources, Provider | None]:
-    """With the agent's model. Without an agent, `--model` names the judge."""
-    warn, session_id, settings = operator.warn, stream.session_id, trusted.settings
-    if has_agent and earlier:
-        settings = _keep_model(settings, options, earlier)
-    providers = await stack.enter_async_context(aclosing(ProviderCache(settings, operator.say)))
-    provider, client = None, None
-    if has_agent:
-        if settings.compact.enabled and settings.compact.model:
-            await providers.get(settings.compact.model)  # A missing key shows now, not hours in.
-        provider = await providers.for_agent(options)
+    providers: ProviderCache,
+    provider: Provider | None,
+) -> SessionResources:
+    """`provider` is the agent's. Without an agent, `--model` names the judge."""
+    warn, session_id, settings = operator.warn, stream.session_id, providers.settings
+    client = None
     if settings.judge.enabled:
-        client = await providers.for_judge(trusted, None if has_agent else options.model)
+        client = await providers.for_judge(trusted, None if provider else options.model)
 
-    outputs = OutputStore(session_id)
-    recipe = SandboxRecipe(
+    sandbox = await TrackedSandbox(
         project,
         settings,
         session_id,
-        outputs,
+        OutputStore(session_id),
         trusted.protected,
         operator.say,
         warn,
         operator.confirm,
         emit=stream.emit,
         readable=outside_skill_folders(project, settings, options),
-    )
-    fork_of = earlier.session_id if earlier and options.fork else None
-    sandbox = await TrackedSandbox.open(recipe, fork_of=fork_of, has_agent=has_agent)
+        has_agent=provider is not None,
+    ).open(fork_of=earlier.session_id if earlier and options.fork else None)
     stack.push_async_callback(sandbox.lower)
     judge = Judge(settings.judge, client, project.cwd, sandbox.digest)
     stack.push_async_callback(judge.aclose)
@@ -226,7 +225,7 @@ async def _open_resources(
     )
 
     system, skills, extension_tools = "", list[Skill](), list[Tool[Any]]()
-    if has_agent:
+    if provider:
         system = (earlier and earlier.system_prompt) or system_prompt(
             trusted, project, options, warn
         )
@@ -248,14 +247,14 @@ async def _open_resources(
         model=provider.model.model if provider else "",
         run_sandboxed=sandbox.run,
     )
-    resources = SessionResources(
+    return SessionResources(
         project=project,
         options=options,
         settings=settings,
         warn=warn,
         providers=providers,
         sandbox=sandbox,
-        outputs=outputs,
+        outputs=sandbox.outputs,
         judge=judge,
         permissions=permissions,
         hooks=hooks,
@@ -265,33 +264,18 @@ async def _open_resources(
         # Read on first use, so that a run without a prompt line is not warned about them.
         slash_commands=cache(partial(slash_commands, trusted, warn)),
     )
-    return resources, provider
-
-
-def _keep_model(settings: Settings, options: Options, earlier: EarlierSession) -> Settings:
-    """A session keeps its model unless a flag picks another or it has left the settings."""
-    names = [model.name for model in settings.models]
-    if options.model or options.profile or earlier.model_name not in names:
-        return settings
-    return settings.model_copy(update={"default_model": earlier.model_name})
 
 
 async def _start_transcript(
-    resources: SessionResources,
-    stream: Stream,
-    provider: Provider | None,
-    kind: Kind,
-    parent: EarlierSession | None,
+    builder: TaskBuilder, kind: Kind, parent: EarlierSession | None
 ) -> None:
-    session_id, settings = stream.session_id, resources.settings
-    loop = resources.loop(stream, TaskBudget(settings.limits), provider) if provider else None
-    meta = resources.session_meta(session_id, kind, parent.session_id if parent else None, loop)
-    if provider:
-        project = resources.project
-        writable = writable_roots(project, settings)
-        git = await describe_repository(resources.sandbox.current, project.root, writable)
+    shared, stream = builder.shared, builder.stream
+    meta = builder.session_meta(kind, parent.session_id if parent else None)
+    if builder.provider:
+        writable = writable_roots(shared.project, shared.settings)
+        git = await describe_repository(shared.sandbox.current, shared.project.root, writable)
         meta = meta._replace(git=git)
-    stream.transcript = open_transcript(session_id, settings, resources.options)
+    stream.transcript = open_transcript(stream.session_id, shared.settings, shared.options)
     stream.emit(meta)
     stream.disposable = parent is None
     stream.check()

@@ -75,11 +75,11 @@ class EarlierSession:
             raise SetupError(f"session {session_id} belongs to {home}; run cake from there")
         prompt = meta.get("system_prompt")
         self.system_prompt = prompt if isinstance(prompt, str) else None
-        self.model_name, self._mode = None, None
+        self._model_name, self._mode = None, None
         for record in self.records:
             match record:
                 case {"type": "task_start", "sandbox": {"mode": mode}}:
-                    self.model_name, self._mode = record.get("model_name"), mode
+                    self._model_name, self._mode = record.get("model_name"), mode
         self._pending = has_pending(project, session_id)
 
     def carry_on(self, options: Options) -> Options:
@@ -93,6 +93,13 @@ class EarlierSession:
         if mode in ("overlay", "ephemeral") and options.sandbox_mode is None:
             return replace(options, sandbox_mode=mode)
         return options
+
+    def keep_model(self, settings: Settings, options: Options) -> Settings:
+        """A session keeps its model unless a flag picks another or it has left the settings."""
+        names = [model.name for model in settings.models]
+        if options.model or options.profile or self._model_name not in names:
+            return settings
+        return settings.model_copy(update={"default_model": self._model_name})
 
     def replay(self, stream: Stream) -> list[events.Event]:
         """Rebuild the history. A record that is JSON but not what it claims counts as lost."""

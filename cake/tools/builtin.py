@@ -1,11 +1,11 @@
 """The tools that every session starts with.
 
-To add one, write its class (`arguments.py` shows how) and give it a line in `_TOOLS`.
+To add one, write its class (`arguments.py` shows how) and add it to both lists here.
 """
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from cake.config.project import Project
 from cake.config.settings import Settings
@@ -18,27 +18,7 @@ from cake.tools.memory import Remember
 from cake.tools.outputs import OutputStore
 from cake.tools.search import Glob, Grep
 
-
-class _ToolParts(NamedTuple):
-    sandbox: Sandbox
-    project: Project
-    settings: Settings
-    outputs: OutputStore
-    on_connection: Callable[[ConnectionAttempt], None]
-    write_lock: asyncio.Lock
-
-
-_TOOLS: dict[type[Tool[Any]], Callable[[_ToolParts], Tool[Any]]] = {
-    Bash: lambda parts: Bash(parts.sandbox, parts.settings, parts.outputs),
-    Read: lambda parts: Read(parts.sandbox, parts.settings.limits),
-    Edit: lambda parts: Edit(parts.sandbox, parts.write_lock),
-    Write: lambda parts: Write(parts.sandbox, parts.write_lock),
-    Grep: lambda parts: Grep(parts.sandbox, parts.project, parts.settings),
-    Glob: lambda parts: Glob(parts.sandbox, parts.project, parts.settings),
-    Fetch: lambda parts: Fetch(parts.settings, parts.on_connection),
-    Remember: lambda parts: Remember(parts.project),
-}
-BUILTIN_NAMES = tuple(tool.name for tool in _TOOLS)
+BUILTIN_NAMES = tuple(tool.name for tool in (Bash, Read, Edit, Write, Grep, Glob, Fetch, Remember))
 
 
 def builtin_tools(
@@ -48,8 +28,14 @@ def builtin_tools(
     outputs: OutputStore,
     on_connection: Callable[[ConnectionAttempt], None],
 ) -> list[Tool[Any]]:
-    parts = _ToolParts(sandbox, project, settings, outputs, on_connection, asyncio.Lock())
-    offline = settings.sandbox.network == "none"
+    write_lock = asyncio.Lock()
     return [
-        make(parts) for tool, make in _TOOLS.items() if not (offline and tool.category == "network")
+        Bash(sandbox, settings, outputs),
+        Read(sandbox, settings.limits),
+        Edit(sandbox, write_lock),
+        Write(sandbox, write_lock),
+        Grep(sandbox, project, settings),
+        Glob(sandbox, project, settings),
+        *([] if settings.sandbox.network == "none" else [Fetch(settings, on_connection)]),
+        Remember(project),
     ]

@@ -3,13 +3,9 @@
 import json
 import logging
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from cake.agent.context.conversation import (
-    BYTES_PER_TOKEN,
-    Conversation,
-    estimate_tokens,
-    item_text,
-)
+from cake.agent.context.conversation import BYTES_PER_TOKEN, estimate_tokens, item_text
 from cake.agent.events import Compacted
 from cake.agent.models import ProviderCache
 from cake.agent.stream import Stream
@@ -43,49 +39,40 @@ _NOTES_HEADING = "Notes on the work so far, written by a model and not by the us
 _MAX_NOTE_TOKENS = 2000
 
 
+@dataclass
 class ContextWindow:
-    def __init__(
-        self,
-        provider: Provider,
-        system: str,
-        tools: Sequence[ToolSpec],
-        *,
-        stream: Stream,
-        budget: TaskBudget,
-        settings: Settings,
-        providers: ProviderCache,
-        outputs: OutputStore,
-    ) -> None:
-        self.system = system
-        self.tools = tools
-        self._settings = settings
-        self._providers = providers
-        self._outputs = outputs
-        self._provider = provider
-        self._stream = stream
-        self._budget = budget
+    provider: Provider
+    system: str
+    tools: Sequence[ToolSpec]
+    stream: Stream
+    budget: TaskBudget
+    settings: Settings
+    providers: ProviderCache
+    outputs: OutputStore
+
+    def __post_init__(self) -> None:
         self._overflows = 0
-        specs = json.dumps([(tool.name, tool.description, tool.parameters) for tool in tools])
-        self._fixed_tokens = estimate_tokens(system + specs)
+        specs = json.dumps([(tool.name, tool.description, tool.parameters) for tool in self.tools])
+        self._fixed_tokens = estimate_tokens(self.system + specs)
 
     @property
     def size(self) -> int | None:
-        return self._providers.window(self._provider)
+        return self.providers.window(self.provider)
 
     async def _learn_size(self) -> int | None:
         # Asked each time, since Ollama knows only once it has loaded the model.
-        if size := await self._provider.context_window():
-            self._providers.windows[self._provider.model.name] = size
+        if size := await self.provider.context_window():
+            self.providers.windows[self.provider.model.name] = size
         return self.size
 
     @property
     def _used(self) -> int:
-        history = self._stream.history
+        history = self.stream.history
         return (history.counted_tokens or self._fixed_tokens) + history.uncounted_tokens
 
     def _room(self, size: int) -> int:
         """What the system prompt, the tools and the instructions leave for the conversation."""
-        history = self._stream.history
+        history = self.stream.history
         fixed = self._fixed_tokens + estimate_tokens(history.context)
         # Estimates err high, which could leave long instructions no room at all.
         return size - min(fixed, history.least_counted or fixed)
@@ -94,21 +81,21 @@ class ContextWindow:
         """One turn's results share about a quarter of the room; the rest is stored."""
         if len(output) * 4 <= _SMALLEST_RESULT_BYTES:
             return output
-        limits = self._settings.limits
+        limits = self.settings.limits
         own = (limits.bash_output_max_bytes, limits.read_max_output_bytes)
         bounds = [] if None in own else [max(filter(None, own)) + _FOOTER_BYTES]
         if size := await self._learn_size():
             bounds.append(max(self._room(size) * 3 // 4 // calls, _SMALLEST_RESULT_BYTES))
-        return self._outputs.fit(output, min(bounds, default=None))
+        return self.outputs.fit(output, min(bounds, default=None))
 
     async def make_room(self) -> None:
         self._overflows = 0
-        settings = self._settings.compact
+        settings = self.settings.compact
         # A first request has nothing to compact, so it does not wait to learn the size.
-        if not settings.enabled or len(self._stream.history.items) <= 2:
+        if not settings.enabled or len(self.stream.history.items) <= 2:
             return
         if size := await self._learn_size():
-            reserved = min(self._provider.model.max_output_tokens or 0, size // 2)
+            reserved = min(self.provider.model.max_output_tokens or 0, size // 2)
             # Under long instructions, a share of the whole window could be passed in every turn.
             spare = (1 - settings.trigger_ratio) * min(size, 2 * self._room(size))
             if self._used > size - max(spare, reserved):
@@ -117,7 +104,7 @@ class ContextWindow:
     async def recover(self, overflow: ContextOverflow) -> None:
         self._overflows += 1
         before = self._used
-        if self._settings.compact.enabled and self._overflows <= _MAX_OVERFLOWS_IN_A_ROW:
+        if self.settings.compact.enabled and self._overflows <= _MAX_OVERFLOWS_IN_A_ROW:
             # The provider has just shown that the window is smaller than what was sent.
             await self.compact(min(await self._learn_size() or before, before))
         if self._used >= before:
@@ -128,49 +115,51 @@ class ContextWindow:
 
     async def compact(self, size: int | None = None) -> None:
         size = size or min(await self._learn_size() or self._used, self._used * 2)
-        name = self._settings.compact.model
-        writer = await self._providers.get(name) if name else self._provider
-        history, room, outputs = self._stream.history, self._room(size), self._outputs
-        writer_size = (await writer.context_window() if name else None) or size
-        if compacted := await _compaction(
-            history, writer, writer_size, room, self._budget, outputs
-        ):
-            self._stream.emit(compacted)
+        history, room = self.stream.history, self._room(size)
+        cut = _cut(history.items, room // 4)
+        if cut == len(history.items):  # The model has yet to see the newest results.
+            cut = _cut(history.items, room * 2 // 5)
+        removed = history.items[:cut]
+        if all(isinstance(item, Message) and item.role != "assistant" for item in removed):
+            return
+        note_tokens = max(min(room // 8, _MAX_NOTE_TOKENS), 100)
+        notes = await self._summarise(removed, size, note_tokens)
+        summarised = bool(notes)
+        if not summarised:
+            notes = history.summary.partition(_NOTES_HEADING)[2].strip()
+        # The newest task is kept word for word, which also keeps the user's language.
+        *earlier, latest = history.tasks or [""]
+        parts = ["Earlier turns were removed to make room. Answer in the language of the task."]
+        if earlier:
+            # The newest may be a mere "go on".
+            requests = "\n\n".join(_clip(task, note_tokens // 2) for task in earlier)
+            parts.append(f"Earlier requests, oldest first:\n{_clip(requests, note_tokens)}")
+        if Message("user", latest) not in history.items[cut:]:
+            task = self.outputs.fit(latest, max(room // 3, note_tokens) * BYTES_PER_TOKEN)
+            parts.append(f"The current task:\n{task}")
+        if notes:
+            parts.append(f"{_NOTES_HEADING}\n{_clip(notes, note_tokens)}")
+        self.stream.emit(Compacted("\n\n".join(parts), len(history.items) - cut, summarised))
 
-
-async def _compaction(
-    history: Conversation,
-    writer: Provider,
-    writer_window: int,
-    room: int,
-    budget: TaskBudget,
-    outputs: OutputStore,
-) -> Compacted | None:
-    """`room` is the tokens that the conversation may take. `None` if nothing can go."""
-    cut = _cut(history.items, room // 4)
-    if cut == len(history.items):  # The model has yet to see the newest results.
-        cut = _cut(history.items, room * 2 // 5)
-    removed = history.items[:cut]
-    if all(isinstance(item, Message) and item.role != "assistant" for item in removed):
-        return None
-    note_tokens = max(min(room // 8, _MAX_NOTE_TOKENS), 100)
-    notes = await _summarise(removed, history.context, writer, writer_window, note_tokens, budget)
-    summarised = bool(notes)
-    if not summarised:
-        notes = history.summary.partition(_NOTES_HEADING)[2].strip()
-    # The newest task is kept word for word, which also keeps the user's language.
-    *earlier, latest = history.tasks or [""]
-    parts = ["Earlier turns were removed to make room. Answer in the language of the task."]
-    if earlier:
-        # The newest may be a mere "go on".
-        requests = "\n\n".join(_clip(task, note_tokens // 2) for task in earlier)
-        parts.append(f"Earlier requests, oldest first:\n{_clip(requests, note_tokens)}")
-    if Message("user", latest) not in history.items[cut:]:
-        task = outputs.fit(latest, max(room // 3, note_tokens) * BYTES_PER_TOKEN)
-        parts.append(f"The current task:\n{task}")
-    if notes:
-        parts.append(f"{_NOTES_HEADING}\n{_clip(notes, note_tokens)}")
-    return Compacted("\n\n".join(parts), len(history.items) - cut, summarised)
+    async def _summarise(self, items: Sequence[Item], size: int, tokens: int) -> str:
+        name, context = self.settings.compact.model, self.stream.history.context
+        writer = await self.providers.get(name) if name else self.provider
+        window = (await writer.context_window() if name else None) or size
+        lines = [
+            f"[{_speaker(item)}] {_clip(item_text(item), share)}"
+            for item in items
+            if not isinstance(item, Reasoning) and item != Message("developer", context)
+            for share in [window // 3 if isinstance(item, Message) else 400]
+        ]
+        transcript = _clip("\n".join(lines), window * 3 // 5)
+        request = Request(_INSTRUCTIONS.format(words=tokens // 3), [Message("user", transcript)])
+        try:
+            reply = await writer.complete(request, retries=1)
+        except ProviderError as error:
+            logging.getLogger(__name__).warning("no summary, so old turns are dropped: %s", error)
+            return ""
+        self.budget.usage += reply.usage
+        return "" if reply.stop == "refusal" else reply.text.strip()
 
 
 def _cut(items: Sequence[Item], budget: int) -> int:
@@ -189,31 +178,6 @@ def _from_model(item: Item) -> bool:
     if isinstance(item, Message):
         return item.role == "assistant"
     return not isinstance(item, ToolResult)
-
-
-async def _summarise(
-    items: Sequence[Item],
-    context: str,
-    writer: Provider,
-    window: int,
-    tokens: int,
-    budget: TaskBudget,
-) -> str:
-    lines = [
-        f"[{_speaker(item)}] {_clip(item_text(item), share)}"
-        for item in items
-        if not isinstance(item, Reasoning) and item != Message("developer", context)
-        for share in [window // 3 if isinstance(item, Message) else 400]
-    ]
-    transcript = _clip("\n".join(lines), window * 3 // 5)
-    request = Request(_INSTRUCTIONS.format(words=tokens // 3), [Message("user", transcript)])
-    try:
-        reply = await writer.complete(request, retries=1)
-    except ProviderError as error:
-        logging.getLogger(__name__).warning("no summary, so old turns are dropped: %s", error)
-        return ""
-    budget.usage += reply.usage
-    return "" if reply.stop == "refusal" else reply.text.strip()
 
 
 def _speaker(item: Item) -> str:
