@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from cake.core.gate.events import REMEMBERED as REMEMBERED
 from cake.core.gate.events import Answered as Answered
 from cake.core.gate.events import Decision as Decision
+from cake.core.gate.events import GateEvent
 from cake.core.gate.events import Json as Json
 from cake.core.gate.events import Question as Question
 from cake.core.gate.events import QuestionKind as QuestionKind
@@ -168,12 +169,7 @@ Event = (
     | Called
     | Returned
     | Streamed
-    | ToolStarted
-    | ToolProgress
-    | ToolFinished
-    | Verdict
-    | Question
-    | Answered
+    | GateEvent
     | HookRan
     | Connected
     | SkillActivated

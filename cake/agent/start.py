@@ -4,7 +4,7 @@ import asyncio
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
@@ -73,7 +73,7 @@ async def start_session(
 
     async def open_state(resume: str | None, fork: str | None) -> SessionState:
         wanted = replace(options, resume=resume, fork=fork)
-        return await _hold(partial(_open_state, project, wanted, operator, kind, keeps_past))
+        return await _hold(_Startup(project, wanted, operator, kind, keeps_past))
 
     return Session(await open_state(options.resume, options.fork), open_state)
 
@@ -88,9 +88,7 @@ def ask_trust(project: Project, options: Options, operator: Operator) -> Trusted
 Release = Callable[[], Awaitable[None]]
 
 
-async def _hold(
-    open_state: Callable[[AsyncExitStack, Release], Awaitable[SessionState]],
-) -> SessionState:
+async def _hold(startup: "_Startup") -> SessionState:
     """Keeps a session open in a task of its own, since MCP clients must close where they opened."""
     opened: asyncio.Future[SessionState] = asyncio.get_running_loop().create_future()
     released = asyncio.Event()
@@ -98,7 +96,7 @@ async def _hold(
     async def hold() -> None:
         try:
             async with AsyncExitStack() as stack:
-                state = await open_state(stack, release)
+                state = await startup.open(stack, release)
                 if not opened.cancelled():
                     opened.set_result(state)
                     await released.wait()
@@ -123,147 +121,143 @@ async def _hold(
         raise
 
 
-async def _open_state(
-    project: Project,
-    options: Options,
-    operator: Operator,
-    kind: Kind,
-    keeps_past: bool,
-    stack: AsyncExitStack,
-    release: Release,
-) -> SessionState:
-    earlier = None
-    if name := options.resume or options.fork:
-        earlier = EarlierSession(find_session(project, name), project)
-        options = earlier.carry_on(options)
-    session_id = earlier.session_id if earlier and options.resume else str(uuid.uuid4())
-    trusted = ask_trust(project, options, operator)
-    settings = trusted.settings
-    if options.apply_on_success and settings.sandbox.mode != "overlay":
-        raise SetupError("--apply-on-success needs --sandbox-mode overlay")
-    check_tool_filters(settings)
-    # A resumed transcript is locked first; a new one is not created until all else has worked.
-    stream = Stream(
-        session_id, open_transcript(session_id, settings, options) if options.resume else None
-    )
-    stack.callback(stream.close)
-    obtain_answer: Callable[[Loop], Awaitable[str]] = Loop.run
-    if options.output_schema:
-        from cake.agent.answer_schema import AnswerSchema  # Most runs never need jsonschema.
+@dataclass
+class _Startup:
+    project: Project
+    options: Options
+    operator: Operator
+    kind: Kind
+    keeps_past: bool
+    _earlier: EarlierSession | None = None
 
-        obtain_answer = AnswerSchema(options.output_schema).obtain
-    if earlier and kind != "exec":
-        settings = earlier.keep_model(settings, options)
-    providers = await stack.enter_async_context(aclosing(ProviderCache(settings, operator.say)))
-    provider = None
-    if kind != "exec":
-        if settings.compact.enabled and settings.compact.model:
-            await providers.get(settings.compact.model)  # A missing key shows now, not hours in.
-        provider = await providers.for_agent(options)
-    resources = await _open_resources(
-        project, options, operator, trusted, stream, earlier, stack, providers, provider
-    )
-    if not options.resume:
-        builder = TaskBuilder(resources, stream, provider, TaskBudget(settings.limits))
-        await _start_transcript(builder, kind, earlier)
-    past = earlier.replay(stream) if earlier else []
-    if earlier and earlier.lost_lines:
-        operator.warn(f"skipped {plural(earlier.lost_lines, 'damaged line')} of the session")
-    if resources.skills:
-        stream.listeners.append(watch_skill_reads(resources.skills, project.cwd, stream.emit))
-    return SessionState(
-        resources,
-        stream,
-        provider,
-        obtain_answer,
-        transcript_path=stream.transcript.path if stream.transcript else None,
-        past=past if keeps_past else None,
-        source="resume" if options.resume else "fork" if options.fork else "startup",
-        release=release,
-    )
-
-
-async def _open_resources(
-    project: Project,
-    options: Options,
-    operator: Operator,
-    trusted: TrustedConfig,
-    stream: Stream,
-    earlier: EarlierSession | None,
-    stack: AsyncExitStack,
-    providers: ProviderCache,
-    provider: Provider | None,
-) -> SessionResources:
-    """`provider` is the agent's. Without an agent, `--model` names the judge."""
-    warn, session_id, settings = operator.warn, stream.session_id, providers.settings
-    client = None
-    if settings.judge.enabled:
-        client = await providers.for_judge(trusted, None if provider else options.model)
-
-    sandbox = await TrackedSandbox(
-        project,
-        settings,
-        session_id,
-        OutputStore(session_id),
-        trusted.protected,
-        operator.say,
-        warn,
-        operator.confirm,
-        emit=stream.emit,
-        readable=outside_skill_folders(project, settings, options),
-        has_agent=provider is not None,
-    ).open(fork_of=earlier.session_id if earlier and options.fork else None)
-    stack.push_async_callback(sandbox.lower)
-    judge = Judge(settings.judge, client, project.cwd, sandbox.digest)
-    stack.push_async_callback(judge.aclose)
-    permissions = Permissions(
-        project,
-        judge,
-        stream.emit,
-        patience=operator.patience,
-        judge_grants_hosts=client is not None and not is_embedded(client.model),
-    )
-
-    system, skills, extension_tools = "", list[Skill](), list[Tool[Any]]()
-    if provider:
-        system = (earlier and earlier.system_prompt) or system_prompt(
-            trusted, project, options, warn
+    async def open(self, stack: AsyncExitStack, release: Release) -> SessionState:
+        project, options, operator, earlier = self.project, self.options, self.operator, None
+        if name := options.resume or options.fork:
+            earlier = self._earlier = EarlierSession(find_session(project, name), project)
+            options = self.options = earlier.carry_on(options)
+        session_id = earlier.session_id if earlier and options.resume else str(uuid.uuid4())
+        trusted = ask_trust(project, options, operator)
+        settings = trusted.settings
+        if options.apply_on_success and settings.sandbox.mode != "overlay":
+            raise SetupError("--apply-on-success needs --sandbox-mode overlay")
+        check_tool_filters(settings)
+        # A resumed transcript is locked first; a new one is not created until all else has worked.
+        stream = Stream(
+            session_id, open_transcript(session_id, settings, options) if options.resume else None
         )
-        skills = await find_skills(sandbox.current, project, settings, options, warn)
-        extension_tools = await load_extension_tools(
+        stack.callback(stream.close)
+        obtain_answer: Callable[[Loop], Awaitable[str]] = Loop.run
+        if options.output_schema:
+            from cake.agent.answer_schema import AnswerSchema  # Most runs never need jsonschema.
+
+            obtain_answer = AnswerSchema(options.output_schema).obtain
+        if earlier and self.kind != "exec":
+            settings = earlier.keep_model(settings, options)
+        providers = await stack.enter_async_context(aclosing(ProviderCache(settings, operator.say)))
+        provider = None
+        if self.kind != "exec":
+            if settings.compact.enabled and settings.compact.model:
+                # A missing key shows now, not hours in.
+                await providers.get(settings.compact.model)
+            provider = await providers.for_agent(options)
+        resources = await self._resources(trusted, providers, provider, stream, stack)
+        if not options.resume:
+            builder = TaskBuilder(resources, stream, provider, TaskBudget(settings.limits))
+            await _start_transcript(builder, self.kind, earlier)
+        past = earlier.replay(stream) if earlier else []
+        if earlier and earlier.lost_lines:
+            operator.warn(f"skipped {plural(earlier.lost_lines, 'damaged line')} of the session")
+        if resources.skills:
+            stream.listeners.append(watch_skill_reads(resources.skills, project.cwd, stream.emit))
+        return SessionState(
+            resources,
+            stream,
+            provider,
+            obtain_answer,
+            transcript_path=stream.transcript.path if stream.transcript else None,
+            past=past if self.keeps_past else None,
+            source="resume" if options.resume else "fork" if options.fork else "startup",
+            release=release,
+        )
+
+    async def _resources(
+        self,
+        trusted: TrustedConfig,
+        providers: ProviderCache,
+        provider: Provider | None,
+        stream: Stream,
+        stack: AsyncExitStack,
+    ) -> SessionResources:
+        """`provider` is the agent's. Without an agent, `--model` names the judge."""
+        project, options, operator = self.project, self.options, self.operator
+        warn, session_id, settings = operator.warn, stream.session_id, providers.settings
+        client = None
+        if settings.judge.enabled:
+            client = await providers.for_judge(trusted, None if provider else options.model)
+
+        sandbox = await TrackedSandbox(
+            project,
+            settings,
+            session_id,
+            OutputStore(session_id),
+            trusted.protected,
+            operator.say,
+            warn,
+            operator.confirm,
+            emit=stream.emit,
+            readable=outside_skill_folders(project, settings, options),
+            has_agent=provider is not None,
+        ).open(fork_of=self._earlier.session_id if self._earlier and options.fork else None)
+        stack.push_async_callback(sandbox.lower)
+        judge = Judge(settings.judge, client, project.cwd, sandbox.digest)
+        stack.push_async_callback(judge.aclose)
+        permissions = Permissions(
+            project,
+            judge,
+            stream.emit,
+            patience=operator.patience,
+            judge_grants_hosts=client is not None and not is_embedded(client.model),
+        )
+
+        system, skills, extension_tools = "", list[Skill](), list[Tool[Any]]()
+        if provider:
+            kept = self._earlier and self._earlier.system_prompt
+            system = kept or system_prompt(trusted, project, options, warn)
+            skills = await find_skills(sandbox.current, project, settings, options, warn)
+            extension_tools = await load_extension_tools(
+                trusted,
+                project,
+                options,
+                session_id=session_id,
+                run_sandboxed=sandbox.run,
+                warn=warn,
+                stack=stack,
+            )
+        hooks = load_hooks(
             trusted,
             project,
-            options,
             session_id=session_id,
+            transcript_path=None if options.no_session else session_path(session_id),
+            model=provider.model.model if provider else "",
             run_sandboxed=sandbox.run,
-            warn=warn,
-            stack=stack,
         )
-    hooks = load_hooks(
-        trusted,
-        project,
-        session_id=session_id,
-        transcript_path=None if options.no_session else session_path(session_id),
-        model=provider.model.model if provider else "",
-        run_sandboxed=sandbox.run,
-    )
-    return SessionResources(
-        project=project,
-        options=options,
-        settings=settings,
-        warn=warn,
-        providers=providers,
-        sandbox=sandbox,
-        outputs=sandbox.outputs,
-        judge=judge,
-        permissions=permissions,
-        hooks=hooks,
-        system=system,
-        skills=skills,
-        extension_tools=extension_tools,
-        # Read on first use, so that a run without a prompt line is not warned about them.
-        slash_commands=cache(partial(slash_commands, trusted, warn)),
-    )
+        return SessionResources(
+            project=project,
+            options=options,
+            settings=settings,
+            warn=warn,
+            providers=providers,
+            sandbox=sandbox,
+            outputs=sandbox.outputs,
+            judge=judge,
+            permissions=permissions,
+            hooks=hooks,
+            system=system,
+            skills=skills,
+            extension_tools=extension_tools,
+            # Read on first use, so that a run without a prompt line is not warned about them.
+            slash_commands=cache(partial(slash_commands, trusted, warn)),
+        )
 
 
 async def _start_transcript(
