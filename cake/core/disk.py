@@ -3,8 +3,8 @@
 import errno
 import os
 import stat
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import BinaryIO, Self
 
@@ -80,16 +80,21 @@ class Disk:
         """A readable descriptor, which the caller closes."""
         return os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=self.folder(path))
 
-    def listing(self, path: str) -> dict[str, Entry]:
-        entries = {}
+    @contextmanager
+    def reading_folder(self, path: str) -> Iterator[int]:
         fd = self.open_folder(path)
         try:
+            yield fd
+        finally:
+            os.close(fd)
+
+    def listing(self, path: str) -> dict[str, Entry]:
+        entries = {}
+        with self.reading_folder(path) as fd:
             for name in os.listdir(fd):
                 with suppress(FileNotFoundError):
                     found = os.stat(name, dir_fd=fd, follow_symlinks=False)
                     entries[name] = self._entry(f"{path}/{name}", name, fd, found)
-        finally:
-            os.close(fd)
         return entries
 
     def open(self, path: str) -> BinaryIO:

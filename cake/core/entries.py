@@ -3,7 +3,7 @@
 import os
 import stat
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 Ref = tuple[str, int, int] | str | bytes | None
 
@@ -59,15 +59,15 @@ def from_stat(found: os.stat_result, ref: Ref) -> Entry:
     )
 
 
-def is_dir(entry: Entry | None) -> bool:
+def is_dir(entry: Entry | None) -> TypeGuard[Entry]:
     return entry is not None and entry.kind == stat.S_IFDIR
 
 
-def is_file(entry: Entry | None) -> bool:
+def is_file(entry: Entry | None) -> TypeGuard[Entry]:
     return entry is not None and entry.kind == stat.S_IFREG
 
 
-def is_link(entry: Entry | None) -> bool:
+def is_link(entry: Entry | None) -> TypeGuard[Entry]:
     return entry is not None and entry.kind == stat.S_IFLNK
 
 

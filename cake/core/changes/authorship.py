@@ -112,12 +112,9 @@ class Authorship:
         while pending:
             folder = pending.pop()
             if is_dir(store.disk.entry(folder)) and folder not in regenerable:
-                fd = store.disk.open_folder(folder)
-                try:
+                with store.disk.reading_folder(folder) as fd:
                     self.inotify.watch(folder, fd)
                     paths = [f"{folder}/{name}" for name in os.listdir(fd)]
-                finally:
-                    os.close(fd)
                 pending += paths
                 yield from paths
         if (old := before.entry(top)) and isinstance(old.ref, tuple):
@@ -127,7 +124,7 @@ class Authorship:
 
     def _read(self, store: Store, path: str, limit: int) -> Entry | None:
         entry = restorable(store.disk.entry(path))
-        if entry is None or not is_file(entry):
+        if not is_file(entry):
             return entry and (entry._replace(ref="") if is_dir(entry) else entry)
         content = store.read(entry, limit)
         if content is None or len(content) != entry.size:

@@ -11,7 +11,7 @@ from cake.core.changes.roots import Roots
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import Overlay, Step
 from cake.core.changes.store.scan import looks_regenerable
-from cake.core.changes.store.snapshot import Snapshot, View, compose
+from cake.core.changes.store.snapshot import View, compose
 from cake.core.control_files.rules import ChangedTree, ControlFileRules
 from cake.core.entries import Change, ancestors, is_dir, parent
 
@@ -30,7 +30,6 @@ class ChangeSet:
     ) -> None:
         self.session_id, self.state, self.roots = session_id, state, roots
         self.changes, self.caveats, self.store = changes, caveats, base.store
-        self.snapshot: Snapshot = base.snapshot
         self._dependencies: dict[str, bool] = {}
         self.before = base.under({change.path: change.old for change in changes})
         self.after = base.under({change.path: change.new for change in changes})
@@ -100,7 +99,7 @@ class ChangeSet:
     def is_dependency(self, folder: str) -> bool:
         """Whether it is regenerable. One that the snapshot holds is work, whatever is put in it."""
         if folder not in self._dependencies:
-            self._dependencies[folder] = folder in self.snapshot.left_out or (
+            self._dependencies[folder] = folder in self.before.snapshot.left_out or (
                 looks_regenerable(self.after.entry, folder) and not self.before.entry(folder)
             )
         return self._dependencies[folder]

@@ -7,6 +7,7 @@ import os
 from functools import cached_property
 
 from cake.core.changes.changeset import ChangeSet
+from cake.core.changes.git import index as gitindex
 from cake.core.changes.git.files import git_dir_of
 from cake.core.entries import Change, ancestors, is_dir, within
 from cake.core.gitignore import IgnoreRules
@@ -57,8 +58,6 @@ class Ignored:
 
     @cached_property
     def _tracked(self) -> set[tuple[bytes, int]]:
-        from cake.core.changes.git import index as gitindex
-
         before, after = self._changes.before, self._changes.after
         path = f"{git_dir_of(before, self._workspace) or self._workspace + '/.git'}/index"
         texts = {view.read(path, gitindex.MAX_INDEX_BYTES) for view in (before, after)}

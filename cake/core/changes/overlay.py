@@ -47,9 +47,9 @@ def rebased(store: Store, overlay: Overlay, base: Snapshot) -> Overlay:
     for (path, old, new), hides in _touched(store, overlay):
         if (new is None and path not in overlay.pins) or (old and old.ref == path):
             continue
-        if old and is_dir(old) and not hides:
+        if is_dir(old) and not hides:
             old = old._replace(ref=_MERGED)
-        elif old and is_dir(old) and old.ref == _MERGED:
+        elif is_dir(old) and old.ref == _MERGED:
             old = None
         pins[path] = old
         if old and isinstance(old.ref, tuple):
@@ -87,10 +87,10 @@ def _touched(store: Store, overlay: Overlay) -> Iterator[tuple[Change, bool]]:
                 continue
             raise
         # The snapshot left this folder out, so the host as it is now stands in for it.
-        if base and is_dir(base) and base.ref is None:
+        if is_dir(base) and base.ref is None:
             base = disk.entry(path)
         before = store.listing(base)
-        if old and is_dir(old) and base and is_dir(base):
+        if is_dir(old) and is_dir(base):
             old = old._replace(ref=base.ref)
         yield Change(path, old, new), hides
         names = after.keys() | before.keys() if hides else after.keys()
@@ -159,9 +159,7 @@ def unstage(
             else:
                 disk.remove_tree(f"{upper}{path[len(top) :]}")
     prepare(overlay)
-    pins |= {
-        path: new._replace(ref=_MERGED) for path, _, new in applied or () if new and is_dir(new)
-    }
+    pins |= {path: new._replace(ref=_MERGED) for path, _, new in applied or () if is_dir(new)}
     overlay._replace(pins=pins).save()
 
 
@@ -178,7 +176,7 @@ def _hide_one_by_one(store: Store, upper: str, old: Entry | None) -> None:
     """Hide a host folder's files one by one instead of as a whole, which looks the same."""
     disk = store.disk
     entry = disk.entry(upper)
-    if old and is_dir(old) and _is_whiteout(entry):
+    if is_dir(old) and _is_whiteout(entry):
         disk.unlink(upper)
         name, fd = disk.at(upper)
         os.mkdir(name, dir_fd=fd)
@@ -200,22 +198,16 @@ def _is_whiteout(entry: Entry | None) -> bool:
 
 
 def is_opaque(disk: Disk, path: str) -> bool:
-    fd = disk.open_folder(path)
-    try:
+    with disk.reading_folder(path) as fd:
         return _OPAQUE in os.listxattr(fd) and os.getxattr(fd, _OPAQUE) == b"y"
-    finally:
-        os.close(fd)
 
 
 def _set_opaque(disk: Disk, path: str, opaque: bool) -> None:
     if opaque == is_opaque(disk, path):
         return
     disk.writable_at(f"{path}/.")
-    fd = disk.open_folder(path)
-    try:
+    with disk.reading_folder(path) as fd:
         if opaque:
             os.setxattr(fd, _OPAQUE, b"y")
         else:
             os.removexattr(fd, _OPAQUE)
-    finally:
-        os.close(fd)

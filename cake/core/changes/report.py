@@ -37,33 +37,6 @@ class FilePatch(NamedTuple):
     binary: tuple[Entry | None, Entry | None] | None = None
 
 
-def file_patches(store: Store, name: str, change: Change) -> list[FilePatch]:
-    """Two for a file that became a link or the reverse; none for what a patch cannot say."""
-    old, new = (side if is_file(side) or is_link(side) else None for side in change[1:])
-    if old and new and old.kind != new.kind:
-        return [_patch(store, name, old, None), _patch(store, name, None, new)]
-    if store.same_content(old, new) and _mode(old) == _mode(new):
-        return []
-    return [_patch(store, name, old, new)]
-
-
-def binary_body(store: Store, patch: FilePatch, algorithm: str) -> bytes | None:
-    """None if a side is too large, or was not kept."""
-    sides = patch.binary or ()
-    contents = [data for side in sides if (data := store.read(side, MAX_BINARY_BYTES)) is not None]
-    if len(contents) < 2:
-        return None
-    ids = [blob_id(data, algorithm) for data in contents]
-    old_id, new_id = (i if side else "0" * len(i) for i, side in zip(ids, sides, strict=True))
-    body = [f"index {old_id}..{new_id}\nGIT binary patch\nliteral {len(contents[1])}\n".encode()]
-    packed = zlib.compress(contents[1], 1)
-    for start in range(0, len(packed), 52):
-        piece = packed[start : start + 52]
-        length = len(piece) + (ord("A") - 1 if len(piece) <= 26 else ord("a") - 27)
-        body.append(b"%c%s\n" % (length, b85encode(piece, pad=True)))
-    return b"".join(body) + b"\n"
-
-
 def _patch(store: Store, name: str, old: Entry | None, new: Entry | None) -> FilePatch:
     a, b = _quoted(f"a/{name}"), _quoted(f"b/{name}")
     header = [b"diff --git %s %s\n" % (a, b)]
@@ -180,8 +153,14 @@ class Report:
         }
 
     def patches(self, change: Change) -> list[FilePatch]:
-        name = self._changes.roots.shown(change.path).lstrip("/")
-        return file_patches(self._changes.store, name, change)
+        """Two for a file that became a link or the reverse; none for what a patch cannot say."""
+        store, name = self._changes.store, self._changes.roots.shown(change.path).lstrip("/")
+        old, new = (side if is_file(side) or is_link(side) else None for side in change[1:])
+        if old and new and old.kind != new.kind:
+            return [_patch(store, name, old, None), _patch(store, name, None, new)]
+        if store.same_content(old, new) and _mode(old) == _mode(new):
+            return []
+        return [_patch(store, name, old, new)]
 
     def patch(self) -> Iterator[bytes]:
         """What it has to leave out goes into `notes`."""
@@ -192,14 +171,27 @@ class Report:
                 self.notes.append(note("refused_by_git", name))
                 continue
             for patch in self.patches(change):
-                body = self._binary(patch) if patch.binary else b"".join(patch.hunks)
+                body = self._binary(patch.binary) if patch.binary else b"".join(patch.hunks)
                 if body is None:
                     self.notes.append(note("too_large_for_patch", name))
                 else:
                     yield b"".join(patch.header) + body
 
-    def _binary(self, patch: FilePatch) -> bytes | None:
-        return binary_body(self._changes.store, patch, self._object_format)
+    def _binary(self, sides: Sequence[Entry | None]) -> bytes | None:
+        """None if a side is too large, or was not kept."""
+        store = self._changes.store
+        old, new = (store.read(side, MAX_BINARY_BYTES) for side in sides)
+        if old is None or new is None:
+            return None
+        ids = [blob_id(data, self._object_format) for data in (old, new)]
+        old_id, new_id = (i if side else "0" * len(i) for i, side in zip(ids, sides, strict=True))
+        body = [f"index {old_id}..{new_id}\nGIT binary patch\nliteral {len(new)}\n".encode()]
+        packed = zlib.compress(new, 1)
+        for start in range(0, len(packed), 52):
+            piece = packed[start : start + 52]
+            length = len(piece) + (ord("A") - 1 if len(piece) <= 26 else ord("a") - 27)
+            body.append(b"%c%s\n" % (length, b85encode(piece, pad=True)))
+        return b"".join(body) + b"\n"
 
     @cached_property
     def _object_format(self) -> str:

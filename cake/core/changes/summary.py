@@ -97,7 +97,7 @@ def flags_of(changes: ChangeSet, change: Change) -> list[str]:
         return []
     flags = {flag for folder, flag in _FOLDERS.items() if f"/{folder}/" in f"/{name}"}
     flags.update(filter(None, [_FILES.get(basename(name))]))
-    gained = new.mode & ~(old.mode if old and is_file(old) else 0) if is_file(new) else 0
+    gained = new.mode & ~(old.mode if is_file(old) else 0) if is_file(new) else 0
     if gained & _EXECUTE:
         flags.add("new executable")
     if gained & (stat.S_ISUID | stat.S_ISGID):
@@ -113,7 +113,7 @@ def _leads_out(changes: ChangeSet, link: str) -> bool:
     while pending and hops < _MAX_LINK_HOPS:
         step = os.path.normpath(f"{place}/{pending.pop()}").rstrip("/")
         entry = changes.after.entry(step) if within(step, changes.roots.workspace) else None
-        if entry and is_link(entry):
+        if is_link(entry):
             target, hops = str(entry.ref), hops + 1
             pending += filter(None, reversed(target.split("/")))
             place = "" if target.startswith("/") else place

@@ -5,21 +5,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from cake.core.changes import overlay, recorder
+from cake.core.changes import overlay, recorder, results
 from cake.core.changes.apply.plan import Plan, make_plan
 from cake.core.changes.apply.transaction import Transaction
 from cake.core.changes.changeset import ChangeSet, under, with_parents
 from cake.core.changes.git.files import matter
 from cake.core.changes.progress import Progress, Show
-from cake.core.changes.results import (
-    Attempt,
-    ChangeCounts,
-    Conflict,
-    MixedAuthors,
-    Note,
-    Revised,
-    note_about,
-)
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import ChangeHistory, Overlay, SessionChanges, Step, Undo
@@ -38,18 +29,18 @@ class Actions:
         """`sessions` are the candidates, newest first."""
         self._history, self._store, self._sessions, self._show = history, store, sessions, show
 
-    def apply(self, paths: list[str]) -> Revised:
+    def apply(self, paths: list[str]) -> results.Revised:
         session, staging, staged = self._pending("apply", paths)
-        chosen, attempt = with_parents(staged.changes, paths), Attempt("apply", session.id)
+        chosen, attempt = with_parents(staged.changes, paths), results.Attempt("apply", session.id)
         overlay.refuse_replaced_parents(staged.changes, paths)
         plan = self._plan(attempt, staging.roots, chosen, staged.before)
         step = session.new_step("cake apply", staging.roots, staging.base, staging.base)
         rest = paths if len(chosen) < len(staged.changes) else None
         notes = self._run(attempt, plan, step._replace(changes=plan.effects), (staging, rest))
         self._tidy(session)
-        return Revised(attempt, _count(staging.roots, plan.effects, staged.before), notes)
+        return results.Revised(attempt, _count(staging.roots, plan.effects, staged.before), notes)
 
-    def discard(self, paths: list[str]) -> Revised:
+    def discard(self, paths: list[str]) -> results.Revised:
         try:
             session, staging, staged = self._pending("discard", paths)
         except Damaged as damage:
@@ -58,7 +49,7 @@ class Actions:
                 raise CakeError(f"{damage}; `cake discard SESSION` drops all of it") from damage
             overlay.remove(self._store, session.overlay_dir)
             self._tidy(session)
-            return Revised(Attempt("discard", session.id), None)
+            return results.Revised(results.Attempt("discard", session.id), None)
         overlay.refuse_replaced_parents(staged.changes, paths)
         chosen = under(staged.changes, paths)
         counts = _count(staging.roots, chosen, staged.before)
@@ -67,9 +58,9 @@ class Actions:
         else:
             overlay.remove(self._store, staging.folder)
         self._tidy(session)
-        return Revised(Attempt("discard", session.id), counts)
+        return results.Revised(results.Attempt("discard", session.id), counts)
 
-    def undo(self, paths: list[str], any_author: bool) -> Revised:
+    def undo(self, paths: list[str], any_author: bool) -> results.Revised:
         found: list[tuple[SessionChanges, Step]] = []
         for session in self._sessions:
             # Sessions may have taken turns, and none has a step newer than its folder.
@@ -87,10 +78,10 @@ class Actions:
         chosen = with_parents(remaining, paths)
         contested = [step.roots.shown(c.path) for c in chosen if c.path in step.contested]
         if contested and not any_author:
-            raise MixedAuthors(contested)
+            raise results.MixedAuthors(contested)
         return self._undo(session, step, chosen, paths)
 
-    def redo(self) -> Revised:
+    def redo(self) -> results.Revised:
         undone = [(session, s) for session in self._sessions for s in session.steps() if s.undos]
         if not undone:
             raise CakeError("there is no undo to take back")
@@ -98,16 +89,16 @@ class Actions:
         _refuse_running(session, step)
         changes = [effect.reversed() for effect in step.undos[-1].effects]
         base = View(self._store, step.before, {change.path: change.old for change in changes})
-        attempt = Attempt("redo", session.id, step.label)
+        attempt = results.Attempt("redo", session.id, step.label)
         plan = self._plan(attempt, step.roots, changes, base)
         notes = self._run(attempt, plan, step._replace(undos=step.undos[:-1]))
-        return Revised(attempt, _count(step.roots, plan.effects, base), notes)
+        return results.Revised(attempt, _count(step.roots, plan.effects, base), notes)
 
     def _undo(
         self, session: SessionChanges, step: Step, chosen: list[Change], paths: list[str]
-    ) -> Revised:
+    ) -> results.Revised:
         base = View(self._store, step.before, {c.path: c.new for c in step.changes or ()})
-        attempt = Attempt("undo", session.id, step.label)
+        attempt = results.Attempt("undo", session.id, step.label)
         plan = self._plan(attempt, step.roots, chosen, base, partial(self._is_users, step))
         undo = Undo(time.time_ns(), frozenset(change.path for change in chosen), plan.effects)
         counts = _count(step.roots, plan.effects, base)
@@ -120,8 +111,8 @@ class Actions:
             and not path.endswith("/__pycache__")
             and (not paths or any(within(path, top) for top in paths))
         ]
-        notes += [*note_about("not_in_snapshot", left_out), *step.caveats]
-        return Revised(attempt, counts, notes)
+        notes += [*results.note_about("not_in_snapshot", left_out), *step.caveats]
+        return results.Revised(attempt, counts, notes)
 
     def _is_users(self, step: Step, change: Change) -> bool:
         """Whether undoing would put a control file back to how the user, not a model, left it."""
@@ -180,7 +171,7 @@ class Actions:
 
     def _plan(
         self,
-        attempt: Attempt,
+        attempt: results.Attempt,
         roots: Roots,
         changes: list[Change],
         base: View,
@@ -189,16 +180,16 @@ class Actions:
         progress = Progress(self._show, "Checking for conflicts")
         try:
             return make_plan(self._store, roots, changes, base, trusted, progress)
-        except Conflict as conflict:
-            raise Conflict(conflict.paths, attempt) from None
+        except results.Conflict as conflict:
+            raise results.Conflict(conflict.paths, attempt) from None
 
     def _run(
         self,
-        attempt: Attempt,
+        attempt: results.Attempt,
         plan: Plan,
         step: Step,
         unstage: tuple[Overlay, list[str] | None] | None = None,
-    ) -> list[Note]:
+    ) -> list[results.Note]:
         # The transaction moves folders and modes under what this store has opened.
         self._store.disk.close()
         recorder.note_other_writer(self._history)
@@ -208,9 +199,9 @@ class Actions:
         )
         return [
             *notes,
-            *note_about("merged", map(step.roots.shown, plan.merged)),
-            *note_about("withheld", map(step.roots.shown, plan.withheld)),
-            *note_about("lost", map(step.roots.shown, plan.lost)),
+            *results.note_about("merged", map(step.roots.shown, plan.merged)),
+            *results.note_about("withheld", map(step.roots.shown, plan.withheld)),
+            *results.note_about("lost", map(step.roots.shown, plan.lost)),
         ]
 
     def _tidy(self, session: SessionChanges) -> None:
@@ -219,7 +210,7 @@ class Actions:
         recorder.tidy(self._store, session)
 
 
-def _count(roots: Roots, changes: list[Change], base: View) -> ChangeCounts:
+def _count(roots: Roots, changes: list[Change], base: View) -> results.ChangeCounts:
     return count_changes(ChangeSet("", "direct", roots, changes, base))
 
 

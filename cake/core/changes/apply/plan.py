@@ -54,7 +54,7 @@ def make_plan(
 def _with_unlisted_files(store: Store, changes: Iterable[Change]) -> Iterable[Change]:
     """A left-out folder that is to go is listed now, so that it can be brought back."""
     for change in changes:
-        if change.old and is_dir(change.old) and change.old.ref is None and not is_dir(change.new):
+        if is_dir(change.old) and change.old.ref is None and not is_dir(change.new):
             live = store.disk.entry(change.path)
             if is_dir(live):
                 yield from compare(store, [change._replace(old=live)])
@@ -84,7 +84,6 @@ class _Planner:
             self._lost.append(path)
         elif (
             current
-            and new
             and is_file(new)
             and store.same(current, old)
             and store.same_content(current, new)
@@ -125,7 +124,7 @@ class _Planner:
         if kept and old and new and old._replace(mode=new.mode) == new:
             return Change(path, kept, kept._replace(mode=new.mode))
         source = self._packer.keep(new)
-        if new and is_file(new) and not (source and source.ref):
+        if is_file(new) and not (source and source.ref):
             raise CakeError(f"nothing was changed: {path} cannot be read, or the disk is too full")
         return Change(path, kept, source)
 
@@ -170,12 +169,12 @@ class _Planner:
 def merged(store: Store, roots: Roots, change: Change, current: Entry | None) -> Entry | None:
     """None for a conflict."""
     path, old, new = change
-    if not (current and new and is_file(current) and is_file(new)):
+    if not (is_file(current) and is_file(new)):
         return None
     if inner := roots.in_git(path):
         content = gitmerge.merge(store, inner, change, current)
         return None if content is None else current.holding(content)
-    if not (old and is_file(old)) or roots.is_control(path):
+    if not is_file(old) or roots.is_control(path):
         return None
     if len({old.mode, current.mode, new.mode}) == 3:
         return None

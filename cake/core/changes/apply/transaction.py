@@ -8,7 +8,6 @@ folders, and can be repeated from the start.
 import errno
 import os
 import stat
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -31,7 +30,7 @@ from cake.core.entries import (
     load_changes,
     parent,
 )
-from cake.errors import CakeError, describe
+from cake.errors import CakeError, describe, explained
 
 
 def recover_all() -> list[Recovery | CakeError | OSError]:
@@ -83,14 +82,11 @@ class Transaction:
                 "unstage": unstage and (str(unstage[0].folder), unstage[1]),
             }
             try:
-                self._history.flush(step.packs)
-                write_record(self._open, journal)
-                _write_spares(store, effects, journal["spares"], progress)
-                self._open.rename(self._committed)
-            except OSError as error:
-                raise CakeError(
-                    f"cannot {action}, so nothing was changed: {describe(error)}"
-                ) from error
+                with explained(f"{action}, so nothing was changed"):
+                    self._history.flush(step.packs)
+                    write_record(self._open, journal)
+                    _write_spares(store, effects, journal["spares"], progress)
+                    self._open.rename(self._committed)
             finally:
                 if not self._committed.exists():
                     self._roll_back(store.disk, journal)
@@ -156,7 +152,7 @@ def _spare_names(effects: list[Change]) -> dict[str, str]:
 
 
 def _is_chmod(old: Entry | None, new: Entry) -> bool:
-    return old is not None and is_file(old) and old._replace(mode=new.mode) == new
+    return is_file(old) and old._replace(mode=new.mode) == new
 
 
 def _final_modes(disk: Disk, effects: list[Change]) -> dict[str, tuple[int | None, int | None]]:
@@ -169,11 +165,11 @@ def _final_modes(disk: Disk, effects: list[Change]) -> dict[str, tuple[int | Non
                 break
             seen.add(folder)
             entry = disk.entry(folder)
-            if entry and is_dir(entry) and entry.uid == os.geteuid() and ~entry.mode & stat.S_IRWXU:
+            if is_dir(entry) and entry.uid == os.geteuid() and ~entry.mode & stat.S_IRWXU:
                 modes[folder] = entry.mode, entry.mode
     for path, old, new in effects:
         if is_dir(old) or is_dir(new):
-            before, after = (side.mode if side and is_dir(side) else None for side in (old, new))
+            before, after = (side.mode if is_dir(side) else None for side in (old, new))
             modes[path] = before, after
     return modes
 
@@ -182,8 +178,8 @@ def _write_spares(
     store: Store, effects: list[Change], spares: dict[str, str], progress: Progress
 ) -> None:
     disk = store.disk
-    made = _new_folders(effects)
-    for folder in {parent(change.path) for change in effects if not _stays_dir(change)} - made:
+    written = {parent(path) for path, old, new in effects if not (is_dir(old) and is_dir(new))}
+    for folder in written - _new_folders(effects):
         if not os.access(".", os.W_OK, dir_fd=disk.writable_at(f"{folder}/.")[1]):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), folder)
     twins: dict[tuple[int, ...], str] = {}
@@ -197,7 +193,7 @@ def _write_spares(
             os.symlink(str(new.ref), name, dir_fd=fd)
         elif not is_file(new):
             os.mkfifo(name, dir_fd=fd)
-        elif new.inode and (twin := twins.get(new.stamp)) and _tried(disk.link, twin, spare):
+        elif new.inode and (twin := twins.get(new.stamp)) and _linked(disk, twin, spare):
             continue
         else:
             with disk.create(spare) as file:
@@ -212,13 +208,9 @@ def _write_spares(
             os.utime(name, ns=(new.mtime, new.mtime), dir_fd=fd, follow_symlinks=False)
 
 
-def _stays_dir(change: Change) -> bool:
-    return is_dir(change.old) and is_dir(change.new)
-
-
-def _tried(call: Callable[[str, str], None], source: str, target: str) -> bool:
+def _linked(disk: Disk, source: str, target: str) -> bool:
     with suppress(OSError):
-        call(source, target)
+        disk.link(source, target)
         return True
     return False
 

@@ -127,7 +127,7 @@ def _scratch(changes: ChangeSet, git_dir: str, id_length: int) -> Iterator[Path]
         room = MAX_COPIED_BYTES if changes.state != "direct" else 0
         for path, _, new in changes.changes:
             inner = path[len(objects) + 1 :]
-            if not (new and is_file(new) and within(path, objects) and new.size <= room):
+            if not (is_file(new) and within(path, objects) and new.size <= room):
                 continue
             if _OBJECT_FILE.fullmatch(inner):
                 room -= new.size

@@ -195,7 +195,7 @@ class Packer:
 
     def keep(self, entry: Entry | None) -> Entry | None:
         """The entry with its content kept, or marked as not kept. None if it has vanished."""
-        if entry is None or not is_file(entry) or not isinstance(entry.ref, str | bytes):
+        if not is_file(entry) or not isinstance(entry.ref, str | bytes):
             return entry
         path, size = entry.ref, entry.size
         try:

@@ -11,27 +11,12 @@ from typing import Any, NamedTuple
 from cake.core.changes.progress import Show
 from cake.core.changes.results import Note, note, note_about
 from cake.core.changes.roots import Layer, Roots
+from cake.core.changes.store import records
 from cake.core.changes.store.content import Store
-from cake.core.changes.store.records import (
-    Damaged,
-    Lock,
-    changes_dir,
-    names_in,
-    read_record,
-    write_cache,
-    write_record,
-)
 from cake.core.changes.store.scan import take_snapshot
 from cake.core.changes.store.snapshot import EMPTY, Snapshot, Watch
 from cake.core.disk import Disk
-from cake.core.entries import (
-    Change,
-    Entry,
-    dump_changes,
-    dump_entry,
-    load_changes,
-    load_entry,
-)
+from cake.core.entries import Change, Entry, dump_changes, dump_entry, load_changes, load_entry
 from cake.errors import CakeError, SetupError
 from cake.store.files import private_dir
 from cake.store.sessions import read_records
@@ -98,11 +83,11 @@ class Step(NamedTuple):
         }
 
     def save(self) -> None:
-        write_record(self.file, self.dump())
+        records.write_record(self.file, self.dump())
 
     @staticmethod
     def load(file: Path) -> "Step | None":
-        if (record := read_record(file)) is None:
+        if (record := records.read_record(file)) is None:
             return None
         return Step(**record)._replace(
             file=file,
@@ -136,11 +121,11 @@ class Overlay(NamedTuple):
     def save(self) -> None:
         pins = {path: dump_entry(entry) for path, entry in self.pins.items()}
         plain = {"folder": None, "roots": tuple(self.roots), "base": self.base.dump(), "pins": pins}
-        write_record(self.folder / "record", self._asdict() | plain)
+        records.write_record(self.folder / "record", self._asdict() | plain)
 
     @staticmethod
     def load(folder: Path) -> "Overlay | None":
-        if (record := read_record(folder / "record")) is None:
+        if (record := records.read_record(folder / "record")) is None:
             return None
         return Overlay(**record)._replace(
             folder=folder,
@@ -158,7 +143,7 @@ class SessionChanges:
         self.is_named = False
         self.folder = project_dir / "sessions" / session_id
         self.overlay_dir = self.folder / "overlay"
-        self.lock = Lock(self.folder / "lock")
+        self.lock = records.Lock(self.folder / "lock")
         """Held while the overlay is mounted, or a prompt writes to the host."""
         self.marker = project_dir / "running" / session_id
         """Exists from then until a clean end, and its time is the last sign of life."""
@@ -184,12 +169,12 @@ class SessionChanges:
 
     def steps(self) -> Iterator[Step]:
         """Newest first."""
-        for name in reversed(names_in(self.folder / "steps")):
+        for name in reversed(records.names_in(self.folder / "steps")):
             if step := Step.load(self.folder / "steps" / name):
                 yield step
 
     def new_step(self, label: str, roots: Roots, before: Snapshot, origin: Snapshot) -> Step:
-        last = names_in(self.folder / "steps")[-1:]
+        last = records.names_in(self.folder / "steps")[-1:]
         file = self.folder / f"steps/{int(last[0]) + 1 if last else 1:08}"
         return Step(file, label, roots, before, origin, time.time_ns())
 
@@ -205,8 +190,8 @@ class SessionChanges:
 
 class ChangeHistory:
     def __init__(self, project_key: str) -> None:
-        self.folder = changes_dir() / project_key
-        self.lock = Lock(self.folder / "lock")
+        self.folder = records.changes_dir() / project_key
+        self.lock = records.Lock(self.folder / "lock")
         """Held while anything is added to or taken from the folder."""
 
     def session(self, session_id: str) -> SessionChanges:
@@ -215,24 +200,20 @@ class ChangeHistory:
     def sessions(self) -> list[SessionChanges]:
         """Newest first."""
         times = {}
-        for name in names_in(self.folder / "sessions"):
-            try:
+        for name in records.names_in(self.folder / "sessions"):
+            with suppress(FileNotFoundError):
                 times[name] = os.stat(f"{self.folder}/sessions/{name}").st_mtime_ns
-            except FileNotFoundError:
-                continue
         return [self.session(name) for name in sorted(times, key=times.__getitem__, reverse=True)]
 
     def latest_snapshot(self) -> Snapshot:
-        try:
-            record = read_record(self.folder / "latest")
+        with suppress(records.Damaged, FileNotFoundError):
+            record = records.read_record(self.folder / "latest")
             # Packs are not flushed until a step needs them, so a power cut may have shortened one.
             if record and all(
                 os.stat(f"{self.folder}/packs/{name}").st_size >= size
                 for name, size in record["sizes"].items()
             ):
                 return Snapshot.load(record["snapshot"])
-        except (Damaged, FileNotFoundError):
-            pass
         return EMPTY
 
     def snapshot(
@@ -247,7 +228,7 @@ class ChangeHistory:
         last = since or self.latest_snapshot()
         taken = take_snapshot(store, roots.paths, last, progress, watch, must_keep=not since)
         sizes = {name: os.stat(f"{store.folder}/{name}").st_size for name in taken.packs}
-        write_cache(self.folder / "latest", {"snapshot": taken.dump(), "sizes": sizes})
+        records.write_cache(self.folder / "latest", {"snapshot": taken.dump(), "sizes": sizes})
         return taken
 
     def flush(self, packs: set[str]) -> None:
@@ -259,7 +240,8 @@ class ChangeHistory:
 
 def workspace_of(session_start: str) -> str | None:
     """Where a session with changes ran, whichever project that is."""
-    for session in (s for key in names_in(changes_dir()) for s in ChangeHistory(key).sessions()):
+    projects = map(ChangeHistory, records.names_in(records.changes_dir()))
+    for session in (session for project in projects for session in project.sessions()):
         if session.id.startswith(session_start):
             with suppress(CakeError):
                 if record := session.overlay() or next(session.steps(), None):

@@ -86,7 +86,7 @@ class _Scan:
 
     def root(self, path: str, known: Entry | None) -> Entry | None:
         entry = self._store.disk.entry(path)
-        if entry is None or not is_dir(entry):
+        if not is_dir(entry):
             return entry and load_entry(self._other(path, entry, known))
         top: dict[str, Row] = {}
         # A stack, not recursion: a tree may be thousands of folders deep.

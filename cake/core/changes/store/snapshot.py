@@ -81,7 +81,7 @@ def compare(store: Store, pairs: Iterable[Change]) -> Iterator[Change]:
         if not store.same(old, new):
             yield Change(path, old, new)
         # Where one side is unknown, the other side's files are not additions or deletions.
-        if old and new and is_dir(old) and is_dir(new) and not (old.ref and new.ref):
+        if is_dir(old) and is_dir(new) and not (old.ref and new.ref):
             continue
         if old and new and old.ref == new.ref:
             continue
