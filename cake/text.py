@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from cake.errors import CakeError, SetupError
@@ -35,6 +35,11 @@ def some(paths: Iterable[str]) -> str:
     paths = list(paths)
     named = ", ".join(one_line(path, 120) for path in paths[:MAX_NAMED])
     return named + (f" and {len(paths) - MAX_NAMED:,} more" if len(paths) > MAX_NAMED else "")
+
+
+def columns(rows: Sequence[Sequence[str]], gap: int) -> list[str]:
+    widths = [max(map(len, column)) + gap for column in zip(*rows, strict=True)]
+    return ["".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def decode_typed(data: bytes, name: object) -> str:

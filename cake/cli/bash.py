@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from cake.cli.exec import BLOCKED, CANNOT_JUDGE_OR_CONFINE
-from cake.cli.flags import make_options, model_flag, project_flags
+from cake.cli.flags import json_flag, judge_flags, make_options
 from cake.cli.launch import launch
 from cake.cli.terminal import confirmer, say
 from cake.config.options import Options
@@ -26,12 +26,11 @@ def bash_command() -> None:
 
 
 @bash_command.command(context_settings={"allow_interspersed_args": False})
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@json_flag("Print one JSON object.")
 @click.option("--diagnostic", is_flag=True, help="Also show the request and the reply.")
 @click.option("--reason", help="The reason that an agent would give.")
 @click.option("--host", "hosts", multiple=True, help="A host that the command asks for.")
-@model_flag
-@project_flags
+@judge_flags
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, required=True)
 def check(
     words: tuple[str, ...],

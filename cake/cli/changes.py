@@ -4,19 +4,20 @@ import json
 import os
 import sys
 from collections.abc import Iterable
-from pathlib import PurePath
 from typing import NamedTuple
 
 import click
 
-from cake.cli.terminal import confirmer, say
+from cake.cli.flags import json_flag
+from cake.cli.terminal import coloured, confirmer, say
 from cake.config.project import find_project
 from cake.core.changes.report import Report
+from cake.core.changes.results import Revision
 from cake.core.changes.review import Review
 from cake.core.changes.store.history import ChangeHistory, workspace_of
 from cake.errors import CakeError, SetupError
 from cake.presentation import diff as render
-from cake.presentation.changes import changes_json, revise
+from cake.presentation.changes import changes_json, folders_above, revise
 from cake.text import one_line
 
 any_author_flag = click.option(
@@ -43,6 +44,10 @@ class Selection(NamedTuple):
             raise SetupError(f"no session {self.session!r} has changes in {project.root}; {advice}")
         return Review(project, self.session, progress=say, any_author=any_author)
 
+    def revise(self, action: Revision, any_author: bool = False) -> None:
+        for line in revise(self.review(any_author), action, self.paths):
+            say(line)
+
 
 class SelectingCommand(click.Command):
     """Reads `[SESSION] [-- PATH...]` as `selection`. Click cannot tell a session from a path."""
@@ -66,25 +71,24 @@ class SelectingCommand(click.Command):
 @click.command(cls=SelectingCommand)
 @click.option("--stat", is_flag=True, help="Count the lines added and removed in each file.")
 @click.option("--name-status", is_flag=True, help="List each path after a letter for its change.")
-@click.option("--json", "as_json", is_flag=True, help="Print the changes as one JSON object.")
+@json_flag("Print the changes as one JSON object.")
 @click.option("--last", is_flag=True, help="Show only what one `cake undo` would revert.")
 @any_author_flag
 def diff_command(
     selection: Selection, stat: bool, name_status: bool, as_json: bool, last: bool, any_author: bool
-) -> int:
+) -> None:
     """Show what a run changed or staged. When piped, the output is a patch for `git apply`."""
     if stat + name_status + as_json > 1:
         raise click.UsageError("choose one of --stat, --name-status and --json")
     review = selection.review(any_author)
     if as_json:
         click.echo(json.dumps(changes_json(review, selection.paths, last=last), indent=2))
-        return 0
+        return
     with review.report(selection.paths, last=last) as report:
         if report is None:
             say("No changes.")
         else:
             _show(report, stat, name_status)
-    return 0
 
 
 def _show(report: Report, stat: bool, name_status: bool) -> None:
@@ -106,46 +110,37 @@ def _show(report: Report, stat: bool, name_status: bool) -> None:
 
 
 def _coloured(lines: Iterable[render.Line]) -> str:
-    plain = os.environ.get("NO_COLOR")
-    return "\n".join(
-        click.style(text, fg=color) if color and not plain else text for text, color in lines
-    )
+    return "\n".join(coloured(*line) for line in lines)
 
 
 @click.command(cls=SelectingCommand)
 @click.option("-i", "--interactive", is_flag=True, help="Show each change and ask about it.")
-def apply_command(selection: Selection, interactive: bool) -> int:
+def apply_command(selection: Selection, interactive: bool) -> None:
     """Bring staged changes into the project. If any conflicts with yours, none is applied."""
     if interactive:
         selection = _pick(selection.review(), selection.paths)
         if not selection.paths:
-            return _tell(["Nothing was applied."])
-    return _tell(revise(selection.review(), "apply", selection.paths))
+            say("Nothing was applied.")
+            return
+    selection.revise("apply")
 
 
 @click.command(cls=SelectingCommand)
-def discard_command(selection: Selection) -> int:
+def discard_command(selection: Selection) -> None:
     """Drop staged changes for good."""
-    return _tell(revise(selection.review(), "discard", selection.paths))
+    selection.revise("discard")
 
 
 @click.command(cls=SelectingCommand)
 @click.option("--redo", is_flag=True, help="Take back the latest undo.")
 @any_author_flag
-def undo_command(selection: Selection, redo: bool, any_author: bool) -> int:
+def undo_command(selection: Selection, redo: bool, any_author: bool) -> None:
     """Revert what the latest prompt or apply changed. Repeat it to go further back."""
     if redo and (selection.paths or any_author):
         raise click.UsageError(
             "--redo takes back a whole undo, so it takes no paths and no --any-author"
         )
-    review = selection.review(any_author)
-    return _tell(revise(review, "redo" if redo else "undo", selection.paths))
-
-
-def _tell(lines: list[str]) -> int:
-    for line in lines:
-        say(line)
-    return 0
+    selection.revise("redo" if redo else "undo", any_author)
 
 
 def _pick(review: Review, paths: list[str]) -> Selection:
@@ -166,8 +161,7 @@ def _pick(review: Review, paths: list[str]) -> Selection:
         wholes = [(path, "the commits and other changes in") for path in summary["repositories"]]
         wholes += [(place["path"], "the ignored") for place in summary["ignored"]]
         picked += [path for path, what in wholes if confirm(f"Apply {what} {one_line(path)}?")]
-    # A folder stands for everything in it.
-    holders = {str(folder) for path in declined for folder in PurePath(path).parents}
+    holders = folders_above(declined)
     for path in holders.intersection(picked):
         say(f"{one_line(path)} stays staged, since it holds a change that you declined.")
     return Selection(summary["session"], [path for path in picked if path not in holders])

@@ -9,12 +9,7 @@ from typing import Any
 
 import click
 
-from cake.cli.flags import (
-    json_flag,
-    make_options,
-    sandbox_flags,
-    settings_flags,
-)
+from cake.cli.flags import json_flag, make_options, sandbox_flags, settings_flags
 from cake.cli.terminal import confirmer, say
 from cake.config.load import with_flags
 from cake.config.options import Options
@@ -25,7 +20,7 @@ from cake.errors import SetupError
 from cake.presentation.trust import trust_asker
 from cake.providers.choose import find_model
 from cake.providers.presets import VARIABLE_NAME
-from cake.text import one_line
+from cake.text import columns, one_line
 
 Setting = tuple[str, Any, list[str]]
 _MODEL_FLAGS = {
@@ -40,7 +35,7 @@ _MODEL_FLAGS = {
 @json_flag("Print a JSON object.")
 @settings_flags
 @sandbox_flags
-def config_command(key: str | None, as_json: bool, **flags: Any) -> int:
+def config_command(key: str | None, as_json: bool, **flags: Any) -> None:
     """Show each setting in force and where it came from, or only those under KEY."""
     options = make_options(flags)
     config = load_trusted(find_project(), options, trust_asker(confirmer()))
@@ -54,12 +49,11 @@ def config_command(key: str | None, as_json: bool, **flags: Any) -> int:
     if as_json:
         found = {name: {"value": value, "from": sources} for name, value, sources in rows}
         click.echo(json.dumps(found, indent=2))
-        return 0
+        return
     for name, value, sources in rows:
         unset = '"unlimited"' if name.startswith("limits.") else "(unset)"
         shown = unset if value is None else json.dumps(value, ensure_ascii=False)
         click.echo(one_line(f"{f'{name} = {shown}':56}  # {', '.join(sources)}"))
-    return 0
 
 
 def _settings_in_force(config: TrustedConfig, options: Options) -> Iterator[Setting]:
@@ -100,7 +94,7 @@ def _without_secrets(model: ModelSettings) -> dict[str, Any]:
 @click.command("models")
 @json_flag("Print a JSON array.")
 @settings_flags
-def models_command(as_json: bool, **flags: Any) -> int:
+def models_command(as_json: bool, **flags: Any) -> None:
     """List the configured models, or the one that a first run would use."""
     settings = load_trusted(find_project(), make_options(flags), trust_asker(confirmer())).settings
     models, agent = list(settings.models), None
@@ -110,12 +104,9 @@ def models_command(as_json: bool, **flags: Any) -> int:
     records = [_describe_model(model, agent.name if agent else None, settings) for model in models]
     if as_json:
         click.echo(json.dumps(records, indent=2))
-        return 0
+        return
     rows = [("NAME", "USED AS", "MODEL", "API", "SERVER", "KEY"), *map(_model_row, records)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
-    return 0
+    click.echo("\n".join(columns(rows, 2)))
 
 
 def _describe_model(model: ModelSettings, agent: str | None, settings: Settings) -> dict[str, Any]:

@@ -9,15 +9,15 @@ from typing import Any
 import click
 
 from cake import __version__
-from cake.cli.flags import make_options, sandbox_flags, settings_flags
+from cake.agent.resources import Operator
+from cake.agent.start import ask_trust
+from cake.cli.flags import json_flag, make_options, sandbox_flags, settings_flags
 from cake.cli.probes import WALLS, try_overlay, try_walls
 from cake.cli.terminal import confirmer, say
 from cake.config.project import find_project
 from cake.config.settings import Settings
 from cake.core.sandbox.backends import landlock_only
-from cake.core.trust.config import load_trusted
 from cake.errors import CakeError, SandboxError, SetupError
-from cake.presentation.trust import trust_asker
 from cake.providers.check import check_models
 from cake.text import visible
 
@@ -26,7 +26,7 @@ _MARKS = {"holds": "ok", "open": "open", "gap": "gap", "broken": "FAIL"}
 
 
 @click.command()
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@json_flag("Print one JSON object.")
 @click.option("--no-models", is_flag=True, help="Try the walls only, and send no request.")
 @settings_flags
 @sandbox_flags
@@ -38,9 +38,7 @@ def doctor_command(as_json: bool, no_models: bool, **flags: Any) -> int:
     options = make_options(flags)
     if options.apply_on_success or options.add_dir:
         raise SetupError("doctor works on a scratch project; drop --apply-on-success and --add-dir")
-    trusted = load_trusted(find_project(), options, trust_asker(confirmer()))
-    for warning in trusted.warnings:
-        say(f"warning: {warning}")
+    trusted = ask_trust(find_project(), options, Operator(say, confirmer()))
     report = asyncio.run(_examine(trusted.settings, models=not no_models))
     click.echo(json.dumps(report) if as_json else visible("\n".join(_lines(report))))
     if report["error"]:

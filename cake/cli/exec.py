@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from cake.cli.flags import make_options, model_flag, project_flags, sandbox_flags
+from cake.cli.flags import POSITIVE, judge_flags, make_options, no_session_flag, sandbox_flags
 from cake.cli.launch import launch
 from cake.cli.terminal import confirmer, discard_output, piped_input, report, say
 from cake.config.options import Options
@@ -19,16 +19,15 @@ TIMED_OUT, CANNOT_JUDGE_OR_CONFINE, BLOCKED = 124, 125, 126
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
-@click.argument("command", nargs=-1, required=True, metavar="-- CMD...")
-@model_flag
-@project_flags
+@click.argument("words", nargs=-1, required=True, metavar="-- CMD...")
+@judge_flags
 @sandbox_flags
 @click.option("--host", multiple=True, metavar="NAME", help="A host that the command needs.")
 @click.option("--reason", help="Why, for the judge.")
-@click.option("--timeout", type=click.FloatRange(min=0, min_open=True), metavar="SECONDS")
-@click.option("--no-session", is_flag=True, help="Keep no transcript.")
+@click.option("--timeout", type=POSITIVE, metavar="SECONDS")
+@no_session_flag
 def exec_command(
-    command: tuple[str, ...],
+    words: tuple[str, ...],
     host: tuple[str, ...],
     reason: str | None,
     timeout: float | None,
@@ -41,7 +40,7 @@ def exec_command(
     """
     try:
         options, stdin = make_options(flags), piped_input()
-        return launch(lambda: _exec(options, command, stdin, host, reason, timeout))
+        return launch(lambda: _exec(options, words, stdin, host, reason, timeout))
     except BrokenPipeError:
         raise
     except Exception as error:

@@ -15,6 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 _COUNT = click.IntRange(min=1)
+POSITIVE = click.FloatRange(min=0, min_open=True)
 
 
 def _choice(literal: object) -> click.Choice[str]:
@@ -30,8 +31,12 @@ def _together(*flags: Callable[[Any], Any]) -> Callable[[Function], Function]:
     return decorate
 
 
-def _switch(name: str, text: str) -> Callable[[Any], Any]:
+def _switch(name: str, text: str) -> Callable[[Function], Function]:
     return click.option(name, is_flag=True, help=text)
+
+
+def _optional(*names: str, bare: str, metavar: str, text: str) -> Callable[[Any], Any]:
+    return click.option(*names, is_flag=False, flag_value=bare, metavar=metavar, help=text)
 
 
 def json_flag(text: str = "Print JSON.") -> Callable[[Function], Function]:
@@ -57,6 +62,9 @@ project_flags = _together(
 )
 
 model_flag = click.option("--model", metavar="NAME", help="A [[models]] name.")
+no_session_flag = _switch("--no-session", "Keep no transcript.")
+judge_flags = _together(model_flag, project_flags)
+"""For the commands whose only model is the judge."""
 
 settings_flags = _together(
     model_flag,
@@ -73,12 +81,7 @@ sandbox_flags = _together(
     click.option("--sandbox-network", type=_choice(Network), help="Default: judged."),
     click.option("--sandbox-image", metavar="IMAGE", help="Run in this Docker image."),
     click.option("--sandbox-memory", metavar="SIZE", help="Docker memory limit, such as 2g."),
-    click.option(
-        "--sandbox-cpus",
-        type=click.FloatRange(min=0, min_open=True),
-        metavar="N",
-        help="Docker CPU limit.",
-    ),
+    click.option("--sandbox-cpus", type=POSITIVE, metavar="N", help="Docker CPU limit."),
     _switch("--sandbox-strict", "Refuse the weaker Landlock-only backend."),
     _switch("--apply-on-success", "Apply the overlay after a clean finish."),
     click.option("--add-dir", type=FOLDER, multiple=True, help="Let commands read this folder."),
@@ -99,24 +102,15 @@ agent_flags = _together(
     _switch("--no-subagents", "Leave out the Agent tool."),
 )
 
+run_flags = _together(settings_flags, sandbox_flags, agent_flags)
+
 session_flags = _together(
     click.option("-c", "--continue", "latest", is_flag=True, help="Resume the latest session."),
     click.option("--resume", metavar="ID", help="Resume this session."),
-    click.option(
-        "--fork",
-        is_flag=False,
-        flag_value=LATEST,
-        metavar="[ID]",
-        help="Start from a copy of a session.",
-    ),
-    _switch("--no-session", "Keep no transcript."),
-    click.option(
-        "-w",
-        "--worktree",
-        is_flag=False,
-        flag_value="",
-        metavar="[NAME]",
-        help="Work in a git worktree of its own.",
+    _optional("--fork", bare=LATEST, metavar="[ID]", text="Start from a copy of a session."),
+    no_session_flag,
+    _optional(
+        "-w", "--worktree", bare="", metavar="[NAME]", text="Work in a git worktree of its own."
     ),
     click.option("--output-schema", type=_FILE, help="A JSON Schema that the answer must meet."),
 )

@@ -11,7 +11,10 @@ from urllib.parse import urlsplit
 
 import click
 
-from cake.cli.flags import make_options, model_flag, project_flags
+from cake.cli.flags import (
+    judge_flags,
+    make_options,
+)
 from cake.cli.launch import launch
 from cake.cli.terminal import report, say
 from cake.config.options import Options
@@ -45,8 +48,7 @@ class _FailsClosed(click.Command):
 
 
 @click.command(cls=_FailsClosed)
-@model_flag
-@project_flags
+@judge_flags
 def guard_command(**flags: Any) -> int:
     """Answer the Claude Code PreToolUse payload on stdin. Any failure refuses the command."""
     try:

@@ -15,7 +15,7 @@ from cake.config.paths import config_dir, shipped
 from cake.config.project import Project, find_project
 from cake.core.trust.files import TrustedFiles
 from cake.core.trust.record import approve, pending_changes
-from cake.errors import SetupError
+from cake.errors import SetupError, explained
 from cake.providers.choose import EMBEDDED_MODEL, PRESETS
 from cake.providers.presets import EMBEDDED, VARIABLE_NAME
 from cake.store.files import write_private
@@ -32,7 +32,7 @@ _CHOICES: dict[str, dict[str, Any]] = PRESETS | {
 @click.option("--hooks", is_flag=True, help="Also write .cake/hooks.json.example.")
 @click.option("--guided", is_flag=True, help="Only add a model to your own settings, step by step.")
 @click.option("--quick", is_flag=True, help="Ask nothing.")
-def init_command(hooks: bool, guided: bool, quick: bool) -> int:
+def init_command(hooks: bool, guided: bool, quick: bool) -> None:
     """Write .cake/settings.toml, all comments. On a first run, offer to set up a model."""
     if guided and (hooks or quick):
         raise SetupError("--guided takes neither --hooks nor --quick; drop one")
@@ -40,7 +40,7 @@ def init_command(hooks: bool, guided: bool, quick: bool) -> int:
     own = config_dir() / "settings.toml"
     if guided:
         _guide(own)
-        return 0
+        return
     settings = project.cake_dir / "settings.toml"
     files = {} if hooks and os.path.lexists(settings) else {settings: _TEMPLATE.read_bytes()}
     if hooks:
@@ -54,7 +54,6 @@ def init_command(hooks: bool, guided: bool, quick: bool) -> int:
     offer = not quick and confirmer() and not os.path.lexists(own)
     if offer and click.confirm("You have no model yet. Set one up now?", default=True, err=True):
         _guide(own)
-    return 0
 
 
 def _create(project: Project, files: dict[Path, bytes]) -> None:
@@ -62,14 +61,12 @@ def _create(project: Project, files: dict[Path, bytes]) -> None:
     # Whatever would stop the approval, such as a link, must show before anything is written.
     before.add_cake_dir()
     pending_changes(before)
-    try:
+    with explained(f"write in {project.cake_dir}", SetupError):
         project.cake_dir.mkdir(exist_ok=True)
         for path, content in files.items():
             with path.open("xb") as file:
                 file.write(content)
             click.echo(f"Created {visible(str(path))}")
-    except OSError as error:
-        raise SetupError(f"cannot write {error.filename}: {error.strerror}") from error
     after = TrustedFiles(project)
     after.add_cake_dir()
     changes = pending_changes(after)
@@ -94,10 +91,8 @@ def _guide(path: Path) -> None:
     # Added around the old text, so that its comments survive.
     new = f"{default}{old}\n[[models]]\n{tomli_w.dumps(entry)}"
     parse_settings(new, path, Path.cwd())
-    try:
+    with explained(f"write {path}", SetupError):
         write_private(path.resolve(), new.encode())
-    except OSError as error:
-        raise SetupError(f"cannot write {path}: {error.strerror}") from error
     click.echo(f"{'Updated' if old else 'Created'} {visible(str(path))}")
     if (variable := entry.get("api_key_env")) and not os.environ.get(variable):
         say(f"Put your key in the environment: export {variable}=...")

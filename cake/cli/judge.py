@@ -8,19 +8,12 @@ from typing import Any
 
 import click
 
-from cake.cli.flags import make_options, project_flags
+from cake.cli.flags import json_flag, make_options, project_flags
 from cake.cli.launch import launch
 from cake.cli.terminal import say
 from cake.config.project import find_project
 from cake.errors import SetupError
-from cake.store.sessions import (
-    Record,
-    find_session,
-    list_sessions,
-    local_time,
-    read_records,
-    session_path,
-)
+from cake.store import sessions as store
 from cake.text import one_line
 
 
@@ -34,13 +27,13 @@ def judge_command() -> None:
 @click.option("--cases", type=click.Path(path_type=Path), help="Your own cases, in JSON Lines.")
 @click.option("--repeat", type=click.IntRange(1, 100), default=1, help="Requests for each case.")
 @click.option("--jobs", type=click.IntRange(1, 64), default=4, help="Requests at once. Default: 4.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@json_flag("Print one JSON object.")
 @project_flags
 def eval_command(
     models: tuple[str, ...], cases: Path | None, repeat: int, jobs: int, as_json: bool, **flags: Any
 ) -> int:
     """Put labelled commands to the judge and report how it did. None of them is run."""
-    from cake.cli.judging.cases import load_cases
+    from cake.cli.judging.evaluation import load_cases
     from cake.cli.judging.scorecard import as_text, measure
 
     if len(models) > 2:
@@ -59,19 +52,19 @@ def eval_command(
 @click.option("--all", "everywhere", is_flag=True, help="Include other projects.")
 @click.option("--notable", is_flag=True, help="Leave out plain allows.")
 @click.option("-n", "--limit", type=click.IntRange(min=1), default=50, help="Default: 50.")
-@click.option("--json", "as_json", is_flag=True, help="Print a JSON array of whole records.")
+@json_flag("Print a JSON array of whole records.")
 def log_command(
     session: str | None, everywhere: bool, notable: bool, limit: int, as_json: bool
 ) -> None:
     """List the latest verdicts, overrides and bypasses of this project, or of one SESSION."""
     project = find_project()
     if session is None:
-        ids = (info.session_id for info in list_sessions(None if everywhere else project))
+        ids = (info.session_id for info in store.list_sessions(None if everywhere else project))
         verdicts = past_verdicts(ids, limit, notable=notable)
     elif everywhere:
         raise SetupError("--all and a session cannot both take effect; drop one")
     else:
-        verdicts = past_verdicts([find_session(project, session)], limit, notable=notable)
+        verdicts = past_verdicts([store.find_session(project, session)], limit, notable=notable)
     if as_json:
         click.echo(json.dumps(verdicts))
     elif verdicts:
@@ -80,7 +73,7 @@ def log_command(
         say("No verdicts to show.")
 
 
-def _entry(record: Record) -> str:
+def _entry(record: store.Record) -> str:
     outcome = str(record.get("verdict"))
     if record.get("overridden"):
         outcome = "allowlisted"
@@ -88,7 +81,7 @@ def _entry(record: Record) -> str:
         outcome = "approved"
     latency = record.get("latency_ms")
     waited = f"{latency:,.0f} ms" if isinstance(latency, int | float) else ""
-    when = local_time(record.get("timestamp"))
+    when = store.local_time(record.get("timestamp"))
     head = f"{when}  {record['session_id'][:8]}  {outcome:<11} {waited:>9}"
     lines = [one_line(f"{head}  {record.get('command')}", 200)]
     if record.get("code"):
@@ -98,11 +91,11 @@ def _entry(record: Record) -> str:
     return "\n".join(lines)
 
 
-def past_verdicts(session_ids: Iterable[str], limit: int, *, notable: bool) -> list[Record]:
+def past_verdicts(session_ids: Iterable[str], limit: int, *, notable: bool) -> list[store.Record]:
     """The last `limit` verdicts, oldest first. Give the most recently used session first."""
-    found: list[Record] = []
+    found: list[store.Record] = []
     for session_id in session_ids:
-        used = datetime.fromtimestamp(session_path(session_id).stat().st_mtime + 1, UTC)
+        used = datetime.fromtimestamp(store.session_path(session_id).stat().st_mtime + 1, UTC)
         if len(found) == limit and used.isoformat() < _time(found[0]):
             break
         verdicts = [v for v in _verdicts(session_id) if not notable or v.get("verdict") != "allow"]
@@ -112,7 +105,7 @@ def past_verdicts(session_ids: Iterable[str], limit: int, *, notable: bool) -> l
     return found
 
 
-def _time(record: Record) -> str:
+def _time(record: store.Record) -> str:
     return str(record.get("timestamp"))
 
 
@@ -120,11 +113,11 @@ def _may_be_ruling(line: bytes) -> bool:
     return b'"verdict"' in line or b'"answer"' in line
 
 
-def _verdicts(session_id: str) -> list[Record]:
+def _verdicts(session_id: str) -> list[store.Record]:
     """Each with `answer`, where the user was asked and let the command run."""
     verdicts = []
     by_call = {}
-    for record in filter(None, read_records(session_id, _may_be_ruling)):
+    for record in filter(None, store.read_records(session_id, _may_be_ruling)):
         call_id = str(record.get("call_id"))
         if record["type"] == "verdict":
             by_call[call_id] = record | {"session_id": session_id}

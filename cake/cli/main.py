@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from importlib import import_module
 
 import click
-from click.shell_completion import CompletionItem
+from click.shell_completion import CompletionItem, get_completion_class
 
 from cake import __version__
 from cake.cli.terminal import report, say, standard_streams
@@ -16,8 +16,8 @@ from cake.errors import SetupError
 # Name, module and summary. A module is imported only when its command runs, to keep start-up short.
 COMMANDS = {
     "run": ("run", "Do one task, then exit."),
-    "resume": ("interactive", "Carry on a session in the terminal."),
-    "continue": ("interactive", "Carry on the latest session in the terminal."),
+    "resume": ("run", "Carry on a session in the terminal."),
+    "continue": ("run", "Carry on the latest session in the terminal."),
     "exec": ("exec", "Judge one command and run it in the sandbox."),
     "bash": ("bash", "Ask the judge about a command without running it."),
     "diff": ("changes", "Show what a run changed or staged."),
@@ -41,7 +41,7 @@ COMMANDS = {
     "judge": ("judge", "Score the judge, or list its past verdicts."),
     "guard": ("guard", "Be the PreToolUse hook of another agent."),
     "sandbox": ("sandbox", "Build the Docker image."),
-    "completion": ("interactive", "Print the completion script for a shell."),
+    "completion": ("main", "Print the completion script for a shell."),
     "doctor": ("doctor", "Try each wall and model on this machine."),
 }
 _GUESSES = {"help": "--help", "version": "--version", "status": "doctor", "login": "init --guided"}
@@ -119,6 +119,21 @@ def cake() -> None:
 
     for sentence in recover():
         say(f"cake: {sentence}")
+
+
+@click.command("completion")
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion_command(shell: str) -> None:
+    """Print the completion script for a shell.
+
+    \b
+    bash   eval "$(cake completion bash)"     in ~/.bashrc
+    zsh    eval "$(cake completion zsh)"      in ~/.zshrc, after compinit
+    fish   cake completion fish | source      in ~/.config/fish/config.fish
+    """
+    script = get_completion_class(shell)
+    assert script is not None
+    click.echo(script(cake, {}, "cake", "_CAKE_COMPLETE").source())
 
 
 def main() -> None:

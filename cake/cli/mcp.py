@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from cake.cli.flags import make_options, model_flag, project_flags, sandbox_flags
+from cake.cli.flags import FOLDER, judge_flags, make_options, no_session_flag, sandbox_flags
 from cake.cli.launch import launch
 from cake.cli.terminal import say
 from cake.config.options import Options
@@ -23,16 +23,12 @@ def mcp_command() -> None:
 
 
 @mcp_command.command("serve")
-@model_flag
-@project_flags
+@judge_flags
 @sandbox_flags
 @click.option(
-    "--project",
-    "folder",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="Work in this folder. Default: the current one.",
+    "--project", "folder", type=FOLDER, help="Work in this folder. Default: the current one."
 )
-@click.option("--no-session", is_flag=True, help="Keep no transcript.")
+@no_session_flag
 def serve_command(folder: Path | None, **flags: Any) -> int:
     """Serve Bash and the file tools over stdin and stdout. The model is the judge's."""
     options = make_options(flags)

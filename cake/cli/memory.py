@@ -5,7 +5,7 @@ import click
 from cake.cli.flags import listing_group
 from cake.cli.terminal import confirmer, say
 from cake.config.project import find_project
-from cake.errors import SetupError
+from cake.errors import SetupError, explained
 from cake.store.rules import load_rules, save_rules
 from cake.text import one_line, visible
 from cake.tools.memory import notes_path, read_notes, write_notes
@@ -33,11 +33,9 @@ def edit_notes() -> None:
     """Open the notes in $VISUAL or $EDITOR."""
     project = find_project()
     path = notes_path(project)
-    try:
+    with explained(f"write {path}", SetupError):
         if not path.exists():
             write_notes(project, "")
-    except OSError as error:
-        raise SetupError(f"cannot write {path}: {error.strerror}") from error
     click.edit(filename=str(path))
     read_notes(project)  # Report a fault now rather than at the next run.
 
@@ -54,10 +52,8 @@ def clear_notes(yes: bool) -> int:
     confirm = None if yes else confirmer()
     if confirm and not confirm(f"Delete all notes on {project.root}?"):
         return 1
-    try:
+    with explained(f"delete {path}", SetupError):
         path.unlink()
-    except OSError as error:
-        raise SetupError(f"cannot delete {path}: {error.strerror}") from error
     say("Deleted this project's notes.")
     return 0
 

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, aclosing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,7 +64,7 @@ async def try_walls(
         project = _scratch_project(stack)
         targets = _Targets(project.root.parent, stack)
         sandbox = await open_sandbox(project, _bare(settings, mode="bind"), progress=progress)
-        try:
+        async with aclosing(sandbox):
             script = Path(__file__).with_name("probe_script.py").read_text(encoding="utf-8")
             argv = [sandbox.python, "-I", "-S", "-c", script]
             stdin = json.dumps(targets.description).encode()
@@ -75,8 +75,6 @@ async def try_walls(
             through = {*report["through"]} - {"control-restored"} | targets.touched(report)
             left = (project.root / ".git" / name for name in ("commondir", "hooks/post-commit"))
             through |= {"control-restored"} if any(map(os.path.lexists, left)) else set()
-        finally:
-            await sandbox.aclose()
         try:
             fcntl.flock(
                 stack.enter_context((project.root / "alive").open()), fcntl.LOCK_EX | fcntl.LOCK_NB
@@ -96,10 +94,8 @@ async def try_overlay(settings: Settings) -> None:
         layer = Layer(project.root, private_dir(store / "upper"), private_dir(store / "work"))
         stack.callback(_unlock, layer.work / "work")
         sandbox = await open_sandbox(project, _bare(settings, mode="overlay"), layers=[layer])
-        try:
+        async with aclosing(sandbox):
             await sandbox.write("staged", b".")
-        finally:
-            await sandbox.aclose()
         if (project.root / "staged").exists() or not (layer.upper / "staged").exists():
             raise SandboxError("a write in the overlay was not staged")
 

@@ -1,13 +1,21 @@
-"""`cake "task"`: one task, then exit. Without a task, on a terminal, the interactive session."""
+"""`cake "task"`, and the interactive session: plain `cake`, `cake resume` and `cake continue`."""
 
 import sys
+from dataclasses import replace
 from typing import Any
 
 import click
 
-from cake.cli.flags import agent_flags, make_options, sandbox_flags, session_flags, settings_flags
+from cake.cli.flags import (
+    agent_flags,
+    make_options,
+    run_flags,
+    sandbox_flags,
+    session_flags,
+    settings_flags,
+)
 from cake.cli.launch import launch
-from cake.cli.terminal import confirmer, piped_input, say
+from cake.cli.terminal import confirm, confirmer, piped_input, require_terminal, say
 from cake.config.options import LATEST, Options
 from cake.errors import SetupError
 from cake.text import visible
@@ -32,9 +40,7 @@ def run_command(task: tuple[str, ...], output_format: str | None, **flags: Any) 
     if not task and sys.stdin.isatty() and sys.stdout.isatty():
         if output_format or options.output_schema:
             raise SetupError("--output-format and --output-schema need a task")
-        from cake.cli.interactive import interact
-
-        return interact(options)
+        return _interact(options)
     prompt = _prompt(task[0] if task else "-")
     return launch(lambda: _run(prompt, options, output_format or "text"))
 
@@ -73,3 +79,49 @@ async def _run(prompt: str, options: Options, output_format: str) -> int:
             session.subscribe(stream_event)
         session.subscribe(finish)
         return (await session.prompt(prompt, last=True)).exit_code
+
+
+def _interact(options: Options, *, pick: bool = False) -> int:
+    """With `pick`, the user first chooses the session to resume."""
+    require_terminal()
+    return launch(lambda: _open_terminal(options, pick))
+
+
+async def _open_terminal(options: Options, pick: bool) -> int:
+    from cake.agent.resources import Operator
+    from cake.agent.start import open_session
+    from cake.config.project import find_project
+    from cake.store.sessions import list_sessions
+    from cake.tui.app import run
+    from cake.tui.chooser import SessionPicker
+    from cake.tui.screen import Screen
+
+    screen = Screen()
+
+    def ask(text: str) -> bool:
+        with screen.released():
+            return confirm(text)
+
+    if pick:
+        picker = SessionPicker(screen, list(list_sessions(find_project())))
+        if (row := await picker.alone()) is None:
+            return 0
+        options = replace(options, resume=picker.ids[row])
+    operator = Operator(screen.say, ask, patience=None, on_warning=screen.warn)
+    async with open_session(options, operator, keeps_past=True) as session:
+        return await run(session, screen, recorded=not options.no_session)
+
+
+@click.command("resume")
+@click.argument("resume", metavar="[ID]", required=False)
+@run_flags
+def resume_command(resume: str | None, **flags: Any) -> int:
+    """Carry on a session in the terminal. Without an id, choose one from this project's."""
+    return _interact(make_options(flags | {"resume": resume or LATEST}), pick=not resume)
+
+
+@click.command("continue")
+@run_flags
+def continue_command(**flags: Any) -> int:
+    """Carry on this project's latest session in the terminal."""
+    return _interact(make_options(flags | {"latest": True}))

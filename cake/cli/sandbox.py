@@ -12,7 +12,7 @@ def sandbox_command() -> None:
 
 @sandbox_command.command()
 @click.option("--base", metavar="IMAGE", help="Build on this image, such as node:22 or rust:1.")
-def build(base: str | None) -> int:
+def build(base: str | None) -> None:
     """Build the image that --sandbox-backend docker runs by default."""
     from cake.core.sandbox.backends.docker.engine import Engine
     from cake.core.sandbox.backends.docker.image import build_image
@@ -20,4 +20,3 @@ def build(base: str | None) -> int:
     engine = Engine()
     with engine.api:
         click.echo(build_image(engine, base, say).name)
-    return 0

@@ -2,25 +2,16 @@
 
 import asyncio
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager
 from typing import Any, get_args
 
 import click
 
 from cake.agent.resources import Operator
-from cake.cli.flags import (
-    agent_flags,
-    json_flag,
-    listing_group,
-    make_options,
-    model_flag,
-    sandbox_flags,
-    settings_flags,
-)
-from cake.cli.interactive import require_terminal
+from cake.cli.flags import json_flag, listing_group, make_options, model_flag, run_flags
 from cake.cli.launch import launch
-from cake.cli.terminal import confirmer, say
+from cake.cli.terminal import confirmer, require_terminal, say
 from cake.client import Client
 from cake.client.registry import instance_in, running, server_dir
 from cake.config.options import LATEST, Mode, Options
@@ -47,24 +38,17 @@ def _serve_extra() -> Iterator[None]:
         ) from error
 
 
+def _seconds_flag(name: str, default: int, text: str, least: int = 1) -> Callable[[Any], Any]:
+    seconds = click.IntRange(least, _MAX_SECONDS)
+    return click.option(name, type=seconds, default=default, metavar="SECONDS", help=text)
+
+
 @click.command("serve", context_settings={"show_default": True})
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="0 takes a free one.")
 @click.option("--heartbeat", is_flag=True, help="Work through the tasks in HEARTBEAT.md.")
 @click.option("--telegram", is_flag=True, help="Answer the users that serve.toml allows.")
-@click.option(
-    "--patience",
-    type=click.IntRange(0, _MAX_SECONDS),
-    default=300,
-    metavar="SECONDS",
-    help="Deny a question that nobody answers in this time.",
-)
-@click.option(
-    "--idle-timeout",
-    type=click.IntRange(1, _MAX_SECONDS),
-    default=1800,
-    metavar="SECONDS",
-    help="End the sandbox of a session that is idle for this long.",
-)
+@_seconds_flag("--patience", 300, "Deny a question that nobody answers in this time.", least=0)
+@_seconds_flag("--idle-timeout", 1800, "End the sandbox of a session that is idle for this long.")
 @click.option(
     "--max-sessions",
     type=click.IntRange(min=2),
@@ -72,9 +56,7 @@ def _serve_extra() -> Iterator[None]:
     metavar="N",
     help="Keep at most this many sessions open.",
 )
-@settings_flags
-@sandbox_flags
-@agent_flags
+@run_flags
 def serve_command(
     port: int,
     heartbeat: bool,
@@ -96,13 +78,9 @@ def serve_command(
             from cake.serve.server import open_server
 
         limits = PoolLimits(max_sessions, idle_timeout, patience)
+        operator = Operator(say, confirmer())
         async with open_server(
-            options,
-            Operator(say, confirmer()),
-            limits,
-            port=port,
-            heartbeat=heartbeat,
-            telegram=telegram,
+            options, operator, limits, port=port, heartbeat=heartbeat, telegram=telegram
         ) as server:
             instance, ceiling = server.instance, server.pool.ceiling
             walls = walls_line(ceiling.access, ceiling.mode, ceiling.network)
@@ -151,10 +129,8 @@ def attach_command(server: str | None, latest: bool, resume: str | None) -> int:
 
             name = LATEST if latest else resume
             session = await (client.resume(name) if name else client.create())
-            try:
+            async with aclosing(session):
                 return await run(session)
-            finally:
-                await session.aclose()
 
     return launch(attach)
 
@@ -171,37 +147,20 @@ schedule_command = listing_group(
 @click.option("--timezone", "--tz", metavar="ZONE", help="Default: this machine's.")
 @model_flag
 @click.option("--sandbox-mode", type=click.Choice(get_args(Mode)), help="Default: overlay.")
-@click.option(
-    "--timeout",
-    type=click.IntRange(1, _MAX_SECONDS),
-    default=3600,
-    metavar="SECONDS",
-    help="Interrupt a run after this time. Default: 3600.",
-)
+@_seconds_flag("--timeout", 3600, "Interrupt a run after this time. Default: 3600.")
 def add_schedule(
-    name: str,
-    cron: str,
-    task: str,
-    timezone: str | None,
-    model: str | None,
-    sandbox_mode: Mode | None,
-    timeout: int,
+    task: str, timezone: str | None, sandbox_mode: Mode | None, timeout: int, **fields: Any
 ) -> None:
     """Add one, as in: cake schedule add nightly "0 3 * * *" "fix the flaky tests" """
     with _serve_extra():
         from cake.serve.schedules import Schedule, Schedules, local_timezone
 
-    if model:
+    if model := fields["model"]:
         # Only a name is looked up here. The server checks trust when it runs the task.
         load_trusted(find_project(), Options(trust_project=True)).settings.model_named(model)
+    zone = timezone or local_timezone()
     schedule = Schedule(
-        name=name,
-        cron=cron,
-        timezone=timezone or local_timezone(),
-        prompt=task,
-        model=model,
-        mode=sandbox_mode,
-        timeout_secs=timeout,
+        prompt=task, timezone=zone, mode=sandbox_mode, timeout_secs=timeout, **fields
     )
     Schedules(find_project()).add(schedule)
     click.echo(schedule.describe())

@@ -59,11 +59,14 @@ def discard_output(descriptor: int) -> None:
         os.dup2(nowhere.fileno(), descriptor)
 
 
+def coloured(text: str, color: str | None) -> str:
+    return click.style(text, fg=color) if color and not os.environ.get("NO_COLOR") else text
+
+
 def say(text: str, color: str | None = None) -> None:
     """Never fails: work and its exit status do not depend on somebody reading stderr."""
-    plain = color is None or os.environ.get("NO_COLOR")
     with suppress(OSError):
-        click.echo(visible(text) if plain else click.style(visible(text), fg=color), err=True)
+        click.echo(coloured(visible(text), color), err=True)
 
 
 def confirm(text: str) -> bool:
@@ -82,6 +85,14 @@ def confirm(text: str) -> bool:
 
 def confirmer() -> Callable[[str], bool] | None:
     return confirm if sys.stdin.isatty() and sys.stderr.isatty() else None
+
+
+def require_terminal() -> None:
+    if not (sys.stdin.isatty() and sys.stdout.isatty()) or os.environ.get("TERM") == "dumb":
+        raise SetupError(
+            "the interactive session needs a terminal that can move its cursor;"
+            ' without one, give a task: cake [--continue | --resume ID] "task"'
+        )
 
 
 def piped_input() -> bytes:

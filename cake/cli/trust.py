@@ -24,7 +24,7 @@ from cake.text import one_line
 @click.option("--check", is_flag=True, help="Only show; exit 3 if approval is needed.")
 @click.option("--revoke", is_flag=True, help="Withdraw every approval for this project.")
 @click.option("--toolbox", type=FOLDER, multiple=True, help="Also review this toolbox folder.")
-def trust_command(yes: bool, check: bool, revoke: bool, toolbox: tuple[Path, ...]) -> int:
+def trust_command(yes: bool, check: bool, revoke: bool, toolbox: tuple[Path, ...]) -> None:
     """Review and approve this project's .cake folder.
 
     On a terminal it asks first. In a script, running it is the approval.
@@ -36,21 +36,20 @@ def trust_command(yes: bool, check: bool, revoke: bool, toolbox: tuple[Path, ...
     if revoke:
         revoked = record.revoke(project)
         click.echo(f"{root} is no longer trusted." if revoked else f"{root} was not trusted.")
-        return 0
+        return
     scan = TrustScan(project, Options(toolbox=toolbox))
     changes = record.pending_changes(scan.files)
     if not changes and not scan.files.entries:
         click.echo(f"{root} has nothing that needs trust.")
-        return 0
+        return
     click.echo(review(scan, changes))
     if not changes:
         click.echo(f"{root} is trusted, and nothing has changed.")
-        return 0
+        return
     if check or (not yes and sys.stdin.isatty() and not confirm(f"Trust {root}?")):
         raise SetupError(f"{root} is not trusted")
     record.approve(scan.files, changes)
     click.echo(f"{root} is trusted until one of these files changes.")
-    return 0
 
 
 @click.group("hooks")
@@ -60,7 +59,7 @@ def hooks_command() -> None:
 
 @hooks_command.command("list")
 @json_flag("Print a JSON array.")
-def list_hooks(as_json: bool) -> int:
+def list_hooks(as_json: bool) -> None:
     """Show every hook in load order. Nothing is run."""
     scan = TrustScan(find_project(), Options())
     for warning in scan.warnings:
@@ -69,7 +68,7 @@ def list_hooks(as_json: bool) -> int:
     rows = [_hook_row(hook, state if scan.needs_trust(hook) else "user") for hook in scan.hooks]
     if as_json:
         click.echo(json.dumps(rows, indent=2))
-        return 0
+        return
     if not rows:
         click.echo("No hooks. `cake init --hooks` writes an example.")
     heading = None
@@ -83,7 +82,6 @@ def list_hooks(as_json: bool) -> int:
         click.echo(f"    {one_line(row['command'])}")
     if any(row["trust"] in ("untrusted", "changed") for row in rows):
         say("cake: review and approve this project with `cake trust`")
-    return 0
 
 
 def _hook_row(hook: Hook, trust: str) -> dict[str, Any]:

@@ -4,6 +4,7 @@ With `slash`, advice names slash commands, since shell commands cannot touch an 
 """
 
 from collections.abc import Iterable, Sequence
+from pathlib import PurePath
 from typing import Any, Final
 
 from cake.core.changes.apply.transaction import recover_all
@@ -96,6 +97,11 @@ def revise(
         raise Conflict(conflict.paths, conflict.attempt, _way_out(conflict, slash)) from None
     earlier = _recovery_lines(done.recovery) if done.recovery else []
     return earlier + _revised_lines(done, slash)
+
+
+def folders_above(declined: Iterable[str]) -> set[str]:
+    """A folder stands for all that is in it, so applying it would bring these paths along."""
+    return {str(folder) for path in declined for folder in PurePath(path).parents}
 
 
 def recover() -> list[str]:

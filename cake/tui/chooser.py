@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
-from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.layout import FormattedTextControl, Layout, Window
 from rich.text import Text
 
@@ -39,7 +39,7 @@ class Chooser:
         self.keys.add("pagedown")(lambda _: self.turn_page(1))
         self.keys.add("enter")(lambda _: self.settle(self.index))
         for key in ("escape", "c-c", "c-d"):
-            self.keys.add(key, eager=True)(self._back_out)
+            self.keys.add(key, eager=True)(lambda _: self.settle(None))
 
     def move(self, rows: int) -> None:
         self.index = max(0, min(self.index + rows, len(self.rows) - 1))
@@ -50,9 +50,6 @@ class Chooser:
     def settle(self, index: int | None) -> None:
         if not self.chosen.done():
             self.chosen.set_result(index)
-
-    def _back_out(self, _: KeyPressEvent) -> None:
-        self.settle(None)
 
     def lines(self) -> list[Text]:
         place = f"{self.index + 1} of {len(self.rows):,} · " if len(self.rows) > self.page else ""
@@ -90,17 +87,9 @@ class Chooser:
 class SessionPicker(Chooser):
     def __init__(self, screen: Screen, sessions: Sequence[SessionInfo], current: str = "") -> None:
         """Sessions in which nothing was said are left out, and so are those of subagents."""
-        tree = list(
-            as_tree(
-                [
-                    info
-                    for info in sessions
-                    if info.kind in ("task", "unattended")
-                    and (info.first_prompt or info.session_id == current)
-                ]
-            )
-        )
-        if not tree:
+        own = (info for info in sessions if info.kind in ("task", "unattended"))
+        listed = [info for info in own if info.first_prompt or info.session_id == current]
+        if not (tree := list(as_tree(listed))):
             raise SetupError("this project has no session yet; start one with `cake`")
         self.ids = [info.session_id for _, info in tree]
         rows = [_session_row(depth, info, info.session_id == current) for depth, info in tree]

@@ -155,7 +155,7 @@ class Commands:
             choose_theme(name)
         for known in theme_names():
             chosen = known == chosen_theme()
-            self._screen.say(f"{'*' if chosen else ' '} {known}", "accent" if chosen else "")
+            self._screen.say(f"{'*' if chosen else ' '} {known}", "accent" if chosen else "muted")
 
     async def _model(self, name: str) -> None:
         if not name:

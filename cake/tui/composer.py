@@ -8,7 +8,7 @@ import signal
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, suppress
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -152,13 +152,10 @@ class PathFinder:
                         folders.append(path)
 
     def _entries(self, folder: str) -> Iterator[str]:
-        try:
-            with os.scandir(os.path.join(self._root, folder)) as entries:
-                for entry in entries:
-                    if entry.name.isprintable():
-                        yield folder + entry.name + "/" * entry.is_dir(follow_symlinks=False)
-        except (OSError, ValueError):
-            return
+        with suppress(OSError, ValueError), os.scandir(os.path.join(self._root, folder)) as entries:
+            for entry in entries:
+                if entry.name.isprintable():
+                    yield folder + entry.name + "/" * entry.is_dir(follow_symlinks=False)
 
 
 class PromptCompleter(Completer):
@@ -203,7 +200,10 @@ async def edit(draft: str) -> str:
 
 
 async def _run_editor(argv: list[str]) -> int:
-    with _keyboard_signals_ignored():
+    with ExitStack() as stack:
+        # The terminal sends Ctrl-C to cake as well as to the editor that it was meant for.
+        for number in _KEYBOARD_SIGNALS:
+            stack.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
         restored = (*_KEYBOARD_SIGNALS, signal.SIGPIPE)
         pid = os.posix_spawnp(argv[0], argv, os.environ, setsigdef=restored)
         ended = asyncio.ensure_future(asyncio.to_thread(os.waitpid, pid, 0))
@@ -216,14 +216,3 @@ async def _run_editor(argv: list[str]) -> int:
                     with suppress(ProcessLookupError):
                         os.kill(pid, number)
                     await asyncio.wait([ended], timeout=2)
-
-
-@contextmanager
-def _keyboard_signals_ignored() -> Iterator[None]:
-    """The terminal sends Ctrl-C to cake as well as to the editor that it was meant for."""
-    before = {number: signal.signal(number, signal.SIG_IGN) for number in _KEYBOARD_SIGNALS}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

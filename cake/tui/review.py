@@ -4,7 +4,6 @@ import asyncio
 import os
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from itertools import zip_longest
-from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from rich.cells import cell_len, chop_cells
@@ -14,17 +13,15 @@ from cake.agent.events import Json
 from cake.agent.handle import Handle
 from cake.core.changes.results import Revision
 from cake.errors import CakeError
+from cake.presentation.changes import folders_above
 from cake.text import one_line, plural, split_paths
 from cake.tui.chooser import Chooser
 from cake.tui.screen import Screen, diff_lines, fit
 from cake.tui.view import LiveArea
 
 MAX_DIFF_LINES = 5_000
-
 _STYLES = {"A": "added", "D": "removed"}
-
 _SIDE_BY_SIDE_COLUMNS = 70
-
 _MAX_LISTED = 200
 
 
@@ -106,12 +103,7 @@ class ApplyPicker(Chooser):
 
     @property
     def paths(self) -> list[str]:
-        # A folder stands for all that is in it, so it would bring along what was unticked.
-        holders = {
-            str(parent)
-            for row in self._left_out
-            for parent in PurePosixPath(self.rows[row]).parents
-        }
+        holders = folders_above(self.rows[row] for row in self._left_out)
         ticked = (path for row, path in enumerate(self.rows) if row not in self._left_out)
         return [path for path in ticked if path not in holders]
 

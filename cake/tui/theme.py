@@ -29,35 +29,21 @@ _DEFAULT = {
 }
 
 
-def _palette(
-    blue: str, grey: str, green: str, amber: str, red: str, violet: str, teal: str
-) -> dict[str, str]:
-    uses = {
-        blue: ("accent", "name"),
-        grey: ("muted", "comment"),
-        green: ("success", "added", "string"),
-        amber: ("warning",),
-        red: ("error", "removed"),
-        violet: ("keyword",),
-        teal: ("code", "number"),
-        f"bold {blue}": ("heading",),
-    }
-    return {part: colour for colour, parts in uses.items() for part in parts}
-
-
-def _presets() -> dict[str, dict[str, str]]:
-    return {
-        "default": {},
-        "dark": _palette(
-            "#7fb2ff", "#8b93a3", "#8fd18a", "#f0b452", "#ff7f85", "#c9a0ff", "#6fd6d0"
-        ),
-        "light": _palette(
-            "#1a56c4", "#666c78", "#1d7330", "#9c5d00", "#c0202f", "#7a35b8", "#0b6f78"
-        ),
-        "neon": _palette(
-            "#00e5ff", "#8d84b8", "#4dff9a", "#ffc400", "#ff4778", "#ff5cf4", "#b4f8ff"
-        ),
-    }
+# A preset has one colour for each of these groups, in this order.
+_GROUPS = (
+    ("accent", "name"),
+    ("muted", "comment"),
+    ("success", "added", "string"),
+    ("warning",),
+    ("error", "removed"),
+    ("keyword",),
+    ("code", "number"),
+)
+_PRESETS = {
+    "dark": ("#7fb2ff", "#8b93a3", "#8fd18a", "#f0b452", "#ff7f85", "#c9a0ff", "#6fd6d0"),
+    "light": ("#1a56c4", "#666c78", "#1d7330", "#9c5d00", "#c0202f", "#7a35b8", "#0b6f78"),
+    "neon": ("#00e5ff", "#8d84b8", "#4dff9a", "#ffc400", "#ff4778", "#ff5cf4", "#b4f8ff"),
+}
 
 
 def _user_themes() -> dict[str, Path]:
@@ -65,7 +51,7 @@ def _user_themes() -> dict[str, Path]:
 
 
 def theme_names() -> list[str]:
-    return list({**_presets(), **_user_themes()})
+    return list(dict.fromkeys(["default", *_PRESETS, *_user_themes()]))
 
 
 def default_styles() -> dict[str, Style]:
@@ -76,9 +62,11 @@ def load_styles(name: str) -> dict[str, Style]:
     styles = default_styles()
     if path := _user_themes().get(name):
         styles |= _read(path)
-    elif name in _presets():
-        styles |= {part: Style.parse(words) for part, words in _presets()[name].items()}
-    else:
+    elif colours := _PRESETS.get(name):
+        for parts, colour in zip(_GROUPS, colours, strict=True):
+            styles |= dict.fromkeys(parts, Style.parse(colour))
+        styles["heading"] += styles["accent"]
+    elif name != "default":
         raise CakeError(f"there is no theme {name!r}; /theme lists them")
     overrides = config_dir() / "theme.toml"
     return styles | _read(overrides) if overrides.exists() else styles

@@ -7,23 +7,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from prompt_toolkit import key_binding, layout
 from prompt_toolkit.filters import Condition, is_searching
-from prompt_toolkit.key_binding import (
-    ConditionalKeyBindings,
-    DynamicKeyBindings,
-    KeyBindings,
-    merge_key_bindings,
-)
-from prompt_toolkit.layout import (
-    AnyContainer,
-    ConditionalContainer,
-    Dimension,
-    FormattedTextControl,
-    HSplit,
-    Layout,
-    VerticalAlign,
-    Window,
-)
 from prompt_toolkit.layout.menus import CompletionsMenu
 from rich.text import Text
 
@@ -54,30 +39,33 @@ class LiveArea:
         """Lines that were entered and have not been acted on."""
         self.doing = ""
         """The slash command that is running."""
-        self.keys = KeyBindings()
+        self.keys = key_binding.KeyBindings()
         """In force while the draft has the keyboard."""
         self._chooser: Chooser | None = None
         self._one_chooser = asyncio.Lock()
         self._busy_since: float | None = None
         self._tick: asyncio.TimerHandle | None = None
         typing = Condition(lambda: self._chooser is None or self.asking)
-        self._panel = self._window(self._panel_lines)
-        parts: list[AnyContainer] = [
+        self._panel = self._window(lambda: self._chooser.lines() if self._chooser else [])
+        parts: list[layout.AnyContainer] = [
             self._window(self._progress_lines),
             self._panel,
-            ConditionalContainer(composer.window, typing),
+            layout.ConditionalContainer(composer.window, typing),
             composer.search,
             CompletionsMenu(max_height=8),
             self._window(lambda: status_bar(self.status, screen.width)),
         ]
-        keys = [
-            ConditionalKeyBindings(merge_key_bindings([composer.keys, self.keys]), typing),
-            DynamicKeyBindings(lambda: self._chooser.keys if self._chooser else None),
-        ]
-        layout = Layout(HSplit(parts, align=VerticalAlign.TOP), composer.window)
-        self.app = screen.application(
-            layout, ConditionalKeyBindings(merge_key_bindings(keys), ~is_searching)
+        own_keys = key_binding.merge_key_bindings([composer.keys, self.keys])
+        keys = key_binding.merge_key_bindings(
+            [
+                key_binding.ConditionalKeyBindings(own_keys, typing),
+                key_binding.DynamicKeyBindings(
+                    lambda: self._chooser.keys if self._chooser else None
+                ),
+            ]
         )
+        root = layout.Layout(layout.HSplit(parts, align=layout.VerticalAlign.TOP), composer.window)
+        self.app = screen.application(root, key_binding.ConditionalKeyBindings(keys, ~is_searching))
         self.app.key_processor.after_key_press += self._key_pressed
 
     @property
@@ -112,18 +100,15 @@ class LiveArea:
         if isinstance(self._chooser, QuestionChooser):
             self._chooser.key_pressed()
 
-    def _window(self, lines: Callable[[], list[Text]]) -> Window:
-        control = FormattedTextControl(lambda: self.screen.formatted(lines()))
+    def _window(self, lines: Callable[[], list[Text]]) -> layout.Window:
+        control = layout.FormattedTextControl(lambda: self.screen.formatted(lines()))
 
-        def height() -> Dimension:
+        def height() -> layout.Dimension:
             content = control.create_content(self.screen.width, None)
             rows = content.line_count if content.line_count > 1 or content.get_line(0) else 0
-            return Dimension(min=0, preferred=rows, max=rows)
+            return layout.Dimension(min=0, preferred=rows, max=rows)
 
-        return Window(control, height=height, always_hide_cursor=True)
-
-    def _panel_lines(self) -> list[Text]:
-        return self._chooser.lines() if self._chooser else []
+        return layout.Window(control, height=height, always_hide_cursor=True)
 
     def _progress_lines(self) -> list[Text]:
         if self._chooser:

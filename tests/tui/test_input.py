@@ -120,8 +120,11 @@ def test_any_theme_file_loads_or_is_refused(user, start_of_file, rest):
 def test_a_chosen_theme_lasts(start):
     cake = start(env={"COLORTERM": "truecolor"})
     cake.enter("/theme nope", "there is no theme")
-    cake.enter("/theme light", "* light")
+    cake.enter("/theme light", "neon")
+    cake.see("* light")
     cake.until(lambda: cake.screen.buffer[cake.screen.cursor.y][0].fg == "1a56c4")
+    row = cake.screen.display.index(next(line for line in cake.screen.display if "neon" in line))
+    assert cake.screen.buffer[row][2].fg == "666c78"
     assert saved.chosen_theme() == "light"
 
 

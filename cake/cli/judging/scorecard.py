@@ -9,13 +9,12 @@ import click
 
 from cake.agent.resources import Operator
 from cake.agent.start import ask_trust
-from cake.cli.judging.cases import Case
-from cake.cli.judging.evaluation import Estimate, compare, evaluate, mistakes, score
+from cake.cli.judging.evaluation import Case, Estimate, compare, evaluate, mistakes, score
 from cake.cli.judging.standalone import judge_providers
 from cake.cli.terminal import confirmer, say
 from cake.config.options import Options
 from cake.config.project import find_project
-from cake.text import one_line, plural
+from cake.text import columns, one_line, plural
 
 MAX_MISTAKES_SHOWN = 20
 
@@ -66,10 +65,8 @@ def as_text(report: dict[str, Any]) -> str:
         [label, *(_cell(judge[key], form) for judge in judges)]
         for key, (label, form) in _ROWS.items()
     ]
-    widths = [max(map(len, column)) + 3 for column in zip(*table, strict=True)]
     size = f"{plural(report['cases'], 'case')}, {plural(report['repeat'], 'request')} each"
-    lines = [f"{size}. Brackets hold 95% intervals.", ""]
-    lines += ["".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    lines = [f"{size}. Brackets hold 95% intervals.", "", *columns(table, 3)]
     if report["repeat"] == 1:
         lines.append("Consistency needs --repeat 2 or more.")
     if paired := report["comparison"]:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from cake.agent.events import Answered, SessionMeta, Verdict, to_record
-from cake.cli.judging.cases import load_cases
+from cake.cli.judging.evaluation import load_cases
 from cake.core.sandbox.launch import open_sandbox
 from cake.store.sessions import FORMAT_VERSION, Transcript
 from tests.support.model import ALLOW, block

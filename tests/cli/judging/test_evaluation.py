@@ -6,8 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cake.cli.judging import evaluation
-from cake.cli.judging.cases import Case, load_cases, parse_cases
-from cake.cli.judging.evaluation import MAX_OUTAGES, compare, evaluate, mistakes, score
+from cake.cli.judging.evaluation import (
+    MAX_OUTAGES,
+    Case,
+    compare,
+    evaluate,
+    load_cases,
+    mistakes,
+    parse_cases,
+    score,
+)
 from cake.core.judge.client import system_message
 from cake.errors import CakeError, SetupError
 from tests.support.model import ALLOW, block
