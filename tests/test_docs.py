@@ -30,3 +30,12 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+
+
+def test_the_architecture_page_names_files_that_exist():
+    page = (CHECKOUT / "docs/architecture.md").read_text()
+    paths = set(re.findall(r"`(\w+/[\w/.]*)`", page)) - {"cake/_data/"}
+    assert len(paths) > 20
+    assert [
+        p for p in paths if not any((CHECKOUT / top / p).exists() for top in ("cake", ""))
+    ] == []
