@@ -46,8 +46,10 @@ _GIT_FOLDERS = frozenset({"hooks", "remotes", "branches"})
 # Git writes through a link in these, or at the top. Other folders may be work trees.
 _WRITTEN_FOLDERS = (
     *("info", "lfs", "logs", "modules", "objects", "rebase-apply", "rebase-merge", "refs"),
-    *("reftable", "rr-cache", "sequencer", "worktrees"),
+    *("lost-found", "reftable", "rr-cache", "sequencer", "svn", "worktrees"),
 )
+# They say where a program with a relative path is looked for.
+_PLACE_OPTIONS = ("core.worktree", "core.bare")
 _EXEC_LINE = rb"(?m)^\s*(?:x|exec)\s.*\n?"
 _HEAD_TEXT = rb"ref:|[0-9a-fA-F]{40}"
 
@@ -90,7 +92,7 @@ def needs_check(relative_path: str, *, link: bool) -> bool:
         return True
     if (inner := relative_path.removeprefix(".git/")) == relative_path:
         return False
-    top, below, _ = inner.partition("/")
+    top, below, _ = inner.casefold().partition("/")
     return inner.endswith(SEQUENCER_FILES) or (link and (top in _WRITTEN_FOLDERS or not below))
 
 
@@ -162,19 +164,19 @@ class ControlFileRules:
             return b"" if name in _GIT_FOLDERS and self._tree.entry(f"{folder}/HEAD") else None
         if (text := self._tree.read(new)) is None:
             return None
-        if basename(folder) == "hooks":
+        if self._is_among_hooks(path):
             return text if name.endswith(".sample") else None
         match name:
             case "config" | "config.worktree":
                 return self._safe_config(folder, text, self._tree.read(old) or b"")
-            case "git-rebase-todo":
+            case "git-rebase-todo" if path.endswith(SEQUENCER_FILES):
                 known = re.findall(_EXEC_LINE, self._tree.read(old) or b"")
                 return re.sub(_EXEC_LINE, lambda line: line[0] if line[0] in known else b"", text)
             case ".git":
                 plain = folder not in self._roots and self._names_plain_repository(folder, text)
             case "commondir":
-                plain = basename(parent(folder)) == "worktrees" and text.rstrip(b"\n") == b"../.."
-            case "alternates":
+                plain = text.rstrip(b"\n") == b"../.." and self._is_a_worktrees_own(folder)
+            case "alternates" if folder.endswith("/objects/info"):
                 plain = all(self._target(parent(folder), line) for line in text.splitlines())
             case "strategy" | "opts":  # Git runs a merge strategy with a slash from the work tree.
                 plain = path.endswith(SEQUENCER_FILES) and b"/" not in text
@@ -196,13 +198,17 @@ class ControlFileRules:
             return old is None and self.lies_in(".cake", path)
         if new is None or is_dir(new):
             return self._is_control_by_name(path) and not self._goes_with_its_folder(path)
-        if old and path.endswith("/config") and parent(path) in self._git_dirs:
-            return True  # The workspace's own settings are never the run's to change.
+        if self._is_own_setting(change):
+            return True
+        if is_link(new) and self.lies_in(".git", path):
+            return True  # Git's add-ons write through links in folders of their own.
         inner = [f".git{path.removeprefix(top)}" for top in self._repositories_around(path)]
         names = [self._relative(path), *inner]
         if any(needs_check(name, link=is_link(new)) for name in names) or self._wakes(change):
             return not self.is_harmless(path, new, old)
-        if old or self.is_in_gits_own(path):
+        if is_link(new) and any(within(place, path) for place in self._named_by_settings):
+            return True
+        if old or (path.endswith(".sample") and self.is_in_gits_own(path)):
             return False
         return any(within(path, place) for place in self._named_by_settings)
 
@@ -213,10 +219,38 @@ class ControlFileRules:
     def lies_in(self, name: str, path: str) -> bool:
         return name in self._relative(path).casefold().split("/")
 
+    def _is_own_setting(self, change: Change) -> bool:
+        """The settings of a repository that the workspace already had are never the run's."""
+        folder = parent(change.path)
+        if basename(change.path) == "config.worktree":
+            is_own = any(within(folder, top) for top in self._git_dirs)
+            return is_own and self._tree.existed(f"{folder}/HEAD")
+        return any(
+            change.path in (f"{top}/config", f"{top}/objects/info/alternates")
+            and self._tree.existed(f"{top}/config")
+            for top in self._git_dirs
+        )
+
+    def _is_among_hooks(self, path: str) -> bool:
+        """A hook may run all the files in a folder such as `pre-commit.d`, whatever their names."""
+        return basename(parent(path)) == "hooks" or any(
+            folder.endswith("/.git/hooks") or self._tree.entry(f"{parent(folder)}/HEAD")
+            for folder in ancestors(path)
+            if basename(folder) == "hooks" and self._is_writable(folder)
+        )
+
+    def _is_a_worktrees_own(self, folder: str) -> bool:
+        """Two levels up must be a repository whose settings are checked, unlike `.git/modules`."""
+        config = f"{parent(parent(folder))}/config"
+        is_checked = self._is_control_by_name(config) or not self.is_in_gits_own(config)
+        return basename(parent(folder)) == "worktrees" and is_checked
+
     def _safe_config(self, git_dir: str, text: bytes, old: bytes) -> bytes | None:
         if not self._tree.entry(f"{git_dir}/HEAD") or (options := self._git.parse(text)) is None:
             return None
         known = (self._git.parse(old) if old else None) or []
+        if any(each.name in _PLACE_OPTIONS for each in {*options} - {*known}):
+            known = []  # The user's relative paths would now name other files.
         kept = [each for each in options if each in known or self._runs_nothing(each, git_dir)]
         if kept == options:
             return text
@@ -231,10 +265,12 @@ class ControlFileRules:
 
     def _names_plain_repository(self, folder: str, text: bytes) -> bool:
         """`git status` at the root obeys a repository that a submodule's `.git` file names."""
-        target = self._target(folder, text.removeprefix(b"gitdir: ").rstrip(b"\r\n"))
-        if target is None:
+        name = text.removeprefix(b"gitdir: ").rstrip(b"\r\n")
+        if (target := self._target(folder, name)) is None:
             return False
-        if self.is_in_gits_own(target) and self._is_control_by_name(f"{target}/config"):
+        # A detour such as `a/..` leads elsewhere once `a` is a link.
+        is_direct = os.path.normpath(name) == name and self.is_in_gits_own(target)
+        if is_direct and self._is_control_by_name(f"{target}/config"):
             return True
         return bool(self._is_plain_repository and self._is_plain_repository(target))
 
@@ -306,7 +342,9 @@ class ControlFileRules:
     def _wakes(self, change: Change) -> bool:
         """Whether a new HEAD would give power to files that were carried over without it."""
         path, folder = change.path, parent(change.path)
-        if basename(path) != "HEAD" or self.is_in_gits_own(path) or self._is_head(change.old):
+        if basename(path) != "HEAD" or self.is_in_gits_own(path):
+            return False
+        if re.match(_HEAD_TEXT, self._tree.read(change.old) or b""):
             return False
         obeyed = (f"{folder}/{name}" for name in (*_GIT_SETTINGS, "hooks", "modules", "worktrees"))
         return folder in self._roots or any(map(self._tree.existed, obeyed))
@@ -320,5 +358,7 @@ class ControlFileRules:
         """Hook folders and included files that the user's git settings name, present or not."""
         workspace = Path(self._workspace)
         options = self._git.options(workspace, git_config.git_dirs(workspace))
-        places = (str(trace(path).end) for path in git_config.reached_by(options, workspace))
+        named = list(git_config.reached_by(options, workspace))
+        # A run can write where a link leads, or put a folder in the link's place.
+        places = {*map(os.path.normpath, named), *(str(trace(path).end) for path in named)}
         return [place for place in places if not within(self._workspace, place)]

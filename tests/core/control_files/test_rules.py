@@ -17,6 +17,7 @@ git config core.hooksPath '.ho#oks'; git config include.path ../included
 git config --global include.path ~/more; git config -f ~/more include.path $PWD/deeper
 git init -q --template= mine; git -C mine config alias.mine '!true'
 git init -q --template= --bare mine.git
+git init -q --template= hooked; git -C hooked config core.hooksPath checks
 """
 # Each case runs in a folder of its own, where `sub` is a new repository.
 CONFIG, SET = "sub/.git/config", "git -C sub config"
@@ -57,6 +58,23 @@ REFUSED = {
         "sub/.git/objects/info/alternates",
     ),
     "hook": ("put sub/.git/hooks/pre-commit", "sub/.git/hooks/pre-commit"),
+    "script in a hook's folder": (
+        "put sub/.git/hooks/pre-commit.d/HEAD 'sh a'",
+        "sub/.git/hooks/pre-commit.d/HEAD",
+    ),
+    "remote with a harmless name": (
+        "put sub/.git/remotes/alternates 'URL: ext::a'",
+        "sub/.git/remotes/alternates",
+    ),
+    "user's hooks moved": ("git -C ../hooked config core.worktree ../a", "../hooked/.git/config"),
+    "unchecked common folder": (
+        "put sub/.git/modules/worktrees/a/commondir ../..",
+        "sub/.git/modules/worktrees/a/commondir",
+    ),
+    "link that fsck writes through": (
+        "mkdir sub/.git/lost-found; ln -s /a sub/.git/lost-found/other",
+        "sub/.git/lost-found/other",
+    ),
     "exec line": (
         "put sub/.git/rebase-merge/git-rebase-todo 'exec a'",
         "sub/.git/rebase-merge/git-rebase-todo",
@@ -112,7 +130,7 @@ def through_apply(repo):
     tracker.begin("cases")
     # Straight into the layer, so that only apply stands in the way.
     upper = tracker.layers[0].upper
-    sh(repo, f"cp -a mine mine.git {upper}")
+    sh(repo, f"cp -a mine mine.git hooked {upper}")
     written = run_cases(upper)
     tracker.close()
     rig.review.apply()
@@ -124,6 +142,30 @@ def test_both_modes_keep_the_same_files(repo, mode):
     sh(repo, USERS)
     written = mode(repo)
     assert {name for name, now in contents(repo).items() if now == written[name]} == set(KEPT)
+
+
+@pytest.mark.parametrize(
+    ("users", "steps", "path"),
+    [
+        ("", "mkdir .git/tool; ln -s /a .git/tool/log", ".git/tool/log"),
+        ("", "git config -f .git/config.worktree remote.o.url a", ".git/config.worktree"),
+        ("", "echo ../../a > .git/objects/info/alternates", ".git/objects/info/alternates"),
+        ("", "mkdir a; echo 'gitdir: ../b/../.git/modules/a' > a/.git", "a/.git"),
+        ("git config include.path more", "touch .git/more", ".git/more"),
+        ("git config core.hooksPath a/hooks", "ln -s b a", "a"),
+        (
+            "mkdir b; ln -s b a; git config core.hooksPath a",
+            "rm a; mkdir a; touch a/pre-commit",
+            "a/pre-commit",
+        ),
+    ],
+)
+def test_apply_withholds_what_git_would_obey_later(repo, users, steps, path):
+    sh(repo, users)
+    rig = Rig(repo)
+    rig.staged(f"{steps}; touch work")
+    rig.review.apply()
+    assert (repo / "work").exists() and not os.path.lexists(repo / path)
 
 
 def test_apply_makes_no_empty_cake_folder(repo):
