@@ -351,11 +351,7 @@ class WorkerSandbox:
 
 
 async def open_on_host(
-    backend: str,
-    setup: Fields,
-    *,
-    policy: Policy | None = None,
-    proxy: EgressProxy | None = None,
+    backend: str, setup: Fields, policy: Policy | None = None, proxy: EgressProxy | None = None
 ) -> WorkerSandbox:
     """A sandbox whose worker is a child of this process, and builds the walls itself."""
     sandbox = WorkerSandbox(

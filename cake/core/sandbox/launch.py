@@ -8,9 +8,8 @@ from pathlib import Path
 from cake.config.project import Project
 from cake.config.settings import Settings
 from cake.core.changes.roots import Layer
+from cake.core.sandbox.backends import landlock_only, native
 from cake.core.sandbox.backends.docker.staging import reclaim
-from cake.core.sandbox.backends.landlock_only import obtain_consent, open_landlock
-from cake.core.sandbox.backends.native import namespace_refusal, open_native
 from cake.core.sandbox.client import WallError, open_on_host
 from cake.core.sandbox.environment import open_environment
 from cake.core.sandbox.interface import ConnectionAttempt, Sandbox
@@ -50,13 +49,13 @@ async def open_sandbox(
         return await open_container(policy, settings, proxy(), progress)
     if backend == "native":
         try:
-            return await open_native(policy, proxy())
+            return await open_on_host("native", native.worker_setup(policy), policy, proxy())
         except WallError as error:
-            refusal = namespace_refusal(error)
-        obtain_consent(refusal, settings.sandbox, confirm)
+            refusal = native.namespace_refusal(error)
+        landlock_only.obtain_consent(refusal, settings.sandbox, confirm)
     elif settings.sandbox.strict:
         raise SandboxError("--sandbox-strict refuses Landlock alone; drop one of the two")
-    return await open_landlock(policy, proxy())
+    return await open_on_host("landlock", landlock_only.worker_setup(policy), policy, proxy())
 
 
 def _choose_backend(settings: Settings) -> str:

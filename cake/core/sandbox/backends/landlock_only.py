@@ -8,11 +8,8 @@ from typing import ClassVar, NamedTuple
 
 from cake.config.paths import data_dir, shipped
 from cake.config.settings import SandboxSettings
-from cake.core.sandbox.client import open_on_host
 from cake.core.sandbox.defaults import defaults
 from cake.core.sandbox.environment import at_home
-from cake.core.sandbox.interface import Sandbox
-from cake.core.sandbox.network.proxy import EgressProxy
 from cake.core.sandbox.paths import inside
 from cake.core.sandbox.policy import Policy
 from cake.core.sandbox.worker.wire import Fields
@@ -78,10 +75,6 @@ class NamespacesRefused(SandboxError):
     """The native backend cannot run here, and the user has not accepted a weaker one."""
 
 
-async def open_landlock(policy: Policy, proxy: EgressProxy | None) -> Sandbox:
-    return await open_on_host("landlock", _setup(policy), policy=policy, proxy=proxy)
-
-
 def landlock_gaps(abi: int, *, network_open: bool = False) -> dict[str, str]:
     """What a command can still do, by the wall's name."""
     return {
@@ -138,7 +131,7 @@ def obtain_consent(
     AcceptedGaps(gaps=sorted({*gaps, *record.gaps})).save(file)
 
 
-def _setup(policy: Policy) -> Fields:
+def worker_setup(policy: Policy) -> Fields:
     _refuse_what_needs_mounts(policy)
     # Not under the data folder: the path of a socket in it must fit in 108 bytes.
     scratch = Path(tempfile.gettempdir()).resolve() / f"cake-{os.urandom(6).hex()}"

@@ -3,11 +3,9 @@
 import os
 from pathlib import Path
 
-from cake.core.sandbox.client import WallError, open_on_host
+from cake.core.sandbox.client import WallError
 from cake.core.sandbox.defaults import defaults
 from cake.core.sandbox.environment import at_home
-from cake.core.sandbox.interface import Sandbox
-from cake.core.sandbox.network.proxy import EgressProxy
 from cake.core.sandbox.paths import inside
 from cake.core.sandbox.policy import Policy
 from cake.core.sandbox.worker.wire import Fields
@@ -29,10 +27,6 @@ Mount = tuple[str, str | list[str]]
 """A kind, and the host path, the link's text or an overlay's three folders."""
 
 
-async def open_native(policy: Policy, proxy: EgressProxy | None) -> Sandbox:
-    return await open_on_host("native", _setup(policy), policy=policy, proxy=proxy)
-
-
 def namespace_refusal(error: WallError) -> str:
     """What the kernel said, if it refused namespaces. Any other failure is raised."""
     if error.step.startswith("mount overlay"):
@@ -51,7 +45,7 @@ def namespace_refusal(error: WallError) -> str:
     return error.reason
 
 
-def _setup(policy: Policy) -> Fields:
+def worker_setup(policy: Policy) -> Fields:
     mounts = planned_mounts(policy)
     rights = {"read": "read", "proc": "read", "frame": None, "mask": None, "link": None}
     paths = [("list", "/"), *(("socket", str(path)) for path in policy.sockets)]
