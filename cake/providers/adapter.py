@@ -15,12 +15,11 @@ from cake.providers.conversation import (
     Delta,
     Item,
     Listener,
-    Message,
+    ModelItem,
     ProviderError,
     Reasoning,
     Reply,
     Request,
-    ToolCall,
     ToolSpec,
     Usage,
 )
@@ -75,7 +74,7 @@ class Adapter(ABC):
         """The fields of every request. Raises `SetupError` for a setting that cannot work."""
 
     @abstractmethod
-    def translate_request(self, system: str, schema: Json | None, has_tools: bool) -> Json:
+    def translate_request(self, system: str, schema: Json | None) -> Json:
         """The fields of one request. Messages among them go ahead of the history."""
 
     @abstractmethod
@@ -90,6 +89,10 @@ class Adapter(ABC):
 
     @abstractmethod
     def translate_user_turn(self, turn: Sequence[Item]) -> list[Json]: ...
+
+    def translate_tool_choice(self) -> Json:
+        model = self.model
+        return {"tool_choice": model.tool_choice, "parallel_tool_calls": model.parallel_tool_calls}
 
     async def complete(
         self, request: Request, listener: Listener | None = None, *, retries: int = 4
@@ -161,7 +164,9 @@ class Adapter(ABC):
     def _encode(self, request: Request, system: str, items: list[Item]) -> tuple[Encoded, bytes]:
         fields = {"model": self.model.model, "stream": True, **self.settings}
         fields |= {k: v for k, v in self.extras(request).items() if k not in self._refused_extras}
-        fields |= self.translate_request(system, request.schema, bool(request.tools))
+        fields |= self.translate_request(system, request.schema)
+        if request.tools:
+            fields |= self.translate_tool_choice()
         first = b"".join(encode(message) + b"," for message in fields.pop("messages", ()))
         known, last = self.history.encode(items)
         head = encode(present(**fields))[:-1] + self._encode_tools(request.tools)
@@ -181,7 +186,7 @@ class Adapter(ABC):
         self._refused_extras |= named
         return bool(named)
 
-    def own(self, item: Message | Reasoning | ToolCall) -> Json:
+    def own(self, item: ModelItem) -> Json:
         """The item's opaque part if this endpoint and model made it and still accept it."""
         ours = item.opaque and item.opaque.get("origin") == self._origin
         return item.opaque if item.opaque and ours and id(item) not in self._stale_reasoning else {}

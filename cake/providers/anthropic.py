@@ -6,6 +6,7 @@ from collections.abc import Container, Sequence
 
 from cake.config.settings import ModelSettings
 from cake.errors import SetupError
+from cake.providers import history
 from cake.providers.adapter import Adapter, present
 from cake.providers.conversation import (
     ContextOverflow,
@@ -20,14 +21,7 @@ from cake.providers.conversation import (
     Usage,
 )
 from cake.providers.draft import Draft, Stop, string, tokens
-from cake.providers.history import (
-    NO_TEXT,
-    Json,
-    parse_arguments,
-    portable_id,
-    portable_name,
-    user_text,
-)
+from cake.providers.history import NO_TEXT, Json
 from cake.providers.schemas import for_anthropic
 
 _STOPS: dict[str, Stop] = {"max_tokens": "cut_off", "refusal": "refusal"}
@@ -41,7 +35,6 @@ class AnthropicDraft(Draft):
     def __init__(self, origin: str, taken_ids: Container[str], model: ModelSettings) -> None:
         super().__init__(origin, taken_ids, model)
         self._open: dict[int, tuple[Json, list[str]]] = {}
-        self._items: list[Message | Reasoning | ToolCall] = []
         self._counts: Json = {}
         self._ending: Json = {}
 
@@ -68,9 +61,6 @@ class AnthropicDraft(Draft):
         self._count(document.get("usage"))
         self._ending = document
         self._end()
-
-    def items(self) -> list[Message | Reasoning | ToolCall]:
-        return self._items
 
     def _count(self, usage: Json | None) -> None:
         # The counts are running totals, and the prompt's leaves out whatever touched the cache.
@@ -111,11 +101,8 @@ class AnthropicDraft(Draft):
             case "redacted_thinking":
                 self._items.append(self.reasoning("", data=string(block["data"])))
             case "tool_use":
-                call_id = self.unique_id(string(block.get("id")))
                 arguments = text.strip() or json.dumps(block.get("input") or {})
-                call = ToolCall(call_id, string(block["name"]), arguments)
-                self._items.append(call)
-                self.report(call)
+                self.add_call(block.get("id"), block["name"], arguments)
 
     def _end(self) -> None:
         reason = string(self._ending.get("stop_reason"))
@@ -185,15 +172,14 @@ class AnthropicAdapter(Adapter):
     def _format(self) -> Json | None:
         shape = self.model.response_format or {"type": "text"}
         nested = shape.get("json_schema")
-        if isinstance(
-            schema := (nested if isinstance(nested, dict) else shape).get("schema"), dict
-        ):
+        schema = (nested if isinstance(nested, dict) else shape).get("schema")
+        if isinstance(schema, dict):
             return _format(schema)
         if shape.get("type") != "text":
             self.refuse("response_format", because="the Messages API needs a JSON Schema")
         return None
 
-    def translate_request(self, system: str, schema: Json | None, has_tools: bool) -> Json:
+    def translate_request(self, system: str, schema: Json | None) -> Json:
         fields: Json = {}
         if system.strip():
             mark = _CACHE if self.model.prompt_caching else None
@@ -201,12 +187,16 @@ class AnthropicAdapter(Adapter):
         if schema is not None:
             effort = self.settings.get("output_config", {})
             fields["output_config"] = effort | {"format": _format(schema)}
-        choice, parallel = self.model.tool_choice, self.model.parallel_tool_calls
-        if has_tools and (choice or parallel is not None):
-            fields["tool_choice"] = {"type": "any" if choice == "required" else choice or "auto"}
-            if parallel is not None and choice != "none":
-                fields["tool_choice"]["disable_parallel_tool_use"] = not parallel
         return fields
+
+    def translate_tool_choice(self) -> Json:
+        choice, parallel = self.model.tool_choice, self.model.parallel_tool_calls
+        if not choice and parallel is None:
+            return {}
+        wire: Json = {"type": "any" if choice == "required" else choice or "auto"}
+        if parallel is not None and choice != "none":
+            wire["disable_parallel_tool_use"] = not parallel
+        return {"tool_choice": wire}
 
     def extras(self, request: Request) -> Json:
         # Writing to the cache costs more, so a question that is asked once is not written.
@@ -222,9 +212,9 @@ class AnthropicAdapter(Adapter):
             if isinstance(item, Message) and item.content.strip():
                 blocks.append({"type": "text", "text": item.content})
             elif isinstance(item, ToolCall):
-                call = {"type": "tool_use", "id": portable_id(item.call_id)}
-                arguments = parse_arguments(item.arguments) or {}
-                blocks.append(call | {"name": portable_name(item), "input": arguments})
+                call = {"type": "tool_use", "id": history.portable_id(item.call_id)}
+                arguments = history.parse_arguments(item.arguments) or {}
+                blocks.append(call | {"name": history.portable_name(item), "input": arguments})
             elif isinstance(item, Reasoning) and (own := self.own(item)):
                 if "data" in own:
                     blocks.append({"type": "redacted_thinking", "data": own["data"]})
@@ -239,24 +229,21 @@ class AnthropicAdapter(Adapter):
         blocks: list[Json] = [
             {
                 "type": "tool_result",
-                "tool_use_id": portable_id(item.call_id),
+                "tool_use_id": history.portable_id(item.call_id),
                 "content": item.output if item.output.strip() else NO_TEXT,
                 "is_error": item.is_error,
             }
             for item in turn
             if isinstance(item, ToolResult)
         ]
-        if (text := user_text(turn)) or not blocks:
+        if (text := history.user_text(turn)) or not blocks:
             blocks.append({"type": "text", "text": text or NO_TEXT})
         return [{"role": "user", "content": blocks}]
 
     def mend(self, complaint: str, request: Request) -> bool:
         limit = re.search(r"max_tokens: \d+ > (\d{1,9})", complaint)
-        if (
-            limit
-            and not self.model.max_output_tokens
-            and int(limit[1]) < self.settings["max_tokens"]
-        ):
+        is_our_guess = not self.model.max_output_tokens
+        if limit and is_our_guess and int(limit[1]) < self.settings["max_tokens"]:
             self.settings["max_tokens"] = int(limit[1])
             return True
         return super().mend(complaint, request)

@@ -6,29 +6,22 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from cake.config.settings import ModelSettings
+from cake.providers import history
 from cake.providers.adapter import Adapter, present
 from cake.providers.conversation import (
     Item,
     Message,
+    ModelItem,
     ProviderError,
     Reasoning,
     Request,
     ToolCall,
     ToolResult,
     ToolSpec,
-    Usage,
 )
-from cake.providers.draft import Draft, Stop, string, tokens
+from cake.providers.draft import Draft, Stop, openai_usage, string
 from cake.providers.exchange import classify
-from cake.providers.history import (
-    NO_TEXT,
-    Json,
-    parse_arguments,
-    portable_id,
-    portable_name,
-    replayable_arguments,
-    user_text,
-)
+from cake.providers.history import NO_TEXT, Json
 from cake.providers.presets import is_embedded
 from cake.providers.schemas import for_openai
 
@@ -55,7 +48,7 @@ class _Call:
 
     @property
     def whole(self) -> bool:
-        return bool(self.name) and parse_arguments("".join(self.arguments)) is not None
+        return bool(self.name) and history.parse_arguments("".join(self.arguments)) is not None
 
 
 class ChatDraft(Draft):
@@ -71,12 +64,7 @@ class ChatDraft(Draft):
     def take(self, event: Json) -> None:
         self.from_ollama |= event.get("system_fingerprint") == "fp_ollama"
         if usage := event.get("usage"):
-            self.usage = Usage(
-                tokens(usage, "prompt_tokens"),
-                tokens(usage, "prompt_tokens_details", "cached_tokens"),
-                tokens(usage, "completion_tokens"),
-                tokens(usage, "completion_tokens_details", "reasoning_tokens"),
-            )
+            self.usage = openai_usage(usage, "prompt", "completion")
         for choice in (event.get("choices") or [])[:1]:
             # A gateway may go on after a finish reason. The reply is then open until the next.
             stop, self.stop = self.stop, None
@@ -98,8 +86,8 @@ class ChatDraft(Draft):
         calls = [call | {"index": n} for n, call in enumerate(message.get("tool_calls") or [])]
         self.take(document | {"choices": [choice | {"delta": message | {"tool_calls": calls}}]})
 
-    def items(self) -> list[Message | Reasoning | ToolCall]:
-        items: list[Message | Reasoning | ToolCall] = []
+    def items(self) -> list[ModelItem]:
+        items: list[ModelItem] = []
         if self._thinking_field or self._details:
             thinking = "".join(self._thinking)
             items.append(
@@ -236,16 +224,13 @@ class ChatAdapter(Adapter):
                 fields |= {"reasoning_budget_tokens": budget, "thinking_token_budget": budget}
         return fields
 
-    def translate_request(self, system: str, schema: Json | None, has_tools: bool) -> Json:
+    def translate_request(self, system: str, schema: Json | None) -> Json:
         fields: Json = {"messages": [{"role": "system", "content": system}] if system else []}
         if self.vendor == "openrouter" and system and self._marks_cache():
             block = {"type": "text", "text": system, "cache_control": {"type": "ephemeral"}}
             fields["messages"][0]["content"] = [block]
         if schema is not None:
             fields["response_format"] = {"type": "json_schema", "json_schema": for_openai(schema)}
-        if has_tools:
-            fields["tool_choice"] = self.model.tool_choice
-            fields["parallel_tool_calls"] = self.model.parallel_tool_calls
         return fields
 
     def extras(self, request: Request) -> Json:
@@ -267,8 +252,7 @@ class ChatAdapter(Adapter):
         return self.model.prompt_caching and "claude" in self.model.model
 
     def translate_tool(self, tool: ToolSpec) -> Json:
-        spec = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-        return {"type": "function", "function": spec}
+        return {"type": "function", "function": tool._asdict()}
 
     def translate_model_turn(self, turn: Sequence[Item]) -> list[Json]:
         text = "\n\n".join(item.content for item in turn if isinstance(item, Message))
@@ -292,13 +276,16 @@ class ChatAdapter(Adapter):
         return present(
             id=self._id(call.call_id),
             type="function",
-            function={"name": portable_name(call), "arguments": replayable_arguments(call)},
+            function={
+                "name": history.portable_name(call),
+                "arguments": history.replayable_arguments(call),
+            },
             extra_content=self.own(call).get("extra_content"),
         )
 
     def _id(self, call_id: str) -> str:
         # Some models read meaning from their own ids, so only OpenAI's limit changes one.
-        return portable_id(call_id) if self.vendor == "openai" else call_id
+        return history.portable_id(call_id) if self.vendor == "openai" else call_id
 
     def translate_user_turn(self, turn: Sequence[Item]) -> list[Json]:
         messages: list[Json] = [
@@ -306,7 +293,7 @@ class ChatAdapter(Adapter):
             for item in turn
             if isinstance(item, ToolResult)
         ]
-        if (text := user_text(turn)) or not messages:
+        if (text := history.user_text(turn)) or not messages:
             if messages and self._no_user_after_tool:
                 messages.append({"role": "assistant", "content": NO_TEXT})
             messages.append({"role": "user", "content": text or NO_TEXT})

@@ -36,7 +36,8 @@ class ToolResult(NamedTuple):
     is_error: bool = False
 
 
-Item = Message | Reasoning | ToolCall | ToolResult
+ModelItem = Message | Reasoning | ToolCall
+Item = ModelItem | ToolResult
 
 
 class ToolSpec(NamedTuple):
@@ -81,7 +82,7 @@ class Request(NamedTuple):
 
 
 class Reply(NamedTuple):
-    items: Sequence[Message | Reasoning | ToolCall]
+    items: Sequence[ModelItem]
     usage: Usage
     stop: Literal["end", "cut_off", "refusal"] = "end"
     """Only a reply that stopped at `end` holds tool calls."""

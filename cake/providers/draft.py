@@ -6,7 +6,7 @@ from collections.abc import Container
 from typing import Any, Literal
 
 from cake.config.settings import ModelSettings
-from cake.providers.conversation import Delta, Message, Reasoning, Reply, ToolCall, Usage
+from cake.providers.conversation import Delta, ModelItem, Reasoning, Reply, ToolCall, Usage
 from cake.providers.history import Json, parse_arguments
 
 Stop = Literal["end", "cut_off", "refusal"]
@@ -26,6 +26,16 @@ def tokens(usage: Any, *path: str) -> int:
     return usage if isinstance(usage, int) and usage > 0 else 0
 
 
+def openai_usage(usage: Any, read: str, written: str) -> Usage:
+    """OpenAI's two APIs differ only in their words for the prompt and the reply."""
+    return Usage(
+        tokens(usage, f"{read}_tokens"),
+        tokens(usage, f"{read}_tokens_details", "cached_tokens"),
+        tokens(usage, f"{written}_tokens"),
+        tokens(usage, f"{written}_tokens_details", "reasoning_tokens"),
+    )
+
+
 class Draft(ABC):
     def __init__(self, origin: str, taken_ids: Container[str], model: ModelSettings) -> None:
         self.news: list[Delta | ToolCall] = []
@@ -37,6 +47,7 @@ class Draft(ABC):
         self.usage = Usage()
         self.paused = False
         self.from_ollama = False
+        self._items: list[ModelItem] = []
         self._origin = origin
         self._taken_ids = taken_ids
         self._ids: set[str] = set()
@@ -50,8 +61,8 @@ class Draft(ABC):
     def take_whole(self, document: Json) -> None:
         """Take in the answer of a server that did not stream."""
 
-    @abstractmethod
-    def items(self) -> list[Message | Reasoning | ToolCall]: ...
+    def items(self) -> list[ModelItem]:
+        return self._items
 
     def reply(self, stop: Stop) -> Reply:
         items = [item for item in self.items() if stop == "end" or type(item) is not ToolCall]
@@ -67,6 +78,11 @@ class Draft(ABC):
         """A block also ends where the output cap cuts it, and that is no call to act on."""
         if parse_arguments(call.arguments) is not None:
             self.news.append(call)
+
+    def add_call(self, given_id: object, name: object, arguments: str) -> None:
+        call = ToolCall(self.unique_id(string(given_id)), string(name), arguments)
+        self._items.append(call)
+        self.report(call)
 
     def opaque(self, **fields: Any) -> Json:
         return {"origin": self._origin, **fields}

@@ -3,35 +3,28 @@
 from collections.abc import Container, Sequence
 
 from cake.config.settings import ModelSettings
+from cake.providers import history
 from cake.providers.adapter import Adapter, present
 from cake.providers.conversation import (
     Item,
     Message,
+    ModelItem,
     ProviderError,
     Reasoning,
     Request,
     ToolCall,
     ToolResult,
     ToolSpec,
-    Usage,
 )
-from cake.providers.draft import Draft, string, tokens
+from cake.providers.draft import Draft, openai_usage, string
 from cake.providers.exchange import classify
-from cake.providers.history import (
-    NO_TEXT,
-    Json,
-    portable_id,
-    portable_name,
-    replayable_arguments,
-    user_text,
-)
+from cake.providers.history import NO_TEXT, Json
 from cake.providers.schemas import for_openai
 
 
 class ResponsesDraft(Draft):
     def __init__(self, origin: str, taken_ids: Container[str], model: ModelSettings) -> None:
         super().__init__(origin, taken_ids, model)
-        self._items: list[Message | Reasoning | ToolCall] = []
         self._unfinished_text: list[str] = []
         self._done = 0
         self._cap = model.max_output_tokens
@@ -57,13 +50,7 @@ class ResponsesDraft(Draft):
             raise ProviderError("the server gave up on the reply", retryable=True)
         for item in (document.get("output") or [])[self._done :]:
             self._take_item(item)
-        usage = document.get("usage")
-        self.usage = Usage(
-            tokens(usage, "input_tokens"),
-            tokens(usage, "input_tokens_details", "cached_tokens"),
-            tokens(usage, "output_tokens"),
-            tokens(usage, "output_tokens_details", "reasoning_tokens"),
-        )
+        self.usage = openai_usage(document.get("usage"), "input", "output")
         if self._cap and self.usage.output_tokens >= self._cap:
             self._cut = True  # llama.cpp calls such a reply completed.
         reason = (document.get("incomplete_details") or {}).get("reason")
@@ -73,7 +60,7 @@ class ResponsesDraft(Draft):
             self.stop = "cut_off" if self._cut or document["status"] == "incomplete" else "end"
         self.over = True
 
-    def items(self) -> list[Message | Reasoning | ToolCall]:
+    def items(self) -> list[ModelItem]:
         text = "".join(self._unfinished_text)
         return [*self._items, Message("assistant", text)] if text else self._items
 
@@ -98,11 +85,8 @@ class ResponsesDraft(Draft):
             case "function_call" if item.get("status") == "incomplete":
                 self._cut = True
             case "function_call":
-                call_id = self.unique_id(string(item.get("call_id")))
                 arguments = string(item.get("arguments")).strip() or "{}"
-                call = ToolCall(call_id, string(item["name"]), arguments)
-                self._items.append(call)
-                self.report(call)
+                self.add_call(item.get("call_id"), item["name"], arguments)
 
 
 _REASONING_FIELDS = ("type", "id", "summary", "content", "encrypted_content", "signature", "format")
@@ -137,7 +121,7 @@ class ResponsesAdapter(Adapter):
             ),
         )
 
-    def translate_request(self, system: str, schema: Json | None, has_tools: bool) -> Json:
+    def translate_request(self, system: str, schema: Json | None) -> Json:
         fields: Json = {"instructions": system or None}
         if schema is not None:
             fields["text"] = {"format": {"type": "json_schema", **for_openai(schema)}}
@@ -146,9 +130,6 @@ class ResponsesAdapter(Adapter):
                     "type": "json_schema",
                     "json_schema": {"schema": schema},
                 }
-        if has_tools:
-            fields["tool_choice"] = self.model.tool_choice
-            fields["parallel_tool_calls"] = self.model.parallel_tool_calls
         return fields
 
     def extras(self, request: Request) -> Json:
@@ -158,13 +139,8 @@ class ResponsesAdapter(Adapter):
         )
 
     def translate_tool(self, tool: ToolSpec) -> Json:
-        return {
-            "type": "function",
-            "name": tool.name,
-            "description": tool.description,
-            "parameters": tool.parameters,
-            "strict": False,  # Left out, it would make optional arguments mandatory.
-        }
+        # Left out, `strict` would make optional arguments mandatory.
+        return {"type": "function", **tool._asdict(), "strict": False}
 
     def translate_model_turn(self, turn: Sequence[Item]) -> list[Json]:
         # Messages and calls go without their item ids, which would demand their reasoning too.
@@ -173,9 +149,9 @@ class ResponsesAdapter(Adapter):
             if isinstance(item, Message):
                 wire.append(_assistant(item.content) | present(phase=self.own(item).get("phase")))
             elif isinstance(item, ToolCall):
-                call = {"type": "function_call", "call_id": portable_id(item.call_id)}
-                arguments = replayable_arguments(item)
-                wire.append(call | {"name": portable_name(item), "arguments": arguments})
+                call = {"type": "function_call", "call_id": history.portable_id(item.call_id)}
+                arguments = history.replayable_arguments(item)
+                wire.append(call | {"name": history.portable_name(item), "arguments": arguments})
             elif isinstance(item, Reasoning):
                 kept = self.own(item).get("item", {})
                 if kept.get("encrypted_content") or kept.get("content"):
@@ -188,13 +164,13 @@ class ResponsesAdapter(Adapter):
         wire: list[Json] = [
             {
                 "type": "function_call_output",
-                "call_id": portable_id(item.call_id),
+                "call_id": history.portable_id(item.call_id),
                 "output": item.output,
             }
             for item in turn
             if isinstance(item, ToolResult)
         ]
-        if (text := user_text(turn)) or not wire:
+        if (text := history.user_text(turn)) or not wire:
             wire.append({"type": "message", "role": "user", "content": text or NO_TEXT})
         return wire
 
