@@ -115,7 +115,11 @@ async def test_a_proxy_is_used_except_for_loopback(wire, monkeypatch):
 
 def test_a_request_imports_nothing_it_does_not_use(model):
     script = f"""
-import asyncio, sys
+import asyncio, contextlib, sys
+from cake.cli.main import main
+sys.argv = ["cake", "--version"]
+with contextlib.suppress(SystemExit):
+    main()  # The command, unlike a program that imports cake, may decide what httpx loads.
 from cake.providers.connect import ModelSettings, open_provider
 from cake.providers.conversation import Message, Request
 provider = open_provider(ModelSettings(name="a", model="b", base_url="{model.url}"))
