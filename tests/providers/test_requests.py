@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cake.providers import chat
+from cake.providers import history
 from cake.providers.conversation import (
     Message,
     Reasoning,
@@ -125,7 +125,7 @@ def test_the_cache_never_changes_what_is_sent(edits):
 
 async def test_old_turns_are_not_encoded_again(wire, monkeypatch):
     encoded = []
-    monkeypatch.setattr(chat, "replayable_arguments", lambda call: encoded.append(call) or "{}")
+    monkeypatch.setattr(history, "replayable_arguments", lambda call: encoded.append(call) or "{}")
     provider, items = wire.open(), [Message("user", "Go")]
     for turn in range(20):
         items += [ToolCall(f"c{turn}", "Bash", "{}"), ToolResult(f"c{turn}", "ok")]
