@@ -17,7 +17,7 @@ from cake.serve.telegram import chat as chat_module
 from cake.serve.telegram.api import BotApi, split_message
 from cake.store.sessions import UnknownSession, find_session
 from tests.serve.helpers import Held, serving, start_server
-from tests.serve.telegram import ADA, TOKEN, Telegram
+from tests.serve.telegram.bot_api import ADA, TOKEN, Telegram
 from tests.support.model import bash, block
 from tests.support.waiting import until
 
