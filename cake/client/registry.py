@@ -1,5 +1,6 @@
 """Finds running servers. A project has at most one, and it holds a lock for as long as it lives."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,11 +45,9 @@ def running() -> list[Instance]:
 
 def find_server(name: str | Path | None = None) -> Instance:
     """By process id, URL or project folder. The default is the project that we are in."""
+    wanted = str(name).rstrip("/").replace("//localhost:", "//127.0.0.1:")
     for instance in running():
-        if str(name).rstrip("/").replace("//localhost:", "//127.0.0.1:") in (
-            str(instance.pid),
-            instance.url,
-        ):
+        if wanted in (str(instance.pid), instance.url):
             return instance
     if name is not None and not Path(name).is_dir():
         raise SetupError(f"no running server matches {str(name)!r}; `cake ls` lists them")
@@ -79,10 +78,10 @@ def claim(project: Project) -> Iterator[None]:
         lock.release()
 
 
-def publish(project: Project, pid: int, url: str, token: str) -> Instance:
+def publish(project: Project, url: str, token: str) -> Instance:
     folder = server_dir(project)
     instance = Instance(
-        pid=pid,
+        pid=os.getpid(),
         url=url,
         workspace=str(project.root),
         started=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),

@@ -1,6 +1,5 @@
 """Offers the user's executables to the model as `tb__` tools, as they describe themselves."""
 
-import asyncio
 import json
 import logging
 import os
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cake.config.project import Project
+from cake.core.concurrency import together
 from cake.core.gate.tool import CallContext, Output, Tool
 from cake.core.sandbox.interface import Command
 from cake.core.trust.config import Reread
@@ -219,13 +219,10 @@ async def load_toolbox(
         warn(f"the toolbox is skipped: it has {len(paths):,} programs and the limit is {MAX_TOOLS}")
         return []
     reread = cache(runner.trusted.changed_files)
-    async with asyncio.TaskGroup() as group:
-        loading = [
-            group.create_task(_load(runner, path, project, session_id, reread)) for path in paths
-        ]
+    loaded = await together(_load(runner, path, project, session_id, reread) for path in paths)
     tools: dict[str, Tool[Any]] = {}
-    for path, task in zip(paths, loading, strict=True):
-        if isinstance(tool := task.result(), str):
+    for path, tool in zip(paths, loaded, strict=True):
+        if isinstance(tool, str):
             warn(f"the toolbox program {path} is skipped: {tool}")
         else:
             tools.setdefault(tool.name, tool)

@@ -1,6 +1,5 @@
 """The tools that extensions bring. The MCP SDK is imported only if there is a server."""
 
-import asyncio
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from importlib.util import find_spec
@@ -8,6 +7,7 @@ from typing import Any
 
 from cake.config.options import Options
 from cake.config.project import Project
+from cake.core.concurrency import together
 from cake.core.gate.tool import Tool
 from cake.core.trust.config import TrustedConfig
 from cake.extensions.runner import Runner, RunSandboxed
@@ -27,20 +27,18 @@ async def load_extension_tools(
     """Toolbox tools, then MCP tools. Closing `stack` stops the servers."""
     if options.no_tools or trusted.settings.access == "read-only":
         return []
-    loading: list[asyncio.Task[list[Tool[Any]]]] = []
-    async with asyncio.TaskGroup() as group:
-        if trusted.scan.tools and _wanted(trusted, "toolbox", "tb__"):
-            runner = Runner(trusted, run_sandboxed)
-            loading.append(group.create_task(load_toolbox(runner, project, session_id, warn)))
-        if trusted.scan.servers and _wanted(trusted, "mcp", "mcp__"):
-            # Only the SDK's second version, which cake needs, has this package.
-            if find_spec("mcp_types"):
-                from cake.extensions.mcp.client import load_servers
+    loading = []
+    if trusted.scan.tools and _wanted(trusted, "toolbox", "tb__"):
+        loading.append(load_toolbox(Runner(trusted, run_sandboxed), project, session_id, warn))
+    if trusted.scan.servers and _wanted(trusted, "mcp", "mcp__"):
+        # Only the SDK's second version, which cake needs, has this package.
+        if find_spec("mcp_types"):
+            from cake.extensions.mcp.client import load_servers
 
-                loading.append(group.create_task(load_servers(trusted, session_id, warn, stack)))
-            else:
-                warn("the servers in mcp.json are skipped; reinstall cake with its `mcp` extra")
-    return [tool for task in loading for tool in task.result()]
+            loading.append(load_servers(trusted, session_id, warn, stack))
+        else:
+            warn("the servers in mcp.json are skipped; reinstall cake with its `mcp` extra")
+    return [tool for tools in await together(loading) for tool in tools]
 
 
 def _wanted(trusted: TrustedConfig, category: str, prefix: str) -> bool:

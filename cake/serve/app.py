@@ -3,7 +3,8 @@
 import hmac
 import json
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from codecs import BOM_UTF8
+from collections.abc import Awaitable, Callable
 from functools import cache
 from typing import Any, Literal
 
@@ -23,7 +24,7 @@ from cake.errors import CakeError, SetupError
 from cake.serve.bodies import Problem, described, first_fault
 from cake.serve.limits import BadRequest, Forbidden, Unavailable
 from cake.serve.pool import Pool
-from cake.serve.routes import EVENTS, ApiCall, Operation, operations
+from cake.serve.routes import EVENTS, OPERATIONS, ApiCall, Operation
 from cake.store.log import logged
 from cake.store.sessions import UnknownSession
 
@@ -89,24 +90,11 @@ class RequestCheck:
         return None
 
 
-async def _read_body(request: Request) -> bytes:
-    """A chunked body states no length, so it is counted as it comes."""
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise TooLarge
-    return bytes(body)
-
-
 def make_app(pool: Pool, token: str) -> ASGIApp:
-    table = operations()
-    document = cache(lambda: _openapi_document(table))
-
     async def openapi(request: Request) -> Response:
-        return _json_response(document())
+        return _json_response(_openapi_document())
 
-    routes = [Route(each.path, _endpoint(pool, each), methods=[each.method]) for each in table]
+    routes = [Route(each.path, _endpoint(pool, each), methods=[each.method]) for each in OPERATIONS]
     app = Starlette(
         routes=[*routes, Route("/openapi.json", openapi)],
         exception_handlers={HTTPException: _no_route},
@@ -123,9 +111,8 @@ async def _no_route(request: Request, error: Exception) -> Response:
 def _endpoint(pool: Pool, operation: Operation) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
         try:
-            result = await operation.handler(
-                ApiCall(pool, request, await _body(request, operation))
-            )
+            body = await _body(request, operation)
+            result = await OPERATIONS[operation](ApiCall(pool, operation, request, body))
         except CakeError as error:
             status = next(status for kind, status in _STATUSES if isinstance(error, kind))
             return _problem(status, str(error), error.exit_code)
@@ -141,26 +128,32 @@ def _endpoint(pool: Pool, operation: Operation) -> Callable[[Request], Awaitable
 async def _body(request: Request, operation: Operation) -> object:
     if operation.body is None:
         return None
+    raw = bytearray()
     try:
-        raw = (await _read_body(request)).removeprefix(b"\xef\xbb\xbf")
-        return operation.body.model_validate_json(raw.strip() or b"{}")
+        # A chunked body states no length, so it is counted as it comes.
+        async for chunk in request.stream():
+            raw += chunk
+            if len(raw) > MAX_BODY_BYTES:
+                raise TooLarge
+        return operation.body.model_validate_json(raw.removeprefix(BOM_UTF8).strip() or b"{}")
     except ValidationError as error:
         raise BadRequest(f"the body does not fit: {first_fault(error)}") from None
     except ClientDisconnect:
         raise BadRequest("the body was cut short") from None
 
 
-def _openapi_document(operations: Sequence[Operation]) -> Json:
+@cache
+def _openapi_document() -> Json:
     """Made from the table of operations and the event types."""
     events = [_event_model(name, kind) for name, kind in RECORD_TYPES.items()]
-    used = [m for each in operations for m in (each.body, each.reply) if isinstance(m, type)]
+    used = [m for each in OPERATIONS for m in (each.body, each.reply) if isinstance(m, type)]
     models: list[type[BaseModel]] = [*used, *events, Problem]
     _, schemas = models_json_schema(
         [(model, "validation") for model in dict.fromkeys(models)],
         ref_template=_SCHEMAS + "{model}",
     )
     paths: dict[str, Json] = {}
-    for operation in operations:
+    for operation in OPERATIONS:
         paths.setdefault(operation.path, {})[operation.method.lower()] = _describe(operation)
     return {
         "openapi": "3.1.0",

@@ -4,7 +4,6 @@ import asyncio
 import os
 import re
 import time
-from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from cake.client.registry import server_dir
 from cake.errors import SetupError, explained
 from cake.serve.pool import Pool
 from cake.serve.settings import HeartbeatSettings
-from cake.serve.unattended import UnattendedResult, WarnOnce, run_unattended
+from cake.serve.unattended import WarnOnce, run_unattended
 from cake.store.files import write_private
 from cake.store.records import Stored
 from cake.text import one_line, read_typed
@@ -76,7 +75,7 @@ def _state(written: str) -> str:
 
 
 def _indent(line: str) -> int:
-    return len(list(takewhile(str.isspace, line)))
+    return len(line) - len(line.lstrip())
 
 
 def _belongs(line: str, head: str) -> bool:
@@ -159,10 +158,10 @@ class Heartbeat:
             await self._pool.close(pooled)
             return
 
-        def record(outcome: UnattendedResult) -> None:
+        def record(succeeded: bool, text: str) -> None:
             if task:
-                state = "done" if outcome.succeeded else "failed"
-                self._ending = {task.id: (state, f"{outcome.text}, session {pooled.id[:8]}")}
+                state = "done" if succeeded else "failed"
+                self._ending = {task.id: (state, f"{text}, session {pooled.id[:8]}")}
                 self._settle()
 
         await run_unattended(

@@ -1,11 +1,10 @@
-"""The HTTP API. The table at the end is also the source of the OpenAPI document."""
+"""The HTTP API. Its list of operations is also the source of the OpenAPI document."""
 
 import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from pydantic import BaseModel
 from starlette.requests import Request
@@ -18,16 +17,18 @@ from cake.core.changes.review import Review
 from cake.errors import CakeError
 from cake.presentation.changes import changes_json
 from cake.serve import bodies
+from cake.serve.bodies import Answer, Lines, NewSession, Paths, PromptBody, SessionStatus
 from cake.serve.pool import Pool, PooledSession
 from cake.store.sessions import list_sessions
 
 EVENTS = "text/event-stream"
 PATCH = "text/x-diff"
+SESSION = "/v1/sessions/{session_id}"
 
 
-@dataclass
-class ApiCall:
+class ApiCall(NamedTuple):
     pool: Pool
+    operation: "Operation"
     request: Request
     body: Any
 
@@ -39,22 +40,36 @@ class ApiCall:
         return Review(self.pool.project, self.session().id)
 
 
-class Operation(NamedTuple):
+Handler = Callable[[ApiCall], Awaitable[Json | Response | None]]
+
+
+@dataclass(frozen=True)
+class Operation:
+    """As a decorator, it adds its handler to `OPERATIONS`."""
+
     method: str
     path: str
     name: str
     summary: str
-    handler: Callable[[ApiCall], Awaitable[Json | Response | None]]
     body: type[BaseModel] | None = None
     reply: type[BaseModel] | str | None = None
     """A model, a media type, or `None` for any JSON object."""
     status: int = 200
 
+    def __call__(self, handler: Handler) -> Handler:
+        OPERATIONS[self] = handler
+        return handler
 
+
+OPERATIONS: dict[Operation, Handler] = {}
+
+
+@Operation("GET", "/healthz", "health", "Whether the server is up.")
 async def _health(call: ApiCall) -> Json:
     return {"ok": True}
 
 
+@Operation("GET", "/v1/instance", "about", "This server.", reply=bodies.About)
 async def _about(call: ApiCall) -> Json:
     return bodies.About(
         version=__version__,
@@ -65,6 +80,7 @@ async def _about(call: ApiCall) -> Json:
     ).model_dump()
 
 
+@Operation("GET", "/v1/sessions", "list", "Stored sessions.", reply=bodies.Sessions)
 async def _list(call: ApiCall) -> Json:
     stored = await asyncio.to_thread(lambda: list(list_sessions(call.pool.project)))
     busy = {pooled.id: pooled.busy for pooled in call.pool.open}
@@ -82,32 +98,41 @@ async def _status_of(pool: Pool, pooled: PooledSession) -> Json:
         return (await handle.status())._asdict()
 
 
+@Operation("POST", "/v1/sessions", "create", "Open a new session.", NewSession, SessionStatus, 201)
 async def _create(call: ApiCall) -> Json:
     limits = call.pool.ceiling.grant(**call.body.model_dump())
     return await _status_of(call.pool, await call.pool.create(limits))
 
 
+@Operation("GET", SESSION, "status", "Resume it, and tell its state.", reply=SessionStatus)
 async def _status(call: ApiCall) -> Json:
     return await _status_of(call.pool, call.session())
 
 
+@Operation("POST", f"{SESSION}/fork", "fork", "Copy it.", reply=SessionStatus, status=201)
 async def _fork(call: ApiCall) -> Json:
     return await _status_of(call.pool, await call.pool.fork(call.session()))
 
 
+@Operation("POST", f"{SESSION}/close", "close", "End its sandbox and free its locks.")
 async def _close(call: ApiCall) -> None:
     await call.pool.close(call.session())
 
 
+@Operation("POST", f"{SESSION}/messages", "send", "Start a task.", PromptBody, status=202)
 async def _message(call: ApiCall) -> None:
     await call.pool.start(call.session(), call.body.content)
 
 
+@Operation("POST", f"{SESSION}/interrupt", "interrupt", "End the running task.")
 async def _interrupt(call: ApiCall) -> None:
     if handle := call.session().handle:
         await handle.interrupt()
 
 
+@Operation(
+    "POST", SESSION + "/permissions/{question_id}", "answer", "Answer a question event.", Answer
+)
 async def _answer(call: ApiCall) -> None:
     if (handle := call.session().handle) is None:
         raise CakeError("that question is no longer open")
@@ -115,38 +140,49 @@ async def _answer(call: ApiCall) -> None:
     await handle.answer(question_id, call.body.decision, call.body.advice)
 
 
+@Operation("DELETE", SESSION + "/rules/{index}", "revoke", "Forget an approval.")
 async def _revoke(call: ApiCall) -> None:
     index = call.request.path_params["index"]
     async with call.pool.using(call.session()) as handle:
         await handle.revoke(int(index) if index.isdecimal() and len(index) < 9 else -1)
 
 
+@Operation("POST", f"{SESSION}/compact", "compact", "Summarise its history.")
 async def _compact(call: ApiCall) -> None:
     async with call.pool.using(call.session()) as handle:
         await handle.compact()
 
 
+@Operation("POST", f"{SESSION}/model", "model", "Change its model.", bodies.ModelChoice)
 async def _use_model(call: ApiCall) -> None:
     await call.pool.use_model(call.session(), call.body.name)
 
 
+@Operation("GET", f"{SESSION}/diff", "diff", "What `cake diff --json` prints.")
 async def _diff(call: ApiCall) -> Json:
     return await asyncio.to_thread(changes_json, call.review())
 
 
+@Operation("POST", f"{SESSION}/patch", "patch_paths", "A patch of some paths.", Paths, PATCH)
+@Operation("GET", f"{SESSION}/patch", "patch", "Its changes as a patch.", reply=PATCH)
 async def _patch(call: ApiCall) -> Response:
     paths = call.body.paths if call.body else ()
     return Response(await asyncio.to_thread(call.review().patch, paths), media_type=PATCH)
 
 
-async def _revise(action: Revision, call: ApiCall) -> Json:
-    return {
-        "lines": await call.pool.revise(
-            call.session(), action, call.body.paths, slash=call.body.slash
-        )
-    }
+@Operation("POST", f"{SESSION}/redo", "redo", "Take back the latest undo.", Paths, Lines)
+@Operation("POST", f"{SESSION}/undo", "undo", "Revert the latest task or apply.", Paths, Lines)
+@Operation("POST", f"{SESSION}/discard", "discard", "Drop staged changes.", Paths, Lines)
+@Operation(
+    "POST", f"{SESSION}/apply", "apply", "Bring staged changes into the project.", Paths, Lines
+)
+async def _revise(call: ApiCall) -> Json:
+    action = cast(Revision, call.operation.name)
+    lines = await call.pool.revise(call.session(), action, call.body.paths, slash=call.body.slash)
+    return {"lines": lines}
 
 
+@Operation("GET", f"{SESSION}/events", "events", "Its events.", reply=EVENTS)
 async def _events(call: ApiCall) -> Response:
     pooled, request = call.session(), call.request
     last_id = request.headers.get("last-event-id") or request.query_params.get("since")
@@ -158,61 +194,3 @@ async def _events(call: ApiCall) -> Response:
             yield frame
 
     return StreamingResponse(holding(pooled), 200, {"cache-control": "no-store"}, EVENTS)
-
-
-def operations() -> list[Operation]:
-    def of_session(method: str, path: str, *rest: Any, **more: Any) -> Operation:
-        return Operation(method, "/v1/sessions/{session_id}" + path, *rest, **more)
-
-    status = bodies.SessionStatus
-    revisions: dict[Revision, str] = {
-        "apply": "Bring staged changes into the project.",
-        "discard": "Drop staged changes.",
-        "undo": "Revert the latest task or apply.",
-        "redo": "Take back the latest undo.",
-    }
-    return [
-        Operation("GET", "/healthz", "health", "Whether the server is up.", _health),
-        Operation("GET", "/v1/instance", "about", "This server.", _about, reply=bodies.About),
-        Operation("GET", "/v1/sessions", "list", "Stored sessions.", _list, reply=bodies.Sessions),
-        Operation(
-            "POST",
-            "/v1/sessions",
-            "create",
-            "Open a new session.",
-            _create,
-            bodies.NewSession,
-            status,
-            201,
-        ),
-        of_session("GET", "", "status", "Resume it, and tell its state.", _status, reply=status),
-        of_session("GET", "/events", "events", "Its events.", _events, reply=EVENTS),
-        of_session(
-            "POST", "/messages", "send", "Start a task.", _message, bodies.PromptBody, status=202
-        ),
-        of_session("POST", "/interrupt", "interrupt", "End the running task.", _interrupt),
-        of_session(
-            "POST",
-            "/permissions/{question_id}",
-            "answer",
-            "Answer a question event.",
-            _answer,
-            bodies.Answer,
-        ),
-        of_session("DELETE", "/rules/{index}", "revoke", "Forget an approval.", _revoke),
-        of_session("POST", "/fork", "fork", "Copy it.", _fork, reply=status, status=201),
-        of_session("POST", "/compact", "compact", "Summarise its history.", _compact),
-        of_session("POST", "/model", "model", "Change its model.", _use_model, bodies.ModelChoice),
-        of_session("POST", "/close", "close", "End its sandbox and free its locks.", _close),
-        of_session("GET", "/diff", "diff", "What `cake diff --json` prints.", _diff),
-        of_session("GET", "/patch", "patch", "Its changes as a patch.", _patch, reply=PATCH),
-        of_session(
-            "POST", "/patch", "patch_paths", "A patch of some paths.", _patch, bodies.Paths, PATCH
-        ),
-        *(
-            of_session(
-                "POST", f"/{verb}", verb, text, partial(_revise, verb), bodies.Paths, bodies.Lines
-            )
-            for verb, text in revisions.items()
-        ),
-    ]

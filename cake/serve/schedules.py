@@ -200,7 +200,7 @@ class Scheduler:
             f"schedule {schedule.name}",
             schedule.prompt,
             schedule.timeout_secs,
-            lambda outcome: self._note(schedule, pooled.id, outcome.text),
+            lambda _, text: self._note(schedule, pooled.id, text),
         )
 
     def _note(self, schedule: Schedule, session_id: str | None, outcome: str) -> None:

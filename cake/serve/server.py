@@ -5,11 +5,11 @@ import os
 import resource
 import secrets
 import socket
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import uvicorn
 
@@ -77,9 +77,11 @@ async def open_server(
         await stack.enter_async_context(_serving(pool, token, listener))
         stack.push_async_callback(pool.aclose)
         for loop in loops:
-            await stack.enter_async_context(_running(loop, failure))
+            task = asyncio.create_task(_watch(loop, failure))
+            stack.push_async_callback(asyncio.wait, [task])
+            stack.callback(task.cancel)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        yield Server(publish(project, os.getpid(), url, token), pool, scheduler, beat, failure)
+        yield Server(publish(project, url, token), pool, scheduler, beat, failure)
 
 
 def _allow_descriptors(sessions: int) -> None:
@@ -141,17 +143,6 @@ async def _serving(pool: Pool, token: str, listener: socket.socket) -> AsyncIter
         await task
 
 
-@asynccontextmanager
-async def _running(
-    loop: Callable[[], Coroutine[Any, Any, None]], failure: asyncio.Future[CakeError]
-) -> AsyncIterator[None]:
-    async def watched() -> None:
-        if isinstance(fault := await attempt(loop()), CakeError) and not failure.done():
-            failure.set_result(fault)
-
-    task = asyncio.create_task(watched())
-    try:
-        yield
-    finally:
-        task.cancel()
-        await asyncio.wait([task])
+async def _watch(loop: Callable[[], Awaitable[None]], failure: asyncio.Future[CakeError]) -> None:
+    if isinstance(fault := await attempt(loop()), CakeError) and not failure.done():
+        failure.set_result(fault)

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
 
 from cake.agent.events import Changed, Event, TaskComplete
 from cake.agent.session import Busy
@@ -12,22 +11,19 @@ from cake.serve.pool import Pool, PooledSession
 from cake.text import one_line, plural
 
 
-class UnattendedResult(NamedTuple):
-    succeeded: bool
-    text: str
-    """In cake's words only, since it is kept where later prompts come from."""
-
-
 async def run_unattended(
     pool: Pool,
     pooled: PooledSession,
     label: str,
     prompt: str,
     timeout: float,
-    record: Callable[[UnattendedResult], None],
+    record: Callable[[bool, str], None],
 ) -> None:
-    """`record` hears how the run ended, even if it is cancelled."""
-    outcome = UnattendedResult(False, "the server stopped")
+    """`record` hears whether the run succeeded and how it ended, even if it is cancelled.
+
+    That text is in cake's words only, since it is kept where later prompts come from.
+    """
+    succeeded, text = False, "the server stopped"
     lines: list[str] = []
 
     def hear(event: Event) -> None:
@@ -40,17 +36,17 @@ async def run_unattended(
         text = f"timed out after {timeout:g} s" if late or done is None else done.subtype
         if done and done.permission_denials:
             text += f", {plural(len(done.permission_denials), 'call')} denied"
-        outcome = UnattendedResult(done is not None and not done.is_error, text)
+        succeeded = done is not None and not done.is_error
         error = f": {one_line(done.error, 300)}" if done and done.error and not late else ""
         pool.say("\n  ".join([f"{label}: {text}{error}", *lines]))
         # An open overlay is locked, and `cake apply` is what comes next.
         with suppress(Busy):
             await pool.close(pooled)
     except Exception:
-        outcome = UnattendedResult(False, "it could not run")
+        succeeded, text = False, "it could not run"
         raise
     finally:
-        record(outcome)
+        record(succeeded, text)
 
 
 async def _run(

@@ -132,7 +132,7 @@ class TrustedFiles:
         return found
 
     def add_same(self, earlier: "TrustedFiles") -> None:
-        """Covers afresh all that `earlier` files."""
+        """Covers afresh all that `earlier` covers."""
         for folder in earlier.trees:
             self.add_folder(folder)
         for path in earlier.entries.keys() - self.entries.keys():

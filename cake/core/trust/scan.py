@@ -9,16 +9,10 @@ from cake.config.load import FILE_KEYS, global_settings
 from cake.config.options import Options
 from cake.config.paths import trace
 from cake.config.project import Project
+from cake.core.trust import programs
 from cake.core.trust.files import TrustedFiles
 from cake.core.trust.named import named_paths
-from cake.core.trust.programs import (
-    Hook,
-    McpServer,
-    candidates,
-    find_hooks,
-    find_servers,
-    toolbox_folders,
-)
+from cake.core.trust.programs import Hook, McpServer
 from cake.errors import SetupError
 from cake.text import decode_typed
 
@@ -34,7 +28,7 @@ class TrustScan:
         self.settings_files = global_settings(project)
         self.tools: list[Path] = []
         self.workspace_tools: list[Path] = []
-        self.toolboxes = toolbox_folders(project.cwd, options)
+        self.toolboxes = programs.toolbox_folders(project.cwd, options)
         self.seen = TrustedFiles(project) if options.ignore_project else self.files
         """All that programs name. Of an ignored project, none of it counts as approved."""
         if options.ignore_project:
@@ -43,9 +37,9 @@ class TrustScan:
             self.files.add_cake_dir()
             self._read_settings()
             self._compare_with_origin()
-        self.hooks = find_hooks(self.files, self.warnings)
+        self.hooks = programs.find_hooks(self.files, self.warnings)
         # Even when none will start, or approving mcp.json would not show what it runs.
-        self.servers = find_servers(self.files, self.warnings)
+        self.servers = programs.find_servers(self.files, self.warnings)
         self._add_named_files([*(hook for hook in self.hooks if not hook.sandboxed), *self.servers])
         if options.sandbox != "read-only":
             self._find_tools(options)
@@ -85,13 +79,13 @@ class TrustScan:
                     f"this worktree runs without {name}; commit it or list it in .worktreeinclude"
                 )
 
-    def _add_named_files(self, programs: list[Hook | McpServer]) -> None:
-        if sum(len(program.command_line) for program in programs) > MAX_COMMAND_TEXT:
+    def _add_named_files(self, naming: list[Hook | McpServer]) -> None:
+        if sum(len(program.command_line) for program in naming) > MAX_COMMAND_TEXT:
             raise SetupError(
                 f"the commands of hooks and MCP servers pass {MAX_COMMAND_TEXT:,} characters in "
                 "all; move long ones into scripts, or use --ignore-project"
             )
-        for program in programs:
+        for program in naming:
             add_command_files(self.seen, program.command_line, program.cwd)
 
     def _find_tools(self, options: Options) -> None:
@@ -111,7 +105,7 @@ class TrustScan:
                 raise SetupError(f"the toolbox {folder} is the whole project; use a subfolder")
             if not options.ignore_project:
                 self.files.add_folder(folder)
-            for path in candidates(folder):
+            for path in programs.candidates(folder):
                 if not os.access(path, os.X_OK):
                     self._warn_if_script(path)
                     continue

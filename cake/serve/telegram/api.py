@@ -30,6 +30,7 @@ class TemporaryFailure(CakeError):
 
 class BotApi:
     def __init__(self, settings: TelegramSettings) -> None:
+        self.settings = settings
         self._token = os.environ.get(TOKEN_VARIABLE, "").strip()
         if not re.fullmatch(r"[0-9]+:[\w-]{20,}", self._token, re.ASCII):
             raise SetupError(f"--telegram needs the token from @BotFather in {TOKEN_VARIABLE}")

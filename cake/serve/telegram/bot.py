@@ -40,12 +40,9 @@ class _Message(BaseModel):
 
 
 class Bot:
-    def __init__(
-        self, pool: Pool, api: BotApi, settings: TelegramSettings, commands: ChatCommands
-    ) -> None:
+    def __init__(self, pool: Pool, api: BotApi, commands: ChatCommands) -> None:
         self._pool = pool
         self._api = api
-        self._settings = settings
         self._commands = commands
         self._path = server_dir(pool.project) / f"telegram-{api.bot_id}.json"
         self._state = _BotState.load(self._path) or _BotState()
@@ -76,7 +73,7 @@ class Bot:
         updates = await self._api.call(
             "getUpdates",
             offset=self._state.offset,
-            timeout=self._settings.poll_timeout_secs,
+            timeout=self._api.settings.poll_timeout_secs,
             allowed_updates=["message"],
         )
         if not updates:
@@ -92,7 +89,7 @@ class Bot:
                 await self._take(_Message.model_validate(update.get("message")))
 
     async def _take(self, message: _Message) -> None:
-        if message.sender.id not in self._settings.allowed_user_ids:
+        if message.sender.id not in self._api.settings.allowed_user_ids:
             return
         chat = self._chats.get(message.chat.id) or await self._open_chat(message.chat.id)
         if chat is None or not chat.within_rate():
@@ -105,7 +102,7 @@ class Bot:
             chat.inbox.add(partial(self._commands.handle_message, chat, message.text))
 
     async def _open_chat(self, chat_id: int) -> Chat | None:
-        while len(self._chats) >= self._settings.max_sessions:
+        while len(self._chats) >= self._api.settings.max_sessions:
             if not (idle := [key for key, chat in self._chats.items() if chat.idle]):
                 with suppress(CakeError):
                     await self._api.send(chat_id, "Every session is at work. Try later.", tries=1)
@@ -119,7 +116,7 @@ class Bot:
         return chat
 
     def _chat(self, chat_id: int, record: ChatRecord) -> Chat:
-        return Chat(chat_id, record, self._pool, self._api, self._settings, self._save)
+        return Chat(chat_id, record, self._pool, self._api, self._save)
 
     def _save(self) -> None:
         self._state.save(self._path)
@@ -138,5 +135,5 @@ async def open_bot(
     async with aclosing(BotApi(settings)) as api:
         name = str((await api.call("getMe"))["username"])
         pool.say(f"Telegram: @{name}")
-        async with aclosing(Bot(pool, api, settings, ChatCommands(name, heartbeat))) as bot:
+        async with aclosing(Bot(pool, api, ChatCommands(name, heartbeat))) as bot:
             yield bot

@@ -18,7 +18,6 @@ from cake.errors import CakeError
 from cake.presentation.events import changed_lines
 from cake.presentation.verdicts import question_heading, question_title
 from cake.serve.pool import Pool, PooledSession
-from cake.serve.settings import TelegramSettings
 from cake.serve.telegram.api import BotApi, split_message
 from cake.store.sessions import DamagedSession, UnknownSession
 from cake.text import one_line, spelled_out, visible
@@ -56,24 +55,17 @@ class JobQueue:
 
 class Chat:
     def __init__(
-        self,
-        chat_id: int,
-        record: ChatRecord,
-        pool: Pool,
-        api: BotApi,
-        settings: TelegramSettings,
-        save: Callable[[], None],
+        self, chat_id: int, record: ChatRecord, pool: Pool, api: BotApi, save: Callable[[], None]
     ) -> None:
         self.record = record
         self.pool = pool
-        self.limits = pool.unattended(settings.mode, settings.model)
+        self.limits = pool.unattended(api.settings.mode, api.settings.model)
         self.inbox = JobQueue(self.say)
         self.outbox = JobQueue(lambda problem: pool.say(f"telegram: {problem}"))
         self._id = chat_id
         self._api = api
-        self._settings = settings
         self._save = save
-        self._arrivals: deque[float] = deque(maxlen=settings.messages_per_minute)
+        self._arrivals: deque[float] = deque(maxlen=api.settings.messages_per_minute)
         self._warned = False
         self._changes = ""
 
@@ -100,16 +92,14 @@ class Chat:
         text = redact(text, self.pool.secrets)
         parts = list(split_message(visible(text.replace("\r\n", "\n"))))
         if len(parts) > MAX_PARTS and not whole:
-            rest = (
-                f"{len(parts) - MAX_PARTS} more messages are left out; see the rest in a terminal."
-            )
-            parts[MAX_PARTS:] = [rest]
+            more = len(parts) - MAX_PARTS
+            parts[MAX_PARTS:] = [f"{more} more messages are left out; see the rest in a terminal."]
         for part in parts:
             self.outbox.add(partial(self._send, part))
 
     async def _send(self, part: str) -> None:
         await self._api.send(self._id, part)
-        await asyncio.sleep(self._settings.send_interval_secs)
+        await asyncio.sleep(self._api.settings.send_interval_secs)
 
     def session(self) -> PooledSession:
         """Reviewing works after the session has expired too, until the next task replaces it."""
@@ -121,7 +111,7 @@ class Chat:
     async def session_for_work(self) -> PooledSession:
         with suppress(UnknownSession):
             pooled = self.session()
-            expired = time.time() - self.record.used > self._settings.session_ttl_secs
+            expired = time.time() - self.record.used > self._api.settings.session_ttl_secs
             # A session from before a restart must not keep a mode that serve.toml has withdrawn.
             if pooled.busy or (not expired and pooled.limits.mode == self.limits.mode):
                 return pooled

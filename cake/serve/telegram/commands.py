@@ -2,11 +2,9 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable
-from functools import partial
+from typing import NamedTuple
 
 from cake.agent.events import Decision
-from cake.core.changes.results import Revision
 from cake.core.changes.review import Review
 from cake.errors import CakeError
 from cake.presentation import diff as render
@@ -37,91 +35,72 @@ Send a task. What it changes waits for you to review it.
 _COMMAND = re.compile(r"/([A-Za-z]+)(?:_(\w+))?(?:@(\w+))?(?:\s+(.*))?", re.DOTALL)
 
 
-class ChatCommands:
-    def __init__(self, bot_name: str, heartbeat: Heartbeat | None) -> None:
-        self._bot_name = bot_name.lower()
-        self._heartbeat = heartbeat
-        self._table: dict[str, Callable[[Chat, str], Awaitable[str]]] = {
-            "start": _help,
-            "help": _help,
-            "new": _new,
-            "stop": _stop,
-            "compact": _compact,
-            "diff": _diff,
-            "apply": partial(_revise, "apply"),
-            "discard": partial(_revise, "discard"),
-            "undo": partial(_revise, "undo"),
-            "redo": partial(_revise, "redo"),
-            "allow": partial(_answer, "once"),
-            "deny": partial(_answer, "deny"),
-            "cron": _cron,
-            "heartbeat": self._describe_heartbeat,
-            "mcp": partial(_names, "extension_tools", "MCP or toolbox tools"),
-            "skills": partial(_names, "skills", "skills"),
-        }
+class ChatCommands(NamedTuple):
+    bot_name: str
+    heartbeat: Heartbeat | None
 
     async def handle_message(self, chat: Chat, text: str) -> None:
         if not (found := _COMMAND.fullmatch(text.strip())):
             await chat.start(text)
             return
         name, code, addressee, rest = found.groups("")
-        if addressee.lower() not in ("", self._bot_name):
-            return
-        if (command := self._table.get(name.lower())) is None:
-            raise CakeError(f"there is no /{name}; /help lists the commands")
-        chat.say(await command(chat, f"{code} {rest}".strip()))
+        if addressee.lower() in ("", self.bot_name.lower()):
+            chat.say(await self._reply(chat, name, f"{code} {rest}".strip()))
 
-    async def _describe_heartbeat(self, chat: Chat, rest: str) -> str:
-        if self._heartbeat is None:
-            return "The heartbeat is off. `cake serve --heartbeat` starts it."
-        settings, task_file = self._heartbeat.settings, self._heartbeat.task_file
-        lines = [f"{key} = {value}" for key, value in settings.model_dump().items() if value]
-        for state in ("in-progress", "pending", "failed", "done"):
-            lines.append(
-                f"{state}: {', '.join(task.id for task in task_file.tasks(state)) or 'none'}"
-            )
-        return "\n".join(lines)
-
-
-async def _help(chat: Chat, rest: str) -> str:
-    return HELP
-
-
-async def _new(chat: Chat, rest: str) -> str:
-    await chat.leave()
-    return "Your next task starts a new session."
-
-
-async def _stop(chat: Chat, rest: str) -> str:
-    pooled = chat.session()
-    if not (pooled.busy and pooled.handle):
-        return "No task is running."
-    await pooled.handle.interrupt()
-    return ""
-
-
-async def _compact(chat: Chat, rest: str) -> str:
-    async with chat.pool.using(chat.session()) as handle:
-        await handle.compact()
-    return "Compacted."
-
-
-async def _diff(chat: Chat, rest: str) -> str:
-    review = Review(chat.pool.project, chat.session().id)
-
-    def describe() -> str:
-        with review.report(split_paths(rest)) as report:
-            if report is None:
-                return "There are no changes."
-            summary = report.summary(counts=False)
-            lines = (*render.overview(summary), *render.unified(report, summary))
-            return "\n".join(line.text for line in lines)
-
-    return await asyncio.to_thread(describe)
+    async def _reply(self, chat: Chat, name: str, rest: str) -> str:
+        match name.lower():
+            case "start" | "help":
+                return HELP
+            case "new":
+                await chat.leave()
+                return "Your next task starts a new session."
+            case "stop":
+                if not ((handle := chat.session().handle) and handle.busy):
+                    return "No task is running."
+                await handle.interrupt()
+                return ""
+            case "compact":
+                async with chat.pool.using(chat.session()) as handle:
+                    await handle.compact()
+                return "Compacted."
+            case "diff":
+                review = Review(chat.pool.project, chat.session().id)
+                return await asyncio.to_thread(_diff, review, split_paths(rest))
+            case "apply" | "discard" | "undo" | "redo" as action:
+                pooled, paths = chat.session(), split_paths(rest)
+                return "\n".join(await chat.pool.revise(pooled, action, paths, slash=True))
+            case "allow":
+                return await _answer("once", chat, rest)
+            case "deny":
+                return await _answer("deny", chat, rest)
+            case "cron":
+                return _cron(chat, rest)
+            case "heartbeat":
+                return _describe_heartbeat(self.heartbeat)
+            case "mcp":
+                return await _names("extension_tools", "MCP or toolbox tools", chat)
+            case "skills":
+                return await _names("skills", "skills", chat)
+        raise CakeError(f"there is no /{name}; /help lists the commands")
 
 
-async def _revise(action: Revision, chat: Chat, rest: str) -> str:
-    return "\n".join(await chat.pool.revise(chat.session(), action, split_paths(rest), slash=True))
+def _describe_heartbeat(heartbeat: Heartbeat | None) -> str:
+    if heartbeat is None:
+        return "The heartbeat is off. `cake serve --heartbeat` starts it."
+    lines = [f"{key} = {value}" for key, value in heartbeat.settings.model_dump().items() if value]
+    for state in ("in-progress", "pending", "failed", "done"):
+        ids = ", ".join(task.id for task in heartbeat.task_file.tasks(state))
+        lines.append(f"{state}: {ids or 'none'}")
+    return "\n".join(lines)
+
+
+def _diff(review: Review, paths: list[str]) -> str:
+    with review.report(paths) as report:
+        if report is None:
+            return "There are no changes."
+        summary = report.summary(counts=False)
+        lines = (*render.overview(summary), *render.unified(report, summary))
+        return "\n".join(line.text for line in lines)
 
 
 async def _answer(decision: Decision, chat: Chat, rest: str) -> str:
@@ -135,7 +114,7 @@ async def _answer(decision: Decision, chat: Chat, rest: str) -> str:
     raise CakeError("no open question has that code; tap the command under the question")
 
 
-async def _cron(chat: Chat, rest: str) -> str:
+def _cron(chat: Chat, rest: str) -> str:
     schedules = Schedules(chat.pool.project)
     nicknamed = re.match(r"\S+\s+\S+\s+@", rest)
     match rest.split(maxsplit=3 if nicknamed else 7):
@@ -155,7 +134,7 @@ async def _cron(chat: Chat, rest: str) -> str:
     raise CakeError("write /cron add NAME MINUTE HOUR DAY MONTH WEEKDAY TASK, or /cron remove NAME")
 
 
-async def _names(field: str, what: str, chat: Chat, rest: str) -> str:
+async def _names(field: str, what: str, chat: Chat) -> str:
     async with chat.pool.using(await chat.session_for_work()) as handle:
         described = getattr(await handle.status(), field)
     lines = [f"{name}: {text[:200]}" for name, text in described.items()]
