@@ -26,6 +26,8 @@ def server_dir(project: Project) -> Path:
 
 
 class Instance(Stored):
+    version: int = Stored.VERSION
+    """`cake ls --json` prints it."""
     pid: int
     url: str
     workspace: str

@@ -37,6 +37,8 @@ def can_stage(settings: Settings) -> bool:
 
 
 class SessionLimits(Stored):
+    version: int = Stored.VERSION
+    """`GET /v1/instance` shows it."""
     access: Access
     mode: Mode
     network: Network

@@ -86,6 +86,7 @@ async def test_the_openapi_document_describes_what_is_sent(repo, model):
         for event in await tasks_done(session):
             schema = document | {"$ref": "#/components/schemas/Event"}
             jsonschema.Draft202012Validator(schema).validate(to_record(event))
+        assert (await server.http.get("/v1/instance")).json()["ceiling"]["version"] == 1
         for path, method in (
             ("/v1/instance", "get"),
             ("/v1/sessions", "get"),

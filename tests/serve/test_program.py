@@ -86,6 +86,7 @@ async def test_ls_a_second_server_and_a_clean_stop(repo, model, user):
     process, url = start_server(user)
     [listed] = json.loads(user.cake("ls", "--json").stdout)
     assert (listed["pid"], listed["url"], listed["workspace"]) == (process.pid, url, str(repo))
+    assert listed["version"] == 1
     assert user.cake("ls").stdout.split()[:2] == [str(process.pid), url]
     assert "already has a server" in user.cake("serve", expect=3).stderr
     port, other = url.rpartition(":")[2], user.make_repo("other")
