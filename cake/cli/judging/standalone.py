@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, aclosing
 
 from cake.agent.models import ProviderCache
 from cake.agent.resources import Operator
-from cake.agent.sandbox import SandboxRecipe, TrackedSandbox
+from cake.agent.sandbox import TrackedSandbox
 from cake.agent.start import ask_trust
 from cake.config.options import Options
 from cake.config.project import Project
@@ -54,7 +54,7 @@ async def _read_only_sandbox(
         settings = settings.model_copy(update={"access": "read-only"})
     # One folder for all, since a guard that is called for every command stores nothing.
     outputs = OutputStore("judge")
-    recipe = SandboxRecipe(
+    sandbox = TrackedSandbox(
         project,
         settings,
         str(uuid.uuid4()),
@@ -64,7 +64,7 @@ async def _read_only_sandbox(
         operator.warn,
         operator.confirm,
     )
-    return await TrackedSandbox.open(recipe)
+    return await sandbox.open()
 
 
 async def _no_sandbox(command: Command) -> Finished:
