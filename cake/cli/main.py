@@ -138,8 +138,6 @@ def completion_command(shell: str) -> None:
 
 def main() -> None:
     narrow_import_path()
-    # httpx does without its own command line, which would load rich and pygments for 70 ms.
-    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     with standard_streams():
         try:
             status = cake.main(prog_name="cake", standalone_mode=False)
