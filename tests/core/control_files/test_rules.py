@@ -155,7 +155,7 @@ def test_both_modes_keep_the_same_files(repo, mode):
         ("git config core.hooksPath a/hooks", "ln -s b a", "a"),
         (
             "mkdir b; ln -s b a; git config core.hooksPath a",
-            "rm a; mkdir a; touch a/pre-commit",
+            "mkdir a; touch a/pre-commit",
             "a/pre-commit",
         ),
     ],
@@ -163,7 +163,10 @@ def test_both_modes_keep_the_same_files(repo, mode):
 def test_apply_withholds_what_git_would_obey_later(repo, users, steps, path):
     sh(repo, users)
     rig = Rig(repo)
-    rig.staged(f"{steps}; touch work")
+    tracker = rig.tracker("overlay")
+    tracker.begin("case")
+    sh(tracker.layers[0].upper, f"mkdir -p .git/objects/info; {steps}; touch work")
+    tracker.close()
     rig.review.apply()
     assert (repo / "work").exists() and not os.path.lexists(repo / path)
 
