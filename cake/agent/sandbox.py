@@ -138,6 +138,3 @@ class TrackedSandbox:
             self.emit(Connected(made.host, made.port, made.allowed, made.reason))
         elif self._refusals == MAX_RECORDED_REFUSALS + 1:
             self.emit(Notice("further refused connections in this task are not recorded"))
-
-
-SandboxRecipe = TrackedSandbox  # moved
