@@ -13,8 +13,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 from cake.core.sandbox.environment import without_provider_keys
 from cake.core.sandbox.interface import Command, Finished
 from cake.core.trust.config import Reread, TrustedConfig
@@ -230,6 +228,8 @@ def _kill_family(leader: int) -> None:
     # Stopped first, so that the group cannot fork while those who left it are looked up.
     with suppress(OSError):
         os.killpg(leader, signal.SIGSTOP)
+    import psutil  # Slow to load, and most runs kill no program.
+
     with suppress(psutil.Error):
         for child in psutil.Process(leader).children(recursive=True):
             with suppress(psutil.Error):

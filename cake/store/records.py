@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import ClassVar, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from cake.errors import CakeError, SetupError, explained
 from cake.store.files import write_private
@@ -12,6 +12,8 @@ from cake.store.files import write_private
 
 class Stored(BaseModel):
     """A subclass declares the fields. On disk they follow a `version`."""
+
+    model_config = ConfigDict(defer_build=True)
 
     VERSION: ClassVar[int] = 1
     WHEN_DAMAGED: ClassVar[str] = "repair or delete it"

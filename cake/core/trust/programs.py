@@ -45,7 +45,7 @@ _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 class _Entry(BaseModel):
     """An object in a file. A field's description says, for errors, what it must be."""
 
-    model_config = ConfigDict(strict=True)
+    model_config = ConfigDict(strict=True, defer_build=True)
 
 
 class _HookGroup(_Entry):
