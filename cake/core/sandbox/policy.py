@@ -1,7 +1,6 @@
 """What a session may touch, as plain data that each backend translates."""
 
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from cake.core.sandbox import installation
 from cake.core.sandbox.defaults import defaults
 from cake.core.sandbox.environment import confined_environment
 from cake.core.sandbox.paths import inside, outermost, planted_link
+from cake.core.sandbox.toolchains.discovery import find_toolchains, toolchain_variables
 from cake.errors import SandboxError
 from cake.store.files import private_dir
 
@@ -25,9 +25,6 @@ _GIT_CONTROL = (
     *("hooks", "config", "config.worktree", "commondir", "gitdir"),
     *("info/attributes", "objects/info/alternates", "remotes", "branches"),
 )
-
-_NEVER_TOOLCHAINS = (Path("/dev"), Path("/proc"))
-_SHARED_FOLDERS = (Path("/run"), Path("/tmp"), Path("/var"), Path("/var/tmp"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +104,7 @@ def build_policy(
     shown += [route for route in _existing(readable) if not planted_link(route, working)]
     sockets = _follow_grants(settings.sandbox.sockets, working)
     system = _existing(defaults("grants")["system"])
-    system += _find_toolchains([route.end for route in system], working, home)
+    system += find_toolchains([route.end for route in system], working, home)
 
     routes = [*system, *asked, *shown, *sockets, trace(Path.home())]
     named = {route.end for route in (*asked, *shown)}
@@ -134,7 +131,7 @@ def build_policy(
         home_store=private_dir(state[1].end / "homes" / project.key) if keeps_home else None,
         home_files=defaults("environment")["home_files"]
         | git.identity_files(options, working, signing=bool(sockets)),
-        environment=_toolchain_variables() | confined_environment(settings),
+        environment=toolchain_variables() | confined_environment(settings),
         writable=writable,
         layers=[Layer._make(trace(path).end for path in layer) for layer in layers],
         readable=[
@@ -240,61 +237,6 @@ def _with_targets(paths: list[Path], workspace: Path, writable: Sequence[Path]) 
         # Protecting a whole grant would leave nothing to work in.
         found += [] if route.end in writable else [route.end]
     return outermost(path for path in found if inside(path, writable))
-
-
-def _toolchain_variables() -> dict[str, str]:
-    """Where each version manager keeps its files, spelled out since HOME is not the user's."""
-    table = defaults("grants")["toolchain_variables"]
-    found = {name: os.environ.get(name) or os.path.expanduser(table[name]) for name in table}
-    return {name: path for name, path in found.items() if os.path.isdir(path)}
-
-
-def _find_toolchains(
-    system: Sequence[Path], writable: Sequence[Path], home: Path
-) -> list[ResolvedPath]:
-    def trusted(path: Path | str) -> ResolvedPath | None:
-        if not os.path.isabs(path) or not os.path.exists(path):
-            return None
-        route = trace(Path(path))
-        too_wide = (
-            inside(home, [route.end])
-            or route.end in _SHARED_FOLDERS
-            or inside(route.end, _NEVER_TOOLCHAINS)
-        )
-        planted = planted_link(route, writable) or inside(route.end, writable)
-        return None if too_wide or planted else route
-
-    def with_neighbours(folder: Path) -> Iterator[Path]:
-        # Beside ~/bin and ~/.local/bin lie the user's own files, not a toolchain's.
-        if folder.name == "bin" and folder.parent not in (home, home / ".local"):
-            yield from (folder.parent / name for name in defaults("grants")["beside_bin"])
-
-    wanted: list[Path | str] = [*map(os.path.expanduser, defaults("grants")["toolchains"])]
-    wanted += [*_toolchain_variables().values(), sys.base_prefix]
-    wanted += [os.environ.get(name, "") for name in defaults("environment")["certificates"]]
-    folders: set[Path] = set()
-    for entry in dict.fromkeys(os.get_exec_path()):
-        if not (route := trusted(entry)):
-            continue
-        wanted.append(entry)
-        if not inside(route.end, system):
-            folders.add(route.end)
-            for link in _linked_programs(route.end):
-                if (program := trusted(link)) and not inside(program.end, system):
-                    wanted.append(link)
-                    folders.add(program.end.parent)
-    wanted += (path for folder in folders for path in with_neighbours(folder))
-    return [route for path in dict.fromkeys(wanted) if (route := trusted(path))]
-
-
-def _linked_programs(folder: Path) -> list[str]:
-    try:
-        with os.scandir(folder) as entries:
-            links = [entry.path for entry in entries if entry.is_symlink() and entry.is_file()]
-    except OSError:
-        return []
-    # One that names a file beside it, as rustup's all do, needs nothing more.
-    return [link for link in links if "/" in os.readlink(link) and os.access(link, os.X_OK)]
 
 
 def _root_only_files() -> list[Path]:

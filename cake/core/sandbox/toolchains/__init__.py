@@ -1,0 +1,1 @@
+"""What the user's own tools need inside: their programs, package settings and caches."""
