@@ -12,9 +12,9 @@ from cake.core.changes.apply.plan import merged
 from cake.core.changes.git.files import is_index, is_noise, is_object
 from cake.core.changes.git.merge import is_dispensable
 from cake.core.changes.store.content import Packer, Store
-from cake.core.changes.store.history import Step
 from cake.core.changes.store.scan import Regenerable
 from cake.core.changes.store.snapshot import Snapshot, View, compare
+from cake.core.changes.store.steps import Author, CallStep, PathWrite, Step
 from cake.core.changes.watch import Inotify
 from cake.core.entries import Change, Entry, ancestors, is_dir, is_file, restorable, within
 
@@ -83,11 +83,13 @@ class Authorship:
             for path, old, _ in changes.values()
             if not old and is_object(roots.in_git(path) or "") and roots.git_dir(path) in used
         )
-        return step._replace(
-            changes=sorted(changes.values()),
-            others=frozenset(others & changes.keys()),
-            contested=frozenset(p for p in self._contested if not _is_routine(roots.in_git(p))),
-        )
+        authors: dict[str, Author] = {
+            path: "uncertain" for path in self._contested if not _is_routine(roots.in_git(path))
+        }
+        authors.update(dict.fromkeys(others, "other"))
+        ordered = sorted(changes.values())
+        writes = [PathWrite(change, authors.get(change.path, "run")) for change in ordered]
+        return step._replace(changes=ordered, calls=[CallStep("", "", "", step.time, writes)])
 
     def _credit(self, store: Store, step: Step, path: str, theirs: Entry | None) -> None:
         """Carry someone else's edit over to the tree without the run's changes."""

@@ -9,9 +9,10 @@ from cake.core.changes.git import files as gitfiles
 from cake.core.changes.results import Note, State
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.content import Store
-from cake.core.changes.store.history import Overlay, Step
+from cake.core.changes.store.history import Overlay
 from cake.core.changes.store.scan import looks_regenerable
 from cake.core.changes.store.snapshot import View, compose
+from cake.core.changes.store.steps import Step
 from cake.core.control_files.rules import ChangedTree, ControlFileRules
 from cake.core.entries import Change, ancestors, is_dir, parent
 

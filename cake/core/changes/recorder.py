@@ -14,9 +14,10 @@ from cake.core.changes.progress import Show
 from cake.core.changes.results import Summary
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.content import Store
-from cake.core.changes.store.history import ChangeHistory, SessionChanges, Step
+from cake.core.changes.store.history import ChangeHistory, SessionChanges
 from cake.core.changes.store.records import Damaged, names_in
 from cake.core.changes.store.snapshot import Snapshot, compare
+from cake.core.changes.store.steps import CallStep, Step
 from cake.core.changes.summary import summarize
 from cake.core.entries import Change, is_dir
 from cake.errors import SetupError
@@ -58,13 +59,11 @@ class Recorder:
             watch = self._authorship.inotify.watch if self._authorship else None
             before = history.snapshot(store, self._roots, self._progress, watch=watch)
             _require_room(before)
-            shared = note_other_writer(history)
             session.claim()
             self.record_pause(store, before)
             if not self.origin or not all((store.folder / n).exists() for n in self.origin.copies):
                 self.origin = before
             step = session.new_step(label, self._roots, before, self.origin)
-            step = step._replace(shared=shared)
             step.save()
             session.touch()
         except BaseException:
@@ -111,7 +110,6 @@ class Recorder:
             step = _left_to_others(step)
         elif self._authorship:
             step = self._authorship.divide(store, step, after)
-        step = step._replace(shared=step.shared or session.marker.stat().st_size > 0)
         conclude(history, store, step)
         session.marker.unlink()
         summary = summarize(ChangeSet.made_in(store, session.id, [step]))
@@ -158,7 +156,7 @@ class Recorder:
 
 
 def _left_to_others(step: Step) -> Step:
-    return step._replace(others=frozenset(change.path for change in step.changes or ()))
+    return step._replace(calls=[CallStep.of(step.changes or (), "other")])
 
 
 def _require_room(snapshot: Snapshot) -> None:
@@ -181,7 +179,8 @@ def measure(
 
 def with_changes(store: Store, step: Step, after: Snapshot) -> Step:
     pairs = (Change(path, old, after.roots[path]) for path, old in step.before.roots.items())
-    return step._replace(changes=sorted(compare(store, pairs)))
+    changes = sorted(compare(store, pairs))
+    return step._replace(changes=changes, calls=[CallStep.of(changes, "run")])
 
 
 def conclude(history: ChangeHistory, store: Store, step: Step) -> None:
@@ -237,4 +236,8 @@ def _cut_short(session: SessionChanges, step: Step) -> Step:
         for path, _, new in step.changes or ()
         if new and not is_dir(new) and new.ctime > marker.st_mtime_ns + GRACE_NS
     )
-    return step._replace(interrupted=True, others=others, shared=marker.st_size > 0)
+    calls = [
+        CallStep.of((c for c in step.changes or () if c.path not in others), "run"),
+        CallStep.of((c for c in step.changes or () if c.path in others), "other"),
+    ]
+    return step._replace(interrupted=True, calls=calls)

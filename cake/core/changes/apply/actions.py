@@ -13,9 +13,10 @@ from cake.core.changes.git.files import matter
 from cake.core.changes.progress import Progress, Show
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.content import Store
-from cake.core.changes.store.history import ChangeHistory, Overlay, SessionChanges, Step, Undo
+from cake.core.changes.store.history import ChangeHistory, Overlay, SessionChanges
 from cake.core.changes.store.records import Damaged
 from cake.core.changes.store.snapshot import View
+from cake.core.changes.store.steps import Step, Undo
 from cake.core.changes.summary import count_changes
 from cake.core.entries import Change, within
 from cake.errors import CakeError

@@ -16,8 +16,9 @@ from cake.core.changes import overlay
 from cake.core.changes.progress import Progress
 from cake.core.changes.results import Note, Recovery, Revision, note
 from cake.core.changes.store.content import Store
-from cake.core.changes.store.history import ChangeHistory, Overlay, Step
+from cake.core.changes.store.history import ChangeHistory, Overlay
 from cake.core.changes.store.records import changes_dir, names_in, read_record, write_record
+from cake.core.changes.store.steps import Step
 from cake.core.disk import Disk
 from cake.core.entries import (
     Change,

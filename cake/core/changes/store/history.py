@@ -6,97 +6,20 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cake.core.changes.progress import Show
-from cake.core.changes.results import Note, note, note_about
 from cake.core.changes.roots import Layer, Roots
 from cake.core.changes.store import records
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.scan import take_snapshot
 from cake.core.changes.store.snapshot import EMPTY, Snapshot, Watch
+from cake.core.changes.store.steps import Step
 from cake.core.disk import Disk
-from cake.core.entries import Change, Entry, dump_changes, dump_entry, load_changes, load_entry
+from cake.core.entries import Entry, dump_entry, load_entry
 from cake.errors import CakeError, SetupError
 from cake.store.files import private_dir
 from cake.store.sessions import read_records
-
-
-class Undo(NamedTuple):
-    time: int
-    paths: frozenset[str]
-    """The step's changes that it dealt with."""
-    effects: list[Change]
-
-
-class Step(NamedTuple):
-    """What one prompt or one apply did to the host."""
-
-    file: Path
-    label: str
-    roots: Roots
-    before: Snapshot
-    origin: Snapshot
-    """From before this run's first command, so its control files are the user's own."""
-    time: int
-    changes: list[Change] | None = None
-    """None until the prompt has ended."""
-    undos: tuple[Undo, ...] = ()
-    interrupted: bool = False
-    others: frozenset[str] = frozenset()
-    """Paths that changed while no command ran, so by someone else."""
-    contested: frozenset[str] = frozenset()
-    """Paths where their change and the run's cannot be told apart."""
-    shared: bool = False
-    """Whether another cake wrote to the project meanwhile."""
-
-    def remaining(self, any_author: bool = False) -> list[Change]:
-        left = set(() if any_author else self.others).union(*(undo.paths for undo in self.undos))
-        return [change for change in self.changes or () if change.path not in left]
-
-    @property
-    def caveats(self) -> list[Note]:
-        others = self.others.difference(*(undo.paths for undo in self.undos))
-        named = {self.roots.shown(self.roots.git_dir(path) or path) for path in others}
-        return [
-            *([note("interrupted")] if self.interrupted else []),
-            *note_about("changed_by_others", sorted(named)),
-            *([note("shared")] if self.shared else []),
-        ]
-
-    @property
-    def packs(self) -> set[str]:
-        changes = [*(self.changes or ()), *(c for undo in self.undos for c in undo.effects)]
-        refs = (side.ref for change in changes for side in (change.old, change.new) if side)
-        # A hard link to a file that the run left alone would only keep its space in use.
-        whole = self.before.packs if self.changes is None else self.before.copies
-        return {ref[0] for ref in refs if isinstance(ref, tuple)}.union(whole, self.origin.copies)
-
-    def dump(self) -> dict[str, Any]:
-        return self._asdict() | {
-            "file": None,
-            "roots": tuple(self.roots),
-            "before": self.before.dump(),
-            "origin": self.origin.dump(),
-            "changes": None if self.changes is None else dump_changes(self.changes),
-            "undos": [(when, paths, dump_changes(done)) for when, paths, done in self.undos],
-        }
-
-    def save(self) -> None:
-        records.write_record(self.file, self.dump())
-
-    @staticmethod
-    def load(file: Path) -> "Step | None":
-        if (record := records.read_record(file)) is None:
-            return None
-        return Step(**record)._replace(
-            file=file,
-            roots=Roots(*record["roots"]),
-            before=Snapshot.load(record["before"]),
-            origin=Snapshot.load(record["origin"]),
-            changes=record["changes"] and load_changes(record["changes"]),
-            undos=tuple(Undo(t, paths, load_changes(rows)) for t, paths, rows in record["undos"]),
-        )
 
 
 class Overlay(NamedTuple):

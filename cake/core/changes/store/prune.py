@@ -6,8 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from cake.core.changes.store.content import LINK_PREFIX
-from cake.core.changes.store.history import ChangeHistory, Step
+from cake.core.changes.store.history import ChangeHistory
 from cake.core.changes.store.records import Damaged, changes_dir, free_bytes, names_in
+from cake.core.changes.store.steps import Step
 from cake.errors import CakeError
 
 MAX_AGE_SECONDS = 14 * 24 * 3600
