@@ -37,7 +37,7 @@ class Actions:
         plan = self._plan(attempt, staging.roots, chosen, staged.before)
         step = session.new_step("cake apply", staging.roots, staging.base, staging.base)
         rest = paths if len(chosen) < len(staged.changes) else None
-        notes = self._run(attempt, plan, step._replace(changes=plan.effects), (staging, rest))
+        notes = self._run(attempt, plan, step.made_by(plan.effects), (staging, rest))
         self._tidy(session)
         return results.Revised(attempt, _count(staging.roots, plan.effects, staged.before), notes)
 
@@ -101,7 +101,7 @@ class Actions:
         base = View(self._store, step.before, {c.path: c.new for c in step.changes or ()})
         attempt = results.Attempt("undo", session.id, step.label)
         plan = self._plan(attempt, step.roots, chosen, base, partial(self._is_users, step))
-        undo = Undo(time.time_ns(), frozenset(change.path for change in chosen), plan.effects)
+        undo = Undo(time.time_ns(), step.places_of({c.path for c in chosen}), plan.effects)
         counts = _count(step.roots, plan.effects, base)
         step = step._replace(undos=(*step.undos, undo))
         notes = self._run(attempt, plan, step)

@@ -4,7 +4,7 @@ import os
 import struct
 import time
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -56,9 +56,11 @@ class CallStep(NamedTuple):
 
 class Undo(NamedTuple):
     time: int
-    paths: frozenset[str]
-    """The step's changes that it dealt with."""
+    taken: frozenset[tuple[int, int]]
+    """The index of a call and of one of its writes, or -1 for its git activity."""
     effects: list[Change]
+    left: frozenset[tuple[int, int]] = frozenset()
+    """What it tried to take, and could not."""
 
 
 class Step(NamedTuple):
@@ -76,6 +78,29 @@ class Step(NamedTuple):
     calls: Sequence[CallStep] = ()
     undos: tuple[Undo, ...] = ()
     interrupted: bool = False
+    idle: bool = False
+    """Whether no call that can write ran in it."""
+
+    @property
+    def running(self) -> bool:
+        return self.changes is None
+
+    def made_by(self, changes: list[Change]) -> "Step":
+        """The step, ended, with one call that made `changes`."""
+        return self._replace(changes=changes, calls=[CallStep.of(changes, "run", self.label)])
+
+    def places_of(self, paths: Container[str]) -> frozenset[tuple[int, int]]:
+        return frozenset(
+            (number, index)
+            for number, call in enumerate(self.calls)
+            for index, write in enumerate(call.writes)
+            if write.change.path in paths
+        )
+
+    @property
+    def undone(self) -> set[str]:
+        places = (place for undo in self.undos for place in undo.taken)
+        return {self.calls[call].writes[index].change.path for call, index in places if index >= 0}
 
     @property
     def log(self) -> Path:
@@ -96,12 +121,12 @@ class Step(NamedTuple):
         return {write.change.path for write in writes if write.author in authors}
 
     def remaining(self, any_author: bool = False) -> list[Change]:
-        left = set(() if any_author else self.others).union(*(undo.paths for undo in self.undos))
+        left = set(() if any_author else self.others) | self.undone
         return [change for change in self.changes or () if change.path not in left]
 
     @property
     def caveats(self) -> list[Note]:
-        others = self.others.difference(*(undo.paths for undo in self.undos))
+        others = self.others - self.undone
         named = {self.roots.shown(self.roots.git_dir(path) or path) for path in others}
         return [
             *([note("interrupted")] if self.interrupted else []),
@@ -129,7 +154,7 @@ class Step(NamedTuple):
             "origin": self.origin.dump(),
             "changes": dump_changes(self.changes or ()) if has_ended else None,
             "calls": [call.dump() for call in self.calls if has_ended],
-            "undos": [(when, paths, dump_changes(done)) for when, paths, done in self.undos],
+            "undos": [(u.time, u.taken, dump_changes(u.effects), u.left) for u in self.undos],
         }
 
     def save(self) -> None:
@@ -159,14 +184,14 @@ class Step(NamedTuple):
             Snapshot.load(record["origin"]),
             record["time"],
             changes=record["changes"] and load_changes(record["changes"]),
-            undos=tuple(Undo(t, paths, load_changes(rows)) for t, paths, rows in record["undos"]),
             interrupted=record["interrupted"],
+            idle=record.get("idle", False),
         )
-        if step.changes is None:
-            return step._replace(calls=list(_logged(step.log)))
         if "calls" not in record:
-            return step._replace(calls=[_only_call(step, record["others"], record["contested"])])
-        return step._replace(calls=[CallStep.load(fields) for fields in record["calls"]])
+            return _with_one_call(step, record)
+        calls = _logged(step.log) if step.running else map(CallStep.load, record["calls"])
+        undos = (Undo(t, took, load_changes(rows), left) for t, took, rows, left in record["undos"])
+        return step._replace(calls=list(calls), undos=tuple(undos))
 
 
 def _logged(log: Path) -> Iterator[CallStep]:
@@ -185,9 +210,15 @@ def _logged(log: Path) -> Iterator[CallStep]:
         yield CallStep.load(records.decode(body, log))
 
 
-def _only_call(step: Step, others: frozenset[str], contested: frozenset[str]) -> CallStep:
+def _with_one_call(step: Step, record: dict[str, Any]) -> Step:
     """For a record from before steps had calls."""
-    authors: dict[str, Author] = dict.fromkeys(contested, "uncertain")
-    authors.update(dict.fromkeys(others, "other"))
+    if step.running:
+        return step
+    authors: dict[str, Author] = dict.fromkeys(record["contested"], "uncertain")
+    authors.update(dict.fromkeys(record["others"], "other"))
     writes = [PathWrite(change, authors.get(change.path, "run")) for change in step.changes or ()]
-    return CallStep("", "", step.label, step.time, writes)
+    step = step._replace(calls=[CallStep("", "", step.label, step.time, writes)])
+    undos = (
+        Undo(t, step.places_of(paths), load_changes(rows)) for t, paths, rows in record["undos"]
+    )
+    return step._replace(undos=tuple(undos), idle=all(w.author == "other" for w in writes))
