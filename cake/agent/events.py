@@ -76,6 +76,8 @@ class Returned(NamedTuple):
     call_id: str
     output: str
     is_error: bool = False
+    seen: dict[str, str | None] | None = None
+    """A digest of each file that the model now knows, or None for one that it knows is gone."""
 
 
 class Streamed(NamedTuple):
@@ -117,6 +119,14 @@ class Compacted(NamedTuple):
     summary: str
     kept: int
     summarised: bool
+
+
+class Rewound(NamedTuple):
+    """From here on the model sees the conversation as it was before this task, or this call."""
+
+    task_id: str
+    call_id: str
+    label: str
 
 
 class Notice(NamedTuple):
@@ -175,6 +185,7 @@ Event = (
     | SkillActivated
     | TurnUsage
     | Compacted
+    | Rewound
     | Notice
     | Changed
     | TaskComplete
@@ -201,6 +212,7 @@ RECORD_TYPES: dict[str, type[Event]] = {
     "skill_activated": SkillActivated,
     "turn_usage": TurnUsage,
     "compaction": Compacted,
+    "rewind": Rewound,
     "notice": Notice,
     "changes": Changed,
     "task_complete": TaskComplete,

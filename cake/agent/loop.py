@@ -77,7 +77,7 @@ class Loop:
     async def _answer(self, calls: list[ToolCall]) -> None:
         async def deliver(call: ToolCall, output: Output) -> None:
             text = await self.window.fit(output.text, len(calls))
-            self.stream.emit(events.Returned(call.call_id, text, output.is_error))
+            self.stream.emit(events.Returned(call.call_id, text, output.is_error, output.seen))
 
         self.budget.spend_calls(len(calls))
         await self.gate.run(calls, deliver)

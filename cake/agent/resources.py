@@ -149,7 +149,10 @@ class TaskBuilder:
     def gate(self, tools: Sequence[Tool[Any]]) -> Gate:
         shared, by_name = self.shared, {tool.name: tool for tool in tools}
         caller = Caller(self.stream.emit, self.hooks(), self.budget.rulings)
-        return Gate(by_name, shared.permissions, shared.sandbox, caller, self.stream.check)
+        check, history = self.stream.check, self.stream.history
+        return Gate(
+            by_name, shared.permissions, shared.sandbox, caller, check, lambda: history.seen
+        )
 
     def loop(self) -> Loop:
         shared, provider, tools = self.shared, self.require_provider(), self.tools()

@@ -19,6 +19,7 @@ from cake.core.sandbox.policy import writable_roots
 from cake.presentation.control_files import repair_sentence
 from cake.tools.builtin import builtin_tools
 from cake.tools.outputs import OutputStore
+from cake.tools.seen import SeenContent
 
 MAX_RECORDED_REFUSALS = 10_000
 
@@ -45,6 +46,7 @@ class TrackedSandbox:
         staged = self.settings.sandbox.mode != "bind"
         self.digest = Digest(self.run, staged=staged, ahead=self.has_agent)
         self._refusals = 0
+        self._seen = SeenContent()
 
     async def open(self, fork_of: str | None = None) -> Self:
         project, settings = self.project, self.settings
@@ -78,7 +80,9 @@ class TrackedSandbox:
             sandbox.on_quiet = snapshots.background_ended
             processes = await stack.enter_async_context(AsyncExitStack())
             processes.push_async_callback(self._close, sandbox)
-            self.tools = builtin_tools(sandbox, project, settings, self.outputs, self._record)
+            self.tools = builtin_tools(
+                sandbox, project, settings, self.outputs, self._record, self._seen
+            )
             self.current, self._tracker, self.snapshots = sandbox, tracker, snapshots
             self._processes, self._everything = processes, stack.pop_all()
         return self

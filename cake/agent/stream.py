@@ -1,7 +1,9 @@
 """Carries a session's events to its transcript, history and listeners, and reads them back."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from functools import cache
 from pathlib import Path
 
@@ -109,11 +111,17 @@ class EarlierSession:
                 continue
             try:
                 _checker(record["type"])(event)
-                stream.history.follow(event)
+                stream.history.follow(event, _time_of(record))
                 past.append(event)
             except (ValueError, LookupError, TypeError):
                 self.lost_lines += 1
         return past
+
+
+def _time_of(record: Record) -> int | None:
+    with suppress(ValueError):
+        return int(datetime.fromisoformat(str(record.get("timestamp"))).timestamp() * 1e9)
+    return None
 
 
 @cache

@@ -28,6 +28,8 @@ def remark(event: events.Event) -> Remark | None:
         case events.Compacted():
             fate = "summarised" if event.summarised else "dropped"
             return Remark(f"Earlier turns were {fate} to make room.")
+        case events.Rewound():
+            return Remark(f'The conversation went back to before "{event.label}".')
     return None
 
 

@@ -17,6 +17,7 @@ from cake.tools.files import Edit, Read, Write
 from cake.tools.memory import Remember
 from cake.tools.outputs import OutputStore
 from cake.tools.search import Glob, Grep
+from cake.tools.seen import SeenContent
 
 BUILTIN_NAMES = tuple(tool.name for tool in (Bash, Read, Edit, Write, Grep, Glob, Fetch, Remember))
 
@@ -27,13 +28,14 @@ def builtin_tools(
     settings: Settings,
     outputs: OutputStore,
     on_connection: Callable[[ConnectionAttempt], None],
+    content: SeenContent | None = None,
 ) -> list[Tool[Any]]:
-    write_lock = asyncio.Lock()
+    write_lock, content = asyncio.Lock(), content or SeenContent()
     return [
         Bash(sandbox, settings, outputs),
-        Read(sandbox, settings.limits),
-        Edit(sandbox, write_lock),
-        Write(sandbox, write_lock),
+        Read(sandbox, settings.limits, content),
+        Edit(sandbox, write_lock, content),
+        Write(sandbox, write_lock, content),
         Grep(sandbox, project, settings),
         Glob(sandbox, project, settings),
         *([] if settings.sandbox.network == "none" else [Fetch(settings, on_connection)]),

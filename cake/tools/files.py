@@ -8,6 +8,7 @@ import sys
 from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import suppress
 from difflib import unified_diff
 from itertools import islice, pairwise
 from typing import Annotated
@@ -16,12 +17,12 @@ from pydantic import Field
 
 from cake.config.settings import Limits
 from cake.core.gate.tool import CallContext, Output
-from cake.core.sandbox.interface import Sandbox
+from cake.core.sandbox.interface import FileChanged, Sandbox
 from cake.errors import ToolError
-from cake.text import plural
+from cake.text import one_line, plural
 from cake.tools.arguments import Arguments, Model, TypedTool
+from cake.tools.seen import MAX_FILE_BYTES, Seen, SeenContent, Sightings, Version, load
 
-MAX_FILE_BYTES = 8 << 20
 MAX_LINE_CHARS = 2000
 MAX_WINDOW_BYTES = 8 << 20
 MAX_SKIPPED_BYTES = 256 << 20
@@ -29,6 +30,8 @@ CHUNK_BYTES = 1 << 20
 _FOOTER_ROOM = 200
 _MAX_DIFF_LINES = 2000
 _CONTEXT_LINES = 3
+_MAX_NEWS_LINES = 40
+_TRIES = 3
 
 PathArg = Annotated[str, Field(min_length=1, max_length=4096)]
 STRAY = "\ufffd"
@@ -75,8 +78,9 @@ class Read(TypedTool[ReadArgs]):
     writes = False
     concurrent = True
 
-    def __init__(self, sandbox: Sandbox, limits: Limits) -> None:
+    def __init__(self, sandbox: Sandbox, limits: Limits, content: SeenContent) -> None:
         self._sandbox = sandbox
+        self._content = content
         self._page = limits.read_default_end_line or sys.maxsize
         self._max_bytes = min(limits.read_max_output_bytes or MAX_WINDOW_BYTES, MAX_WINDOW_BYTES)
 
@@ -90,12 +94,17 @@ class Read(TypedTool[ReadArgs]):
         count = self._page if args.end_line is None else args.end_line - first + 1
         if count < 1:
             raise ToolError(f"`end_line` {args.end_line} comes before `start_line` {first}")
+        path = sandbox_path(args.path)
         try:
-            lines, total = await self.window(sandbox_path(args.path), first, count)
+            now = await load(self._sandbox, path)
         except IsADirectoryError as error:
             raise ToolError(f"{args.path} is a directory; list it with Glob") from error
+        if now.data is None:
+            return _refusal(f"{path}: {now.absence}", {now.real_path: None})
+        lines, total = await self._window(path, now.data, first, count)
         if total == 0:
-            return Output("[The file is empty.]", "empty")
+            seen = self._content.after_read(call.seen, now, range(1))
+            return Output("[The file is empty.]", "empty", seen=seen)
         if not lines:
             raise ToolError(f"{args.path} has only {plural(total or 0, 'line')}")
         room = most = max(self._max_bytes - _FOOTER_ROOM, _FOOTER_ROOM)
@@ -111,13 +120,15 @@ class Read(TypedTool[ReadArgs]):
         if last != total:
             of = f" of {total}" if total else ""
             shown.append(f"[Lines {first}-{last}{of}. Go on with start_line={last + 1}.]")
-        return Output("\n".join(shown), summary)
+        seen = self._content.after_read(call.seen, now, range(first - 1, last))
+        return Output("\n".join(shown), summary, seen=seen)
 
-    async def window(self, path: str, first: int, count: int) -> tuple[list[bytes], int | None]:
-        """The lines asked for, and the file's line count if its end was seen."""
-        data = await self._sandbox.read(path, limit=CHUNK_BYTES)
+    async def _window(
+        self, path: str, data: bytes, first: int, count: int
+    ) -> tuple[list[bytes], int | None]:
+        """The lines asked for, and the file's line count if its end was seen. `data` begins it."""
         _refuse_binary(path, data)
-        offset, ended = len(data), len(data) < CHUNK_BYTES
+        offset, ended = len(data), len(data) <= MAX_FILE_BYTES
         data = data.removeprefix(codecs.BOM_UTF8)
         skip = first - 1
         # Drop whole chunks that lie before the window, then gather until it is full.
@@ -169,17 +180,21 @@ class WriteArgs(Arguments):
 class _Writer(TypedTool[Model]):
     category = "fs_write"
 
-    def __init__(self, sandbox: Sandbox, lock: asyncio.Lock) -> None:
+    def __init__(self, sandbox: Sandbox, lock: asyncio.Lock, content: SeenContent) -> None:
         self._sandbox = sandbox
+        self._content = content
         self._lock = lock
 
     async def run(self, args: Model, call: CallContext) -> Output:
         # Subagents share these tools, and one's write must not fall inside another's edit.
         async with self._lock:
-            return await self._change(args)
+            for _ in range(_TRIES):
+                with suppress(FileChanged):  # Someone saved between the read and the write.
+                    return await self._change(args, call.seen)
+        raise ToolError("Nothing was changed: another program keeps writing to the file")
 
     @abstractmethod
-    async def _change(self, args: Model) -> Output: ...
+    async def _change(self, args: Model, seen: Seen) -> Output: ...
 
 
 class Edit(_Writer[EditArgs]):
@@ -193,9 +208,11 @@ class Edit(_Writer[EditArgs]):
     def describe(self, args: EditArgs) -> str:
         return args.path
 
-    async def _change(self, args: EditArgs) -> Output:
+    async def _change(self, args: EditArgs, seen: Seen) -> Output:
         path = sandbox_path(args.path)
-        old = await self._sandbox.read(path, limit=MAX_FILE_BYTES + 1)
+        now = await load(self._sandbox, path)
+        if (old := now.data) is None:
+            return _refusal(f"{path}: {now.absence}", {now.real_path: None})
         if len(old) > MAX_FILE_BYTES:
             raise ToolError(f"{args.path} is larger than Edit's 8 MiB limit; use Bash")
         _refuse_binary(args.path, old)
@@ -205,9 +222,19 @@ class Edit(_Writer[EditArgs]):
             raise ToolError(f"Nothing was changed: {error}") from error
         if new == old:
             raise ToolError("Nothing was changed: new_text equals old_text, line ends aside")
-        await self._sandbox.write(path, new)
+        await self._sandbox.write(path, new, stamp=now.stamp)
         summary = plural(len(args.edits), "edit")
-        return Output(f"Made {summary} in {args.path}.", summary, diff=_diff(args.path, old, new))
+        text, diff = f"Made {summary} in {args.path}.", _diff(args.path, old, new)
+        name = now.name_in(seen)
+        if name not in seen or seen[name] == now.digest:
+            return Output(text, summary, diff=diff, seen={name: self._content.keep(new)})
+        # The model knows its own edit, and still not what someone else changed.
+        believed: Sightings = {}
+        with suppress(ToolError):
+            earlier = self._content.get(seen[name]) or b""
+            believed[name] = self._content.keep(replace(earlier, args.edits))
+        text += " It has other changes since you last saw it, which stay."
+        return Output(text, summary, diff=diff, seen=believed)
 
 
 class Write(_Writer[WriteArgs]):
@@ -218,21 +245,48 @@ class Write(_Writer[WriteArgs]):
     def describe(self, args: WriteArgs) -> str:
         return args.path
 
-    async def _change(self, args: WriteArgs) -> Output:
+    async def _change(self, args: WriteArgs, seen: Seen) -> Output:
         path = sandbox_path(args.path)
         new = args.content.encode()
         if len(new) > MAX_FILE_BYTES:
             raise ToolError("`content` is larger than Write's 8 MiB limit; generate it with Bash")
         try:
-            old = await self._sandbox.read(path, limit=MAX_FILE_BYTES)
-        except OSError:
-            old = b""  # Only the diff wants it. If the path is at fault, the write says so.
-        created = await self._sandbox.write(path, new)
+            now = await load(self._sandbox, path)
+        except OSError:  # If the path is at fault, the write says so.
+            now = Version(*await self._sandbox.locate(path), b"")
+        name, old = now.name_in(seen), now.data or b""
+        if name in seen and seen[name] != now.digest and now.data != new:
+            return self._outdated(args.path, now, self._content.get(seen[name]), new)
+        created = await self._sandbox.write(path, new, stamp=now.stamp)
         summary = plural(len(new.splitlines()), "line")
         text = f"{'Created' if created else 'Replaced'} {args.path} ({summary})."
         if b"\r\n" in old and b"\n" in new and b"\r\n" not in new:
             text += " It had CRLF line ends and now has LF; Edit would have kept them."
-        return Output(text, summary, diff=_diff(args.path, old, new))
+        diff = _diff(args.path, old, new)
+        return Output(text, summary, diff=diff, seen={name: self._content.keep(new)})
+
+    def _outdated(self, path: str, now: Version, believed: bytes | None, new: bytes) -> Output:
+        if now.data is None:
+            return _refusal(
+                f"Nothing was written: {path} was deleted or moved since you last saw it. If it"
+                " should exist, Write it again",
+                {now.real_path: None},
+            )
+        refusal = _refusal(f"Nothing was written: {path} has changed since you last saw it", {})
+        text = f"{refusal.text}. Use Edit, or Read it again and keep those changes."
+        diff = _diff(path, new if believed is None else believed, now.data).splitlines()[2:]
+        if diff:
+            shown = [one_line(line.expandtabs(4), 200) for line in diff[:_MAX_NEWS_LINES]]
+            if more := len(diff) - len(shown):
+                shown.append(f"[{plural(more, 'more line')}]")
+            start = "your content" if believed is None else "what you saw"
+            text = "\n".join([text, f"From {start} to the file as it is now:", *shown])
+        return refusal._replace(text=text)
+
+
+def _refusal(cause: str, seen: Sightings) -> Output:
+    """Unlike a `ToolError`, it can say what the model has learnt about the file."""
+    return Output(f"Error: {cause}", cause, is_error=True, cause=cause, seen=seen)
 
 
 def _diff(path: str, old: bytes, new: bytes) -> str:

@@ -1,5 +1,8 @@
 """What the model sees, derived from events, so that a resumed session equals a live one."""
 
+import time
+from typing import NamedTuple
+
 from cake.agent import events
 from cake.providers.conversation import Item, Message, Reasoning, ToolCall, ToolResult
 
@@ -21,8 +24,31 @@ def item_text(item: Item) -> str:
             return item.output
 
 
+def from_model(item: Item) -> bool:
+    if isinstance(item, Message):
+        return item.role == "assistant"
+    return not isinstance(item, ToolResult)
+
+
 def estimate_tokens(text: str) -> int:
     return len(text.encode(errors="replace")) // BYTES_PER_TOKEN + _TOKENS_PER_ITEM
+
+
+class Mark(NamedTuple):
+    """The conversation just before a prompt, or just before a call's result."""
+
+    task_id: str
+    call_id: str
+    """Empty for a prompt."""
+    time: int
+    items: list[Item]
+    """Shared with later marks, so only the first `length` belong to this one."""
+    length: int
+    unanswered: int
+    tasks: int
+    context: str
+    summary: str
+    seen: dict[str, str]
 
 
 class Conversation:
@@ -39,9 +65,17 @@ class Conversation:
         """An estimate for the items that count leaves out."""
         self.least_counted = 0
         """The smallest prompt that the provider has counted under this context, or 0."""
+        self.seen: dict[str, str] = {}
+        """A digest of each file as the model last saw it. Marks share it, so it is replaced."""
+        self.marks: list[Mark] = []
 
-    def follow(self, event: events.Event) -> None:
+    def follow(self, event: events.Event, when: int | None = None) -> None:
+        """`when` is the time of a stored event, in nanoseconds."""
         match event:
+            case events.TaskStart():
+                self._mark(event.task_id, "", when)
+            case events.Rewound():
+                self._rewind(event)
             case events.PromptContext():
                 self.context, self.least_counted = event.content, 0
                 self._add(Message("developer", event.content))
@@ -56,6 +90,11 @@ class Conversation:
                 self._add(ToolCall(event.call_id, event.name, event.arguments, event.opaque))
                 self.open_calls.append(event.call_id)
             case events.Returned() if event.call_id in self.open_calls:
+                if self.marks:
+                    self._mark(self.marks[-1].task_id, event.call_id, when)
+                if event.seen:
+                    known = (self.seen | event.seen).items()
+                    self.seen = {path: digest for path, digest in known if digest}
                 self.open_calls.remove(event.call_id)
                 self._add(ToolResult(event.call_id, event.output, event.is_error))
             case events.TurnUsage() if event.usage["input_tokens"]:
@@ -64,6 +103,37 @@ class Conversation:
                 self.least_counted = min(self.least_counted or prompt, prompt)
             case events.Compacted():
                 self._compact(event)
+
+    def _mark(self, task_id: str, call_id: str, when: int | None) -> None:
+        self.marks.append(
+            Mark(
+                task_id,
+                call_id,
+                when or time.time_ns(),
+                self.items,
+                len(self.items),
+                len(self.open_calls),
+                len(self.tasks),
+                self.context,
+                self.summary,
+                self.seen,
+            )
+        )
+
+    def _rewind(self, event: events.Rewound) -> None:
+        index = [mark[:2] for mark in self.marks].index(event[:2])
+        mark, self.marks = self.marks[index], self.marks[:index]
+        items = mark.items[: mark.length]
+        # Calls that had no result yet go, and their whole reply if it had no other call.
+        calls = [at for at, item in enumerate(items) if isinstance(item, ToolCall)]
+        for at in calls[::-1][: mark.unanswered]:
+            del items[at]
+        while mark.unanswered and items and from_model(items[-1]):
+            items.pop()
+        self.items, self.open_calls, self.tasks = items, [], self.tasks[: mark.tasks]
+        self.context, self.summary, self.seen = mark.context, mark.summary, mark.seen
+        self.least_counted = 0
+        self._recount()
 
     def _add(self, item: Item) -> None:
         # Providers reject a call without a result, which a crash or a damaged line can leave.
@@ -89,5 +159,8 @@ class Conversation:
             if not isinstance(item, Reasoning)
             and not (isinstance(item, ToolResult) and item.call_id not in calls)
         ]
+        self._recount()
+
+    def _recount(self) -> None:
         self.counted_tokens = 0
         self.uncounted_tokens = sum(estimate_tokens(item_text(item)) for item in self.items)

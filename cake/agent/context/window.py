@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cake.agent.context.conversation import BYTES_PER_TOKEN, estimate_tokens, item_text
+from cake.agent.context.conversation import BYTES_PER_TOKEN, estimate_tokens, from_model, item_text
 from cake.agent.events import Compacted
 from cake.agent.models import ProviderCache
 from cake.agent.stream import Stream
@@ -169,15 +169,9 @@ def _cut(items: Sequence[Item], budget: int) -> int:
         budget -= estimate_tokens(item_text(items[index]))
         if budget < 0:
             break
-        if not isinstance(items[index], ToolResult) and not _from_model(items[index - 1]):
+        if not isinstance(items[index], ToolResult) and not from_model(items[index - 1]):
             cut = index
     return cut
-
-
-def _from_model(item: Item) -> bool:
-    if isinstance(item, Message):
-        return item.role == "assistant"
-    return not isinstance(item, ToolResult)
 
 
 def _speaker(item: Item) -> str:

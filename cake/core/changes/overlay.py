@@ -16,6 +16,7 @@ from cake.core.entries import Change, Entry, ancestors, is_dir, is_file, is_link
 from cake.errors import CakeError
 from cake.store.files import private_dir
 
+UNDONE_MARK = "calls/undone"
 _OPAQUE = "user.overlay.opaque"
 _MERGED = ""
 """The `ref` of a pinned folder whose other files still come from the host."""
@@ -130,6 +131,11 @@ def copy(source: Overlay, target: Overlay) -> None:
                 copied[entry.inode] = new
         for path, mode in reversed(folders):
             writer.chmod(path, mode)
+
+
+def has_redo(overlay: Overlay) -> bool:
+    """Whether calls were taken back, so that the overlay is worth keeping although it is empty."""
+    return (overlay.folder / UNDONE_MARK).exists()
 
 
 def remove(store: Store, folder: Path) -> None:

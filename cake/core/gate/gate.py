@@ -83,6 +83,7 @@ class Gate:
     caller: Caller
     require_recorded: Callable[[], None]
     """Raises if an event could not be stored, so that nothing runs off the record."""
+    seen: Callable[[], Mapping[str, str]] = dict
 
     def foresee(self, call: ToolCall) -> None:
         """Fetch the verdict of a call that has streamed in, unless a hook could yet stop it."""
@@ -183,8 +184,10 @@ class Gate:
         def show(text: str) -> None:
             self.caller.emit(ToolProgress(call.call_id, tool.name, text))
 
+        context = CallContext(call.call_id, permit.hosts, show, self.seen())
         with self.sandbox.writing() if tool.writes else nullcontext():
-            output = await tool.run(call.args, CallContext(call.call_id, permit.hosts, show))
+            output = await tool.run(call.args, context)
+        output = await tool.conclude(output, context)
         text = permit.guidance + output.text
         if judged and output.refused_hosts:
             text += await self.permissions.offer_hosts(

@@ -1,7 +1,8 @@
 """What a tool is. Only the gate calls one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 Args = TypeVar("Args")
@@ -22,6 +23,10 @@ class CallContext(NamedTuple):
     hosts: tuple[str, ...]
     """The hosts that were granted, which may be fewer than the call asked for."""
     on_output: Callable[[str], None]
+    seen: Mapping[str, str] = MappingProxyType({})
+    """A digest of each file as this caller last saw it, by real path."""
+    caller: str = ""
+    """The id of the session or the subagent."""
 
 
 class Output(NamedTuple):
@@ -37,6 +42,8 @@ class Output(NamedTuple):
     """Set by the gate when the call never ran."""
     cause: str = ""
     """Set by the gate: why the call failed or never ran, without the advice meant for the model."""
+    seen: dict[str, str | None] | None = None
+    """What this result changes in `CallContext.seen`."""
 
 
 class Tool(ABC, Generic[Args]):
@@ -70,3 +77,7 @@ class Tool(ABC, Generic[Args]):
     @abstractmethod
     async def run(self, args: Args, call: CallContext) -> Output:
         """Raises `ToolError` or `OSError` for a failure that the model should hear of."""
+
+    async def conclude(self, output: Output, call: CallContext) -> Output:
+        """Follows `run`, once what the call wrote has been recorded."""
+        return output

@@ -1,6 +1,7 @@
 """A `Sandbox` made of a worker, however that was launched."""
 
 import asyncio
+import errno
 import itertools
 import os
 import sys
@@ -11,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from cake.core.control_files.monitor import ControlFileMonitor
 from cake.core.control_files.repair import Repaired
-from cake.core.sandbox.interface import Command, Finished
+from cake.core.sandbox.interface import Command, FileChanged, Finished
 from cake.core.sandbox.network.proxy import Bridge, EgressProxy
 from cake.core.sandbox.notes import LAST_BYTES, WallNotes
 from cake.core.sandbox.policy import Policy
@@ -212,14 +213,25 @@ class WorkerSandbox:
             if len(reply.data) < piece or len(data) >= limit:
                 return bytes(data)
 
-    async def write(self, path: str, data: bytes) -> bool:
+    async def locate(self, path: str) -> tuple[str, str]:
+        channel = await self._worker()
+        reply = await self._on_file(channel, wire.LOCATE, {"path": path})
+        return channel.field(reply, "path", str), channel.field(reply, "stamp", str)
+
+    async def write(self, path: str, data: bytes, *, stamp: str | None = None) -> bool:
         async with self._writing() as channel:
-            reply = await self._on_file(channel, wire.WRITE, {"path": path}, data)
+            reply = await self._on_file(channel, wire.WRITE, {"path": path, "stamp": stamp}, data)
             return channel.field(reply, "new", bool)
 
     async def list_dir(self, path: str) -> list[str]:
         reply = await self._on_file(await self._worker(), wire.LIST, {"path": path})
         return os.fsdecode(reply.data).split("\0") if reply.data else []
+
+    @asynccontextmanager
+    async def stopped(self) -> AsyncIterator[None]:
+        async with self._starting:
+            await self._retire()
+            yield
 
     async def restore_control_files(self) -> list[Repaired]:
         return self._monitor.report() if self._monitor else []
@@ -289,7 +301,8 @@ class WorkerSandbox:
         except OSError as error:
             wall = self._walls and self._walls.hit_by_error(error, path, writing=kind == wire.WRITE)
             text = f"{error.strerror}. {wall.removesuffix('.')}" if wall else error.strerror
-            raise OSError(error.errno, text, path) from None
+            failure = FileChanged if error.errno == errno.ESTALE else OSError
+            raise failure(error.errno, text, path) from None
 
     @asynccontextmanager
     async def _writing(self) -> AsyncIterator[Channel]:

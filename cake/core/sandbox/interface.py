@@ -1,6 +1,7 @@
 """What the rest of cake may ask of a sandbox, whichever backend stands behind it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
@@ -49,6 +50,10 @@ class ConnectionAttempt(NamedTuple):
     reason: str
 
 
+class FileChanged(OSError):
+    """A write was not made, since the file no longer has the stamp that it was meant for."""
+
+
 class Sandbox(Protocol):
     """Calls may overlap. Relative paths start at the project's working directory.
 
@@ -70,10 +75,16 @@ class Sandbox(Protocol):
     async def read(self, path: str, *, limit: int, offset: int = 0) -> bytes:
         """At most `limit` bytes of a regular file."""
 
-    async def write(self, path: str, data: bytes) -> bool:
+    async def locate(self, path: str) -> tuple[str, str]:
+        """The path without links, and a stamp that changes with each save."""
+
+    async def write(self, path: str, data: bytes, *, stamp: str | None = None) -> bool:
         """Keeps modes and links, and makes parents. True if the file is new."""
 
     async def list_dir(self, path: str) -> list[str]: ...
+
+    def stopped(self) -> AbstractAsyncContextManager[None]:
+        """Ends every process and mount. Calls wait meanwhile, and then get a fresh worker."""
 
     async def restore_control_files(self) -> list[Repaired]:
         """Takes out changes to files that the host would execute; one record for each."""

@@ -14,6 +14,14 @@ def read(path: str, offset: int, limit: int) -> bytes:
         return file.read(limit)
 
 
+def stamp(path: str) -> str:
+    """Differs after each save. Empty if there is no file to be seen."""
+    with suppress(OSError):
+        found = os.stat(path)
+        return f"{found.st_ino}:{found.st_size}:{found.st_mtime_ns}"
+    return ""
+
+
 def write(path: str, data: bytes) -> bool:
     """Write in place, which keeps the mode, the owner and every link. True if the file is new."""
     try:

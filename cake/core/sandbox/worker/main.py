@@ -102,7 +102,11 @@ class _Server:
         path = os.path.join(self._cwd, request["path"])
         if kind == wire.READ:
             return wire.pack({}, files.read(path, request["offset"], request["limit"]))
+        if kind == wire.LOCATE:
+            return wire.pack({"path": os.path.realpath(path), "stamp": files.stamp(path)})
         if kind == wire.WRITE:
+            if request["stamp"] not in (None, files.stamp(path)):
+                raise OSError(errno.ESTALE, "It changed meanwhile")
             return wire.pack({"new": files.write(path, data)})
         return wire.pack({}, files.list_dir(path))
 

@@ -16,7 +16,7 @@ MAX_REPLY = 1 << 24
 MAX_CONNECTIONS = 256  # Each takes three of cake's descriptors, of which 1,024 are usual.
 
 # Requests. Each but KILL is answered by one DONE or FAILED.
-SETUP, RUN, KILL, READ, WRITE, LIST, REMOUNT = range(1, 8)
+SETUP, RUN, KILL, READ, WRITE, LIST, REMOUNT, LOCATE = range(1, 9)
 # Replies. BUSY and QUIET tell whether any process has outlived its command.
 DONE, FAILED, STDOUT, STDERR, BUSY, QUIET = range(10, 16)
 # Relayed connections. Each DATA waits for its ACK; an empty one ends the client's input.
