@@ -99,9 +99,7 @@ class Read(TypedTool[ReadArgs]):
             now = await load(self._sandbox, path)
         except IsADirectoryError as error:
             raise ToolError(f"{args.path} is a directory; list it with Glob") from error
-        if now.data is None:
-            return _refusal(f"{path}: {now.absence}", {now.real_path: None})
-        lines, total = await self._window(path, now.data, first, count)
+        lines, total = await self.window(path, now.data, first, count)
         if total == 0:
             seen = self._content.after_read(call.seen, now, range(1))
             return Output("[The file is empty.]", "empty", seen=seen)
@@ -123,7 +121,7 @@ class Read(TypedTool[ReadArgs]):
         seen = self._content.after_read(call.seen, now, range(first - 1, last))
         return Output("\n".join(shown), summary, seen=seen)
 
-    async def _window(
+    async def window(
         self, path: str, data: bytes, first: int, count: int
     ) -> tuple[list[bytes], int | None]:
         """The lines asked for, and the file's line count if its end was seen. `data` begins it."""
@@ -211,8 +209,7 @@ class Edit(_Writer[EditArgs]):
     async def _change(self, args: EditArgs, seen: Seen) -> Output:
         path = sandbox_path(args.path)
         now = await load(self._sandbox, path)
-        if (old := now.data) is None:
-            return _refusal(f"{path}: {now.absence}", {now.real_path: None})
+        old = now.data
         if len(old) > MAX_FILE_BYTES:
             raise ToolError(f"{args.path} is larger than Edit's 8 MiB limit; use Bash")
         _refuse_binary(args.path, old)
@@ -254,8 +251,8 @@ class Write(_Writer[WriteArgs]):
             now = await load(self._sandbox, path)
         except OSError:  # If the path is at fault, the write says so.
             now = Version(*await self._sandbox.locate(path), b"")
-        name, old = now.name_in(seen), now.data or b""
-        if name in seen and seen[name] != now.digest and now.data != new:
+        name, old = now.name_in(seen), now.data
+        if name in seen and seen[name] != now.digest and (old != new or not now.stamp):
             return self._outdated(args.path, now, self._content.get(seen[name]), new)
         created = await self._sandbox.write(path, new, stamp=now.stamp)
         summary = plural(len(new.splitlines()), "line")
@@ -266,7 +263,7 @@ class Write(_Writer[WriteArgs]):
         return Output(text, summary, diff=diff, seen={name: self._content.keep(new)})
 
     def _outdated(self, path: str, now: Version, believed: bytes | None, new: bytes) -> Output:
-        if now.data is None:
+        if not now.stamp:
             return _refusal(
                 f"Nothing was written: {path} was deleted or moved since you last saw it. If it"
                 " should exist, Write it again",

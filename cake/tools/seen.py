@@ -29,14 +29,13 @@ class Version(NamedTuple):
 
     real_path: str
     stamp: str
-    data: bytes | None
-    """None if there is no such file. Of a larger file, one byte more than `MAX_FILE_BYTES`."""
-    absence: str | None = None
-    """Why there is none, which may name a wall."""
+    """Empty if there is no such file."""
+    data: bytes
+    """At most one byte more than `MAX_FILE_BYTES`."""
 
     @property
     def digest(self) -> str | None:
-        if self.data is None:
+        if not self.stamp:
             return None
         return self.stamp if len(self.data) > MAX_FILE_BYTES else digest_of(self.data)
 
@@ -61,10 +60,7 @@ def digest_of(data: bytes) -> str:
 async def load(sandbox: Sandbox, path: str) -> Version:
     # The stamp comes first, so that it never vouches for a save that the read missed.
     real_path, stamp = await sandbox.locate(path)
-    try:
-        return Version(real_path, stamp, await sandbox.read(path, limit=MAX_FILE_BYTES + 1))
-    except FileNotFoundError as error:
-        return Version(real_path, stamp, None, error.strerror)
+    return Version(real_path, stamp, await sandbox.read(path, limit=MAX_FILE_BYTES + 1))
 
 
 class SeenContent:
@@ -90,7 +86,7 @@ class SeenContent:
     def after_read(self, seen: Seen, now: Version, shown: range) -> Sightings:
         """`shown` counts lines from 0. A change outside them is still news to the model."""
         name, data = now.name_in(seen), now.data
-        if data is None or len(data) > MAX_FILE_BYTES:
+        if len(data) > MAX_FILE_BYTES:
             return {name: now.digest}
         if self._together[0] is not seen:
             self._together = seen, {}

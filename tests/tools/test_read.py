@@ -68,7 +68,8 @@ def test_chunk_borders_do_not_show(monkeypatch, text, first, count):
         return text.encode()[offset : offset + limit]
 
     monkeypatch.setattr(files, "CHUNK_BYTES", 4)
-    tool = files.Read(SimpleNamespace(read=read_bytes), Limits())
-    lines, total = asyncio.run(tool.window("f", first, count))
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 6)
+    tool = files.Read(SimpleNamespace(read=read_bytes), Limits(), None)
+    lines, total = asyncio.run(tool.window("f", text.encode()[:7], first, count))
     assert lines == text.encode().splitlines()[first - 1 : first - 1 + count]
     assert total in (None, len(text.splitlines()))
