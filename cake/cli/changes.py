@@ -21,7 +21,7 @@ from cake.presentation.changes import changes_json, folders_above, revise
 from cake.text import one_line
 
 any_author_flag = click.option(
-    "--any-author", is_flag=True, help="Include what changed while no command of the run ran."
+    "--any-author", is_flag=True, help="Include what others changed during the prompt."
 )
 
 
@@ -29,7 +29,7 @@ class Selection(NamedTuple):
     session: str | None
     paths: list[str]
 
-    def review(self, any_author: bool = False) -> Review:
+    def review(self, **options: bool) -> Review:
         project = find_project()
         if self.session is not None and not any(
             known.id.startswith(self.session) for known in ChangeHistory(project.key).sessions()
@@ -42,10 +42,10 @@ class Selection(NamedTuple):
                 else "see `cake sessions list`"
             )
             raise SetupError(f"no session {self.session!r} has changes in {project.root}; {advice}")
-        return Review(project, self.session, progress=say, any_author=any_author)
+        return Review(project, self.session, progress=say, **options)
 
-    def revise(self, action: Revision, any_author: bool = False) -> None:
-        for line in revise(self.review(any_author), action, self.paths):
+    def revise(self, action: Revision, commands: int | None = None, **options: bool) -> None:
+        for line in revise(self.review(**options), action, self.paths, commands=commands):
             say(line)
 
 
@@ -73,14 +73,15 @@ class SelectingCommand(click.Command):
 @click.option("--name-status", is_flag=True, help="List each path after a letter for its change.")
 @json_flag("Print the changes as one JSON object.")
 @click.option("--last", is_flag=True, help="Show only what one `cake undo` would revert.")
+@click.option("--undone", is_flag=True, help="Show what the latest undo took.")
 @any_author_flag
 def diff_command(
-    selection: Selection, stat: bool, name_status: bool, as_json: bool, last: bool, any_author: bool
+    selection: Selection, stat: bool, name_status: bool, as_json: bool, last: bool, **options: bool
 ) -> None:
     """Show what a run changed or staged. When piped, the output is a patch for `git apply`."""
     if stat + name_status + as_json > 1:
         raise click.UsageError("choose one of --stat, --name-status and --json")
-    review = selection.review(any_author)
+    review = selection.review(**options)
     if as_json:
         click.echo(json.dumps(changes_json(review, selection.paths, last=last), indent=2))
         return
@@ -132,15 +133,20 @@ def discard_command(selection: Selection) -> None:
 
 
 @click.command(cls=SelectingCommand)
-@click.option("--redo", is_flag=True, help="Take back the latest undo.")
+@click.option(
+    "--commands",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Go back N commands or edits instead of one prompt.",
+)
+@click.option("--redo", is_flag=True, help="Take back the latest undo, or bring back each PATH.")
+@click.option("--skip", is_flag=True, help="Pass over what an earlier undo stopped at or left.")
 @any_author_flag
-def undo_command(selection: Selection, redo: bool, any_author: bool) -> None:
+def undo_command(selection: Selection, commands: int | None, redo: bool, **options: bool) -> None:
     """Revert what the latest prompt or apply changed. Repeat it to go further back."""
-    if redo and (selection.paths or any_author):
-        raise click.UsageError(
-            "--redo takes back a whole undo, so it takes no paths and no --any-author"
-        )
-    selection.revise("redo" if redo else "undo", any_author)
+    if redo and (commands or any(options.values())):
+        raise click.UsageError("--redo takes paths, but no --commands, --skip or --any-author")
+    selection.revise("redo" if redo else "undo", commands, **options)
 
 
 def _pick(review: Review, paths: list[str]) -> Selection:
@@ -154,9 +160,12 @@ def _pick(review: Review, paths: list[str]) -> Selection:
         picked: list[str] = []
         declined: list[str] = []
         for change, described in zip(report.files, summary["files"], strict=True):
+            if described["renamed_to"]:
+                continue
             click.echo(_coloured(render.one_file(report, change, described)), err=True)
             path = described["path"]
-            (picked if confirm(f"Apply {one_line(path)}?") else declined).append(path)
+            ends = filter(None, [path, described["renamed_from"]])
+            (picked if confirm(f"Apply {one_line(path)}?") else declined).extend(ends)
         click.echo(_coloured(render.overview(summary)), err=True)
         wholes = [(path, "the commits and other changes in") for path in summary["repositories"]]
         wholes += [(place["path"], "the ignored") for place in summary["ignored"]]

@@ -4,18 +4,21 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from cake.core.changes.report import Report
+from cake.core.changes.results import fold_paths
 from cake.core.entries import Change
-from cake.presentation.changes import note_lines
-from cake.text import one_line, plural, some, visible
+from cake.presentation.changes import LETTERS, note_lines
+from cake.text import MAX_NAMED, one_line, plural, some, visible
 
-_LETTERS = {"added": "A", "deleted": "D", "modified": "M", "mode": "M", "type": "T"}
 _STATES = {
     "staged": "staged, not yet in the project",
     "ephemeral": "staged, and not to be kept",
+    "undone": "taken by the latest undo",
     "direct": "changed in the project",
 }
 _COLORS = {b"+": "green", b"-": "red", b"@": "cyan"}
+_AUTHORS = {"uncertain": "All that may be yours:", "others": "All that someone else changed:"}
 _NAMED_REFS = 20
+_NAMED_PATHS = 200
 
 
 class Line(NamedTuple):
@@ -44,15 +47,29 @@ def overview(summary: dict[str, Any]) -> Iterator[Line]:
             text = f"Can run code later ({', '.join(file['flags'])}): {one_line(file['path'])}"
             yield Line(text, "magenta")
     yield from map(Line, note_lines(summary["notes"]))
+    for key, heading in _AUTHORS.items():
+        # The notes name only the first few.
+        if len(summary[key]) > MAX_NAMED:
+            yield Line(heading)
+            for path, files in fold_paths(summary[key], _NAMED_PATHS):
+                yield Line(f"  {one_line(path)}{f' ({files:,} paths)' if files > 1 else ''}")
 
 
 def name_status(summary: dict[str, Any]) -> Iterator[Line]:
-    for file in summary["files"]:
-        yield Line(f"{_LETTERS[file['status']]}\t{_name(file)}")
+    for file in listed_files(summary):
+        if source := file["renamed_from"]:
+            yield Line(f"R\t{one_line(source)}\t{one_line(file['path'])}")
+        else:
+            yield Line(f"{LETTERS[file['status']]}\t{_name(file)}")
+
+
+def listed_files(summary: dict[str, Any]) -> list[dict[str, Any]]:
+    """A rename is listed once, under its new name."""
+    return [file for file in summary["files"] if not file["renamed_to"]]
 
 
 def stat(summary: dict[str, Any]) -> Iterator[Line]:
-    files = summary["files"]
+    files = listed_files(summary)
     width = min(max((len(_name(file)) for file in files), default=0), 60)
     for file in files:
         size = f"+{file['added']} -{file['removed']}" if file["added"] or file["removed"] else ""
@@ -65,7 +82,8 @@ def stat(summary: dict[str, Any]) -> Iterator[Line]:
 
 def unified(report: Report, summary: dict[str, Any]) -> Iterator[Line]:
     for change, described in zip(report.files, summary["files"], strict=True):
-        yield from one_file(report, change, described)
+        if not described["renamed_to"]:
+            yield from one_file(report, change, described)
 
 
 def one_file(report: Report, change: Change, described: dict[str, Any]) -> Iterator[Line]:
@@ -80,11 +98,14 @@ def one_file(report: Report, change: Change, described: dict[str, Any]) -> Itera
 
 
 def _name(file: dict[str, Any]) -> str:
-    return one_line(file["path"]) + ("/" if file["kind"] == "folder" else "")
+    source = f"{one_line(file['renamed_from'])} -> " if file["renamed_from"] else ""
+    return source + one_line(file["path"]) + ("/" if file["kind"] == "folder" else "")
 
 
 def _what(file: dict[str, Any]) -> str:
     status, kind, old, new = file["status"], file["kind"], file["old_mode"], file["new_mode"]
+    if file["renamed_from"]:
+        return "renamed"
     if status == "type":
         return f"now a {kind}"
     words = [] if status == "mode" else [status if kind == "file" else f"{kind} {status}"]

@@ -4,7 +4,7 @@ from typing import get_args
 import pytest
 
 from cake.core.changes.results import Conflict, NoteKind, Summary, note
-from cake.presentation.changes import changes_json, note_lines, revise, summary_lines
+from cake.presentation.changes import Incomplete, changes_json, note_lines, revise, summary_lines
 from tests.core.changes.rig import Rig
 
 
@@ -44,18 +44,22 @@ def test_advice_names_the_commands_that_work_where_it_is_read(rig, slash):
         revise(rig.review, "apply", slash=slash)
     assert revise(rig.review, "discard", ["f"], slash=slash) == ["Discarded: 1 added."]
     applied = revise(rig.review, "apply", slash=slash)
-    assert applied == ["Applied: 1 added.", f"`{undo}` takes it back."]
+    assert applied == ["Applied: 1 added.", "  A g", f"`{undo}` takes it back."]
     rig.sh("echo mine > g")
-    with pytest.raises(Conflict, match=f"`{diff}`.*`{undo} {path}`"):
+    with pytest.raises(Incomplete, match="`/rewind`" if slash else "`cake undo --skip`"):
         revise(rig.review, "undo", slash=slash)
     rig.sh("echo run > g")
-    undone = revise(rig.review, "undo", slash=slash)
-    assert undone == ['Undid "cake apply": 1 deleted.', f"`{redo}` takes this back."]
+    one_path = f"{redo} {path}"
+    assert revise(rig.review, "undo", slash=slash) == [
+        'Undid "cake apply": 1 deleted.',
+        "  D g",
+        f"`{redo}` takes this back, and `{one_path}` one path.",
+    ]
     rig.sh("echo mine > g")
-    with pytest.raises(Conflict, match='would redo "cake apply"'):
+    with pytest.raises(Incomplete, match=f'(?s)Could not redo "cake apply".*`{one_path}`'):
         revise(rig.review, "redo", slash=slash)
     rig.sh("rm g")
-    assert revise(rig.review, "redo", slash=slash) == ['Redid "cake apply": 1 added.']
+    assert revise(rig.review, "redo", slash=slash) == ['Redid "cake apply": 1 added.', "  A g"]
 
 
 def test_a_prompt_that_looks_like_advice_is_quoted_as_it_was(rig):

@@ -2,21 +2,21 @@
 
 from collections.abc import Collection, Sequence
 from functools import cached_property
-from typing import Literal
 
-from cake.core.changes import overlay
+from cake.core.changes import overlay, writes
 from cake.core.changes.git import files as gitfiles
-from cake.core.changes.results import Note, State
+from cake.core.changes.renames import find_renames
+from cake.core.changes.results import Note, State, Status
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import Overlay
 from cake.core.changes.store.scan import looks_regenerable
-from cake.core.changes.store.snapshot import View, compose
+from cake.core.changes.store.snapshot import View
 from cake.core.changes.store.steps import Step
 from cake.core.control_files.rules import ChangedTree, ControlFileRules
-from cake.core.entries import Change, ancestors, is_dir, parent
-
-Status = Literal["added", "deleted", "modified", "mode", "type"]
+from cake.core.entries import Change, ancestors, is_dir, parent, within
+from cake.errors import CakeError
+from cake.text import some
 
 
 class ChangeSet:
@@ -31,6 +31,8 @@ class ChangeSet:
     ) -> None:
         self.session_id, self.state, self.roots = session_id, state, roots
         self.changes, self.caveats, self.store = changes, caveats, base.store
+        self.steps: Sequence[Step] = ()
+        """Those that it was made from."""
         self._dependencies: dict[str, bool] = {}
         self.before = base.under({change.path: change.old for change in changes})
         self.after = base.under({change.path: change.new for change in changes})
@@ -46,12 +48,18 @@ class ChangeSet:
         store: Store, session_id: str, steps: Sequence[Step], any_author: bool = False
     ) -> "ChangeSet":
         """`steps` are oldest first."""
-        changes = compose(store, (step.remaining(any_author) for step in steps))
-        caveats: list[Note] = []
-        for step in steps:
-            caveats += [note for note in step.caveats if note not in caveats]
-        base = View(store, steps[0].before, {})
-        return ChangeSet(session_id, "direct", steps[-1].roots, changes, base, caveats)
+        every = [write for step in steps for write in writes.not_undone(step)]
+        chosen = [write for write in every if any_author or write.author != "other"]
+        changes = writes.net_changes(store, chosen, every)
+        base, caveats = View(store, steps[0].before, {}), writes.caveats(store, steps)
+        made = ChangeSet(session_id, "direct", steps[-1].roots, changes, base, caveats)
+        made.steps = steps
+        return made
+
+    @staticmethod
+    def of_writes(store: Store, step: Step, chosen: Sequence[writes.StepWrite]) -> "ChangeSet":
+        changes = writes.net_changes(store, chosen)
+        return ChangeSet("", "direct", step.roots, changes, View(store, step.before, {}))
 
     @cached_property
     def files(self) -> list[Change]:
@@ -63,6 +71,36 @@ class ChangeSet:
             if not (change.is_folder and change.path in parents and not (change.old and change.new))
             and not self._is_gits_own(change)
         ]
+
+    @cached_property
+    def renames(self) -> dict[str, str]:
+        """The old path of each file that moved within the workspace."""
+        files = self.files
+        if all(change.old for change in files) or all(change.new for change in files):
+            return {}
+        return find_renames(
+            self.store,
+            (
+                change
+                for change in files
+                if within(change.path, self.roots.workspace)
+                and ".git" not in self.roots.shown(change.path).casefold().split("/")
+                and not self.in_dependency(change.path)
+            ),
+        )
+
+    def with_renames(self, paths: Collection[str]) -> list[str]:
+        """`paths`, the other end of each rename in them, and the folders which that empties."""
+        if not paths:
+            return []
+        tops = set(paths)
+        pairs = (pair for pair in self.renames.items() if any(is_under(p, tops) for p in pair))
+        ends = {path for pair in pairs for path in pair if not is_under(path, tops)}
+        tops |= ends
+        in_use = {a for c in self.files if not is_under(c.path, tops) for a in ancestors(c.path)}
+        above = {folder for path in ends for folder in ancestors(path)} - in_use
+        tops.update(c.path for c in self.changes if c.path in above and not (c.old and c.new))
+        return sorted(tops)
 
     @cached_property
     def git_dirs(self) -> list[str]:
@@ -120,14 +158,23 @@ def control_file_rules(store: Store, roots: Roots, changes: list[Change]) -> Con
     return ControlFileRules(tree, roots.workspace, roots.paths, roots.git_dirs)
 
 
+def is_under(path: str, tops: Collection[str]) -> bool:
+    """Whether it is at or below one of `tops`, or there are none."""
+    return not tops or path in tops or any(folder in tops for folder in ancestors(path))
+
+
 def under(changes: list[Change], paths: Collection[str]) -> list[Change]:
-    """The changes at or below `paths`; all of them if there are no paths."""
-    chosen = set(paths)
-    return [
-        change
-        for change in changes
-        if not chosen or change.path in chosen or not chosen.isdisjoint(ancestors(change.path))
-    ]
+    tops = set(paths)
+    return [change for change in changes if is_under(change.path, tops)]
+
+
+def require_all(roots: Roots, changes: list[Change], paths: Collection[str]) -> None:
+    """A mistyped path must not pass for done."""
+    touched = {
+        p for change in (changes if paths else ()) for p in (change.path, *ancestors(change.path))
+    }
+    if missing := [roots.shown(path) for path in paths if path not in touched]:
+        raise CakeError(f"nothing was done: there is no change at {some(missing)}")
 
 
 def with_parents(changes: list[Change], paths: Collection[str]) -> list[Change]:

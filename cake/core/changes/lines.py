@@ -40,20 +40,42 @@ def edits(old: Sequence[bytes], new: Sequence[bytes]) -> list[LineEdit]:
     return found
 
 
-def merge(base: bytes, ours: bytes, theirs: bytes) -> bytes | None:
-    """None if the two sides made different edits to the same or neighbouring lines."""
+def merge(base: bytes, ours: bytes, theirs: bytes, *, mark: bool = False) -> bytes | None:
+    """None if the two sides made different edits to the same or neighbouring lines.
+
+    With `mark`, both versions of such lines are kept, between git's conflict markers.
+    """
     old = split(base)
-    both = sorted([*edits(old, split(ours)), *edits(old, split(theirs))])
+    sides = enumerate((ours, theirs))
+    both = sorted((edit, side) for side, text in sides for edit in edits(old, split(text)))
     merged: list[bytes] = []
-    last = None
-    for edit in both:
-        if edit == last:
-            continue
-        if last and edit.start <= last.end:
+    done = index = 0
+    while index < len(both):
+        start, end, _ = both[index][0]
+        touching: tuple[list[LineEdit], list[LineEdit]] = [], []
+        while index < len(both) and both[index][0].start <= end:
+            edit, side = both[index]
+            touching[side].append(edit)
+            end, index = max(end, edit.end), index + 1
+        versions = [_edited(old, start, end, made) for made in touching if made]
+        merged += old[done:start]
+        if versions[0] == versions[-1]:
+            merged.append(versions[0])
+        elif mark:
+            mine, other = (v + b"\n" if v and not v.endswith(b"\n") else v for v in versions)
+            merged.append(b"<<<<<<< yours\n%s=======\n%s>>>>>>> brought back\n" % (mine, other))
+        else:
             return None
-        merged += [*old[last.end if last else 0 : edit.start], *edit.lines]
-        last = edit
-    return b"".join([*merged, *old[last.end if last else 0 :]])
+        done = end
+    return b"".join([*merged, *old[done:]])
+
+
+def _edited(old: Sequence[bytes], start: int, end: int, made: Sequence[LineEdit]) -> bytes:
+    text: list[bytes] = []
+    for edit in made:
+        text += [*old[start : edit.start], *edit.lines]
+        start = edit.end
+    return b"".join([*text, *old[start:end]])
 
 
 def _anchors(old: Sequence[bytes], new: Sequence[bytes]) -> list[tuple[int, int]]:

@@ -17,6 +17,7 @@ from cake.core.changes.ignored import Ignored
 from cake.core.changes.results import note
 from cake.core.changes.store.content import Store
 from cake.core.changes.summary import flags_of
+from cake.core.changes.writes import written_by
 from cake.core.control_files.git_config import HostGit, values_of
 from cake.core.entries import Change, Entry, is_file, is_link
 
@@ -37,15 +38,19 @@ class FilePatch(NamedTuple):
     binary: tuple[Entry | None, Entry | None] | None = None
 
 
-def _patch(store: Store, name: str, old: Entry | None, new: Entry | None) -> FilePatch:
-    a, b = _quoted(f"a/{name}"), _quoted(f"b/{name}")
+def _patch(
+    store: Store, name: str, old: Entry | None, new: Entry | None, old_name: str = ""
+) -> FilePatch:
+    a, b = _quoted(f"a/{old_name or name}"), _quoted(f"b/{name}")
     header = [b"diff --git %s %s\n" % (a, b)]
     if old is None or new is None:
         header.append(b"%s file mode %s\n" % (b"deleted" if old else b"new", _mode(old or new)))
     elif _mode(old) != _mode(new):
         header += [b"old mode %s\n" % _mode(old), b"new mode %s\n" % _mode(new)]
-        if store.same_content(old, new):
-            return FilePatch(header, [])
+    if old_name:
+        header += [b"rename from %s\n" % _quoted(old_name), b"rename to %s\n" % _quoted(name)]
+    if store.same_content(old, new):
+        return FilePatch(header, [])
     before, after = (store.read(side, lines.MAX_TEXT_BYTES) for side in (old, new))
     if not (lines.is_text(before) and lines.is_text(after)):
         return FilePatch(header, [], binary=(old, new))
@@ -108,7 +113,7 @@ def _quoted(name: str) -> bytes:
 
 
 def empty_summary() -> dict[str, Any]:
-    lists = ("files", "commits", "refs", "repositories", "ignored", "notes")
+    lists = ("files", "commits", "refs", "repositories", "ignored", "uncertain", "others", "notes")
     return {"version": 1, "session": None, "state": None} | {name: [] for name in lists}
 
 
@@ -121,13 +126,17 @@ class Report:
         self._changes, self._paths = changes, paths
         self._output: Counter[str] = Counter()
         ignored = Ignored(changes)
-        for change in under(changes.files, paths):
+        for change in under(changes.files, changes.with_renames(paths)):
             place = ignored.output_in(change)
             named = place and any(f"{path}/".startswith(f"{place}/") for path in paths)
             if place and not named and set(flags_of(changes, change)) <= {"new executable"}:
                 self._output[place] += 1
             else:
                 self.files.append(change)
+        listed = {change.path: change for change in self.files}
+        pairs = [pair for pair in changes.renames.items() if all(p in listed for p in pair)]
+        self._sources = {new: listed[old] for new, old in pairs}
+        self._targets = {old: new for new, old in pairs}
 
     def summary(self, *, counts: bool = True) -> dict[str, Any]:
         changes, shown = self._changes, self._changes.roots.shown
@@ -149,12 +158,19 @@ class Report:
             ],
             "repositories": [shown(git_dir) for git_dir in (changes.git_dirs if whole else ())],
             "ignored": [{"path": shown(p), "changes": n} for p, n in sorted(self._output.items())],
+            "uncertain": written_by(changes.store, changes.steps, "uncertain"),
+            "others": written_by(changes.store, changes.steps, "other"),
             "notes": self.notes,
         }
 
     def patches(self, change: Change) -> list[FilePatch]:
         """Two for a file that became a link or the reverse; none for what a patch cannot say."""
         store, name = self._changes.store, self._changes.roots.shown(change.path).lstrip("/")
+        if change.path in self._targets:
+            return []
+        if source := self._sources.get(change.path):
+            old_name = self._changes.roots.shown(source.path)
+            return [_patch(store, name, source.old, change.new, old_name)]
         old, new = (side if is_file(side) or is_link(side) else None for side in change[1:])
         if old and new and old.kind != new.kind:
             return [_patch(store, name, old, None), _patch(store, name, None, new)]
@@ -201,10 +217,13 @@ class Report:
         return "sha256" if "sha256" in values_of("extensions.objectformat", options) else "sha1"
 
     def _described(self, change: Change, counts: bool) -> dict[str, Any]:
-        side = change.new or change.old
+        side, shown = change.new or change.old, self._changes.roots.shown
+        source, target = self._sources.get(change.path), self._targets.get(change.path)
         described = {
-            "path": self._changes.roots.shown(change.path),
+            "path": shown(change.path),
             "status": self._changes.status(change),
+            "renamed_from": source and shown(source.path),
+            "renamed_to": target and shown(target),
             "kind": _KINDS.get(side.kind if side else 0, "file"),
             "old_mode": _permissions(change.old),
             "new_mode": _permissions(change.new),

@@ -3,14 +3,16 @@
 A `Summary` travels in events and records, so its fields hold nothing but JSON values.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple, TypedDict
+from typing import Literal, NamedTuple, NotRequired, TypedDict
 
 from cake.errors import CakeError
-from cake.text import MAX_NAMED, one_line
+from cake.text import MAX_NAMED, one_line, some
 
 Revision = Literal["apply", "discard", "undo", "redo"]
-State = Literal["staged", "ephemeral", "direct"]
+State = Literal["staged", "ephemeral", "direct", "undone"]
+Status = Literal["added", "deleted", "modified", "mode", "type"]
 RepositoryFate = Literal["created", "updated", "deleted"]
 NoteKind = Literal[
     # About a run.
@@ -20,9 +22,16 @@ NoteKind = Literal[
     "unrestorable",
     "interrupted",
     "changed_by_others",
+    "uncertain",
     "shared",
     # About a revision.
     "merged",
+    "marked",
+    "set_aside",
+    "took_uncertain",
+    "maybe_the_users",
+    "conflict",
+    "open",
     "withheld",
     "lost",
     "not_in_snapshot",
@@ -53,10 +62,31 @@ def note_about(kind: NoteKind, paths: Iterable[str]) -> list[Note]:
     return [Note(kind=kind, paths=named, total=len(paths))] if paths else []
 
 
+def fold_paths(paths: Sequence[str], most: int) -> list[tuple[str, int]]:
+    """Each path with a count of 1, or the fullest folders as `folder/` with how many they hold.
+
+    As few are folded as it takes to come to `most` rows. Loose files may still exceed that.
+    """
+    rows = Counter(paths)
+    for depth in range(max((path.count("/") for path in paths), default=0), 0, -1):
+        if len(rows) <= most:
+            break
+        inside: dict[str, list[str]] = {}
+        for row in rows:
+            if len(parts := row.split("/", depth)) > depth:
+                inside.setdefault("/".join(parts[:depth]) + "/", []).append(row)
+        for folder, held in sorted(inside.items(), key=lambda pair: -len(pair[1])):
+            if len(rows) > most and len(held) > 1:
+                total = sum(map(rows.pop, held))
+                rows[folder] = total
+    return sorted(rows.items())
+
+
 class ChangeCounts(TypedDict):
     added: int
     modified: int
     deleted: int
+    renamed: NotRequired[int]
     repositories: dict[str, RepositoryFate]
 
 
@@ -71,6 +101,47 @@ class Summary(NamedTuple):
     """Whether a process of the run goes on in the background."""
     error: str | None = None
     """Why the changes could not be listed."""
+
+
+class CallAccount(NamedTuple):
+    """What one call changed. Paths are as shown to people."""
+
+    added: Sequence[str] = ()
+    modified: Sequence[str] = ()
+    deleted: Sequence[str] = ()
+    uncommitted: Sequence[str] = ()
+    """Those of `deleted` that no commit holds."""
+    refs: Sequence[str] = ()
+    """The names of those that moved."""
+    uncertain: Sequence[str] = ()
+    """Paths that someone else may have written."""
+    renamed: Sequence[tuple[str, str]] = ()
+    """Old and new paths, which are in none of the other lists."""
+
+
+class RewindPoint(NamedTuple):
+    """The moment just before a prompt, or before one of its writing calls."""
+
+    step: int
+    """When the prompt began, which identifies it."""
+    call: int | None
+    """None for the prompt itself."""
+    call_id: str
+    label: str
+    time: int
+    paths: list[str]
+    """What it changed that is not yet undone."""
+
+
+class PathStatus(NamedTuple):
+    """A line in the list of what a revision did. A folder's path ends in a slash."""
+
+    status: Status | Literal["renamed", "ref"]
+    path: str
+    old_path: str = ""
+    """Of a rename."""
+    files: int = 1
+    """How many it stands for."""
 
 
 class Attempt(NamedTuple):
@@ -97,6 +168,15 @@ class Revised(NamedTuple):
     notes: Sequence[Note] = ()
     recovery: Recovery | None = None
     """Of an earlier revision, which had to come first."""
+    paths: Sequence[PathStatus] = ()
+    left: Sequence[Note] = ()
+    """What an undo or a redo could not do. It can be tried again."""
+    earlier: Sequence["Revised"] = ()
+    """What the same request did to further prompts, in order."""
+
+    @property
+    def is_complete(self) -> bool:
+        return not any(part.left for part in (self, *self.earlier))
 
 
 class Conflict(CakeError):
@@ -113,5 +193,14 @@ class Conflict(CakeError):
         super().__init__("\n".join([head, *listed, advice]).rstrip())
 
 
-class MixedAuthors(Conflict):
-    """The run and someone else took turns at the same lines, so undo cannot part them."""
+class Stopped(CakeError):
+    """Nothing was undone, since the latest prompt offers nothing and may not be passed over."""
+
+    def __init__(
+        self, session: str, label: str = "", others: Sequence[str] = (), damage: str = ""
+    ) -> None:
+        self.session, self.label, self.others, self.damage = session, label, others, damage
+        cause = (
+            damage or f"all that changed during the latest prompt is someone else's: {some(others)}"
+        )
+        super().__init__(f"nothing was undone: {cause}")

@@ -7,16 +7,19 @@ from typing import Any
 
 from cake.config.project import Project
 from cake.core.changes import recorder
-from cake.core.changes.apply.actions import Actions
+from cake.core.changes.apply.actions import Actions, latest_undos
+from cake.core.changes.apply.choose import by_call, only_others
 from cake.core.changes.apply.transaction import Transaction
 from cake.core.changes.changeset import ChangeSet, under
 from cake.core.changes.git.files import matter
 from cake.core.changes.progress import Show
 from cake.core.changes.report import Report, empty_summary
-from cake.core.changes.results import Revised
+from cake.core.changes.results import Revised, RewindPoint
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import ChangeHistory, SessionChanges
 from cake.core.changes.store.prune import prune
+from cake.core.changes.store.snapshot import View
+from cake.core.changes.writes import net_changes, not_undone, shown_paths
 from cake.errors import CakeError, SetupError, explained
 
 Paths = Sequence[str | os.PathLike[str]]
@@ -35,9 +38,15 @@ class Review:
         *,
         progress: Show = None,
         any_author: bool = False,
+        skip: bool = False,
+        undone: bool = False,
     ) -> None:
-        """With `any_author`, what changed while no command ran counts as the run's too."""
-        self._any_author = any_author
+        """With `any_author`, what others changed during a prompt counts as the run's too.
+
+        With `skip`, undo passes over what it would stop at. With `undone`, reports are about what
+        the latest undo took.
+        """
+        self._any_author, self._skip, self._undone = any_author, skip, undone
         self._project, self._named, self._progress = project, session, progress
         self._history = ChangeHistory(project.key)
 
@@ -58,9 +67,38 @@ class Review:
             if recorder.marked(self._history):
                 with self._history.lock:
                     recorder.settle_killed(self._history, store, self._progress)
-            found = (self._changes_of(store, session, last) for session in self._sessions())
-            changes = next((c for c in found if c and under(c.changes, chosen)), None)
+            found = (
+                self._taken_by_undos(store)
+                if self._undone
+                else (self._changes_of(store, session, last) for session in self._sessions())
+            )
+            changes = next(
+                (c for c in found if c and (not chosen or under(c.changes, chosen))), None
+            )
             yield Report(changes, chosen) if changes else None
+
+    def points(self) -> list[RewindPoint]:
+        """Each prompt and writing call that still has something to undo, oldest first."""
+        points = []
+        with explained("read the changes"), Store(self._history.folder) as store:
+            for step in (step for session in self._sessions() for step in session.steps()):
+                writes = not_undone(step, any_author=False)
+                calls = []
+                for made in by_call(step, writes):
+                    call = step.calls[number := made[0].place[0]]
+                    if call.call_id and (paths := shown_paths(store, step, made)):
+                        calls.append(
+                            RewindPoint(
+                                step.time, number, call.call_id, call.label, call.time, paths
+                            )
+                        )
+                paths = shown_paths(store, step, writes)
+                if paths or calls:
+                    points += [
+                        RewindPoint(step.time, None, "", step.label, step.time, paths),
+                        *calls,
+                    ]
+        return sorted(points, key=lambda point: point.step)
 
     def apply(self, paths: Paths = ()) -> Revised:
         return self._act("apply", lambda actions: actions.apply(self._absolute(paths)))
@@ -68,15 +106,26 @@ class Review:
     def discard(self, paths: Paths = ()) -> Revised:
         return self._act("discard", lambda actions: actions.discard(self._absolute(paths)))
 
-    def undo(self, paths: Paths = ()) -> Revised:
-        """Revert the latest prompt or apply that changed `paths` and is not yet undone."""
+    def undo(self, paths: Paths = (), commands: int | None = None) -> Revised:
+        """Revert the latest prompt or apply that changed `paths`, or so many writing calls."""
+        if commands is not None and commands < 1:
+            raise CakeError("the number of commands must be 1 or more")
+        chosen = self._absolute(paths)
         return self._act(
-            "undo", lambda actions: actions.undo(self._absolute(paths), self._any_author)
+            "undo", lambda actions: actions.undo(chosen, commands, self._any_author, self._skip)
         )
 
-    def redo(self) -> Revised:
-        """Take back the latest undo."""
-        return self._act("redo", lambda actions: actions.redo())
+    def redo(self, paths: Paths = ()) -> Revised:
+        """Take back the latest undo, or bring back `paths` from whichever undo took them."""
+        return self._act("redo", lambda actions: actions.redo(self._absolute(paths)))
+
+    def rewind(self, point: RewindPoint) -> Revised:
+        """Go back to just before `point`."""
+        return self._act("undo", lambda actions: actions.rewind(point.step, point))
+
+    def rewind_to(self, time_ns: int) -> Revised:
+        """Undo each prompt that began then or later."""
+        return self._act("undo", lambda actions: actions.rewind(time_ns))
 
     def _act(self, verb: str, action: Callable[[Actions], Revised]) -> Revised:
         history = self._history
@@ -110,6 +159,11 @@ class Review:
             session.is_named = True
         return found
 
+    def _taken_by_undos(self, store: Store) -> Iterator[ChangeSet]:
+        for session, step, undo in latest_undos(self._sessions()).values():
+            changes = [effect.reversed() for effect in undo.effects]
+            yield ChangeSet(session.id, "undone", step.roots, changes, View(store, step.before, {}))
+
     def _changes_of(self, store: Store, session: SessionChanges, last: bool) -> ChangeSet | None:
         if staging := session.offered_overlay():
             staged = ChangeSet.staged_in(store, session.id, staging)
@@ -117,10 +171,11 @@ class Review:
                 return staged
         steps = []
         for step in session.steps():
-            if step.changes is None:
+            if step.running:
                 with self._history.lock:
                     step, _ = recorder.measure(self._history, store, step, self._progress)
-            if matter(store, step.roots, step.remaining(self._any_author)):
+            changes = net_changes(store, not_undone(step, self._any_author))
+            if matter(store, step.roots, changes) or only_others(store, step):
                 steps.append(step)
                 if last:
                     break

@@ -5,8 +5,23 @@ import stat
 from collections import Counter
 
 from cake.core.changes.changeset import ChangeSet
-from cake.core.changes.results import ChangeCounts, Note, RepositoryFate, Summary, note_about
-from cake.core.entries import Change, basename, is_dir, is_file, is_link, parent, within
+from cake.core.changes.renames import moved_folder
+from cake.core.changes.results import (
+    CallAccount,
+    ChangeCounts,
+    Note,
+    PathStatus,
+    RepositoryFate,
+    Status,
+    Summary,
+    note_about,
+)
+from cake.core.changes.roots import Roots
+from cake.core.changes.store.content import Store
+from cake.core.changes.store.snapshot import EMPTY, View
+from cake.core.changes.store.steps import CallStep
+from cake.core.changes.writes import StepWrite, net_changes
+from cake.core.entries import Change, ancestors, basename, is_dir, is_file, is_link, parent, within
 from cake.text import MAX_NAMED, one_line
 
 _FOLDERS = {
@@ -37,18 +52,84 @@ def summarize(changes: ChangeSet) -> Summary:
     return Summary(changes.count, notes, count_changes(changes), changes.state, changes.session_id)
 
 
+def account_of(
+    store: Store, roots: Roots, call: CallStep, before: View | None = None
+) -> CallAccount:
+    """What the call changed. Without `before`, the rest of the tree is read as it is now."""
+    writes = [StepWrite((0, 0), *write) for write in call.writes if write.author != "other"]
+    base = before or View(store, EMPTY, {})
+    changes = ChangeSet("", "direct", roots, net_changes(store, writes), base)
+    doubted = {write.change.path for write in writes if write.author == "uncertain"}
+    uncertain = [roots.shown(change.path) for change in changes.files if change.path in doubted]
+    return account_from(changes)._replace(uncertain=uncertain)
+
+
+def account_from(changes: ChangeSet) -> CallAccount:
+    rows = path_statuses(changes)
+
+    def having(*statuses: str) -> list[str]:
+        return [row.path for row in rows if row.status in statuses]
+
+    return CallAccount(
+        added=having("added"),
+        modified=having("modified", "mode", "type"),
+        deleted=having("deleted"),
+        uncommitted=_deleted_uncommitted(changes),
+        refs=having("ref"),
+        renamed=[(row.old_path, row.path) for row in rows if row.status == "renamed"],
+    )
+
+
+def path_statuses(changes: ChangeSet) -> list[PathStatus]:
+    """A dependency folder is one row, and so is a folder that moved whole."""
+    shown, moved = changes.roots.shown, {*changes.renames, *changes.renames.values()}
+    rows, dependencies = _rename_rows(changes), Counter[str]()
+    for change in changes.files:
+        if outer := [*filter(changes.is_dependency, ancestors(change.path))]:
+            dependencies[outer[-1]] += 1
+        elif change.path not in moved:
+            slash = "/" if change.is_folder else ""
+            rows.append(PathStatus(changes.status(change), shown(change.path) + slash))
+    for folder, files in dependencies.items():
+        was, stays = changes.before.entry(folder), changes.after.entry(folder)
+        status: Status = "modified" if was and stays else "deleted" if was else "added"
+        rows.append(PathStatus(status, f"{shown(folder)}/", files=files))
+    rows.sort(key=lambda row: row.path)
+    for git_dir, name, _, _ in changes.moves:
+        where = "" if shown(git_dir) == ".git" else f" in {shown(git_dir)}"
+        rows.append(PathStatus("ref", name + where))
+    return rows
+
+
+def _rename_rows(changes: ChangeSet) -> list[PathStatus]:
+    shown, rows = changes.roots.shown, []
+    moves: dict[tuple[str, str], list[tuple[str, str]]] = {}
+    for new, old in changes.renames.items():
+        moves.setdefault(moved_folder(old, new), []).append((old, new))
+    for (source, target), pairs in moves.items():
+        if len(pairs) > 1 and not (changes.after.entry(source) or changes.before.entry(target)):
+            rows.append(PathStatus("renamed", f"{shown(target)}/", f"{shown(source)}/", len(pairs)))
+        else:
+            rows += [PathStatus("renamed", shown(new), shown(old)) for old, new in pairs]
+    return rows
+
+
 def count_changes(changes: ChangeSet) -> ChangeCounts:
     sides = Counter((bool(change.old), bool(change.new)) for change in changes.files)
     repositories = {
         one_line(changes.roots.shown(git_dir)): _fate(changes, git_dir)
         for git_dir in changes.git_dirs[:MAX_NAMED]
     }
-    return ChangeCounts(
-        added=sides[False, True] + sides[False, False],
+    renamed = len(changes.renames)
+    counts = ChangeCounts(
+        added=sides[False, True] + sides[False, False] - renamed,
         modified=sides[True, True],
-        deleted=sides[True, False],
+        deleted=sides[True, False] - renamed,
         repositories=repositories,
     )
+    if renamed:
+        counts["renamed"] = renamed
+    return counts
 
 
 def _fate(changes: ChangeSet, git_dir: str) -> RepositoryFate:
@@ -70,12 +151,14 @@ def _notes(changes: ChangeSet) -> list[Note]:
 
 
 def _deleted_uncommitted(changes: ChangeSet) -> list[str]:
+    moved = set(changes.renames.values())
     deleted = [
         change
         for change in changes.files
         if change.old
         and not is_dir(change.old)
         and (change.new is None or is_dir(change.new))
+        and change.path not in moved
         and not changes.in_dependency(change.path)
     ]
     if not deleted:

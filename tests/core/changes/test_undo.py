@@ -5,13 +5,12 @@ import time
 import pytest
 
 from cake.core.changes import recorder
-from cake.core.changes.results import Conflict
 from cake.core.changes.review import Review
 from cake.core.changes.store import content
 from cake.core.changes.store.history import ChangeHistory
 from cake.core.changes.store.records import changes_dir
 from cake.errors import CakeError, SetupError
-from cake.presentation.changes import revise, summary_lines
+from cake.presentation.changes import Incomplete, revise, summary_lines
 from tests.core.changes.rig import Rig, sh, tree
 
 TEN_LINES = "seq 10 > text"
@@ -72,18 +71,15 @@ def test_later_edits_elsewhere_in_a_file_are_kept(plain):
         ("printf '\\0' >> text", "sed -i 1d text", "text"),
     ],
 )
-def test_a_conflict_changes_nothing(plain, run, user_does, path):
+def test_a_conflict_leaves_that_path_and_undoes_the_rest(plain, run, user_does, path):
     plain.sh(TEN_LINES)
     plain.direct(f"{run}; echo 1 > other")
     plain.sh(user_does)
     before = plain.tree()
-    with pytest.raises(Conflict) as caught:
+    with pytest.raises(Incomplete, match=f"changed since: {path}\n"):
         revise(plain.review, "undo")
-    assert caught.value.paths == [path]
-    assert f'would undo "{run}' in str(caught.value)
+    del before["other"]
     assert plain.tree() == before
-    plain.review.undo(["other"])
-    assert not (plain.root / "other").exists()
 
 
 def test_a_new_folder_stays_for_the_users_file(plain):
@@ -98,8 +94,7 @@ def test_nothing_is_written_through_a_link(plain, user):
     plain.sh("mkdir d; echo 1 > d/file")
     plain.direct("rm d/file")
     plain.sh("rmdir d; ln -s ../outside d")
-    with pytest.raises(Conflict):
-        plain.review.undo()
+    assert not plain.review.undo().is_complete
     assert os.listdir(user.home / "outside") == []
 
 
@@ -149,7 +144,8 @@ def test_a_large_file_is_protected_by_a_link(large, run):
 def test_a_large_file_changed_in_place_is_named_as_lost(large, run):
     summary = large.direct(run + "; touch other")
     assert "Undo cannot restore the contents of: large" in summary_lines(summary)
-    assert "Could not restore, since no copy was kept: large" in revise(large.review, "undo")
+    with pytest.raises(Incomplete, match="no sound copy was kept: large"):
+        revise(large.review, "undo")
     assert large.sh("ls") == "large\n"
 
 
@@ -170,9 +166,8 @@ def test_only_proven_dependency_folders_are_left_out(plain):
     )
     summary = plain.direct("find . -mindepth 1 -delete")
     assert "Undo cannot restore the contents of: web/node_modules" in summary_lines(summary)
-    assert "Could not restore, since no copy was kept: web/node_modules" in revise(
-        plain.review, "undo"
-    )
+    with pytest.raises(Incomplete, match="no sound copy was kept: web/node_modules"):
+        revise(plain.review, "undo")
     assert plain.sh("find . -name x | sort") == "./env/x\n./notes/node_modules/x\n./target/x\n"
 
 
@@ -313,15 +308,14 @@ def test_work_done_after_a_killed_run_is_not_the_runs(plain, monkeypatch):
     assert plain.sh("ls") == ""
 
 
-def test_two_runs_at_once_say_so_and_a_running_one_cannot_be_undone(plain):
+def test_a_running_prompt_can_be_reviewed_but_not_undone(plain):
     first = plain.tracker()
     first.begin("first")
     running = Review(plain.project, plain.session)
-    assert any("Another cake" in line for line in summary_lines(plain.direct("echo 1 > second")))
+    plain.sh("echo 1 > second")
     assert [file["path"] for file in running.summary()["files"]] == ["second"]
     with pytest.raises(CakeError, match="still running"):
         running.undo()
-    assert any("Another cake" in line for line in summary_lines(first.finish()))
     first.close()
 
 

@@ -1,24 +1,27 @@
 """Apply, discard, undo and redo. The caller holds the project's lock."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import get_args
 
 from cake.core.changes import overlay, recorder, results
-from cake.core.changes.apply.plan import Plan, make_plan
+from cake.core.changes.apply.choose import Choice, Chooser, newest_first, own_calls, refuse_running
+from cake.core.changes.apply.plan import Plan, Reason, database_files, make_plan
 from cake.core.changes.apply.transaction import Transaction
-from cake.core.changes.changeset import ChangeSet, under, with_parents
-from cake.core.changes.git.files import matter
+from cake.core.changes.changeset import ChangeSet, is_under, require_all, under, with_parents
 from cake.core.changes.progress import Progress, Show
+from cake.core.changes.results import Attempt, Note, Revised, RewindPoint, note, note_about
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import ChangeHistory, Overlay, SessionChanges
 from cake.core.changes.store.records import Damaged
 from cake.core.changes.store.snapshot import View
 from cake.core.changes.store.steps import Step, Undo
-from cake.core.changes.summary import count_changes
-from cake.core.entries import Change, within
+from cake.core.changes.summary import count_changes, path_statuses
+from cake.core.changes.writes import StepWrite, not_undone, reversals, shown_paths, written_by
+from cake.core.entries import Change
 from cake.errors import CakeError
 from cake.text import some
 
@@ -30,18 +33,24 @@ class Actions:
         """`sessions` are the candidates, newest first."""
         self._history, self._store, self._sessions, self._show = history, store, sessions, show
 
-    def apply(self, paths: list[str]) -> results.Revised:
+    def apply(self, paths: list[str]) -> Revised:
         session, staging, staged = self._pending("apply", paths)
-        chosen, attempt = with_parents(staged.changes, paths), results.Attempt("apply", session.id)
+        roots, paths = staging.roots, staged.with_renames(paths)
+        chosen, attempt = with_parents(staged.changes, paths), Attempt("apply", session.id)
         overlay.refuse_replaced_parents(staged.changes, paths)
-        plan = self._plan(attempt, staging.roots, chosen, staged.before)
-        step = session.new_step("cake apply", staging.roots, staging.base, staging.base)
+        work = {change.path: [change] for change in chosen}
+        plan = make_plan(self._store, roots, work, staged.before, self._checking())
+        if conflicts := plan.left_for("conflict"):
+            raise results.Conflict([*map(roots.shown, conflicts)], attempt)
+        if in_use := some(map(roots.shown, plan.left_for("open"))):
+            raise CakeError(f"nothing was changed: close the program that has these open: {in_use}")
+        step = session.new_step("cake apply", roots, staging.base, staging.base)
         rest = paths if len(chosen) < len(staged.changes) else None
-        notes = self._run(attempt, plan, step.made_by(plan.effects), (staging, rest))
+        done = self._run(attempt, plan, step.made_by(plan.effects), staged.before, (staging, rest))
         self._tidy(session)
-        return results.Revised(attempt, _count(staging.roots, plan.effects, staged.before), notes)
+        return done._replace(notes=[*done.notes, *done.left], left=())
 
-    def discard(self, paths: list[str]) -> results.Revised:
+    def discard(self, paths: list[str]) -> Revised:
         try:
             session, staging, staged = self._pending("discard", paths)
         except Damaged as damage:
@@ -50,70 +59,128 @@ class Actions:
                 raise CakeError(f"{damage}; `cake discard SESSION` drops all of it") from damage
             overlay.remove(self._store, session.overlay_dir)
             self._tidy(session)
-            return results.Revised(results.Attempt("discard", session.id), None)
+            return Revised(Attempt("discard", session.id), None)
+        paths = staged.with_renames(paths)
         overlay.refuse_replaced_parents(staged.changes, paths)
         chosen = under(staged.changes, paths)
-        counts = _count(staging.roots, chosen, staged.before)
+        counts = count_changes(ChangeSet("", "direct", staging.roots, chosen, staged.before))
         if paths:
             overlay.unstage(self._store, staging, paths)
         else:
             overlay.remove(self._store, staging.folder)
         self._tidy(session)
-        return results.Revised(results.Attempt("discard", session.id), counts)
+        return Revised(Attempt("discard", session.id), counts)
 
-    def undo(self, paths: list[str], any_author: bool) -> results.Revised:
-        found: list[tuple[SessionChanges, Step]] = []
-        for session in self._sessions:
-            # Sessions may have taken turns, and none has a step newer than its folder.
-            if any(step.time > session.folder.stat().st_mtime_ns for _, step in found):
-                break
-            if step := self._last_step(session, paths, any_author, is_latest=not found):
-                found.append((session, step))
-        if not found:
+    def undo(self, paths: list[str], commands: int | None, any_author: bool, skip: bool) -> Revised:
+        chooser = Chooser(self._store, self._sessions, any_author, skip)
+        choices = chooser.commands(commands, paths) if commands else chooser.prompt(paths)
+        self._refuse_staged(choices[0].session if choices else None, paths)
+        if not choices:
             where = "for those paths" if paths else "in this project"
             raise CakeError(f"there is nothing to undo {where}")
-        session, step = max(found, key=lambda pair: pair[1].time)
-        _refuse_running(session, step)
-        remaining = [change.reversed() for change in step.remaining(any_author)]
-        _require_all(step.roots, remaining, paths)
-        chosen = with_parents(remaining, paths)
-        contested = [step.roots.shown(c.path) for c in chosen if c.path in step.contested]
-        if contested and not any_author:
-            raise results.MixedAuthors(contested)
-        return self._undo(session, step, chosen, paths)
+        return _together(self._undo(choice, paths) for choice in choices)
 
-    def redo(self) -> results.Revised:
-        undone = [(session, s) for session in self._sessions for s in session.steps() if s.undos]
-        if not undone:
+    def rewind(self, since: int, point: RewindPoint | None = None) -> Revised:
+        """Undo what was written at `since` or later, or from the point's call on."""
+        choices = []
+        for session, step in newest_first(self._sessions):
+            if isinstance(step, Damaged):
+                raise results.Stopped(session.id, damage=str(step))
+            refuse_running(session, step)
+            writes, label = not_undone(step, any_author=False), step.label
+            if point and point.call is not None and step.time == since:
+                writes, label = [w for w in writes if w.place[0] >= point.call], point.label
+            elif step.time < since:
+                later = {
+                    n for n, call in enumerate(step.calls) if call.call_id and call.time >= since
+                }
+                first = min(later, default=len(step.calls))
+                writes = [write for write in writes if write.place[0] >= first]
+            if writes:
+                choices.append(Choice(session, step, writes, label))
+            if step.time <= since:
+                break
+        if not choices:
+            nothing = results.ChangeCounts(added=0, modified=0, deleted=0, repositories={})
+            return Revised(Attempt("undo", "", point.label if point else ""), nothing)
+        return _together(self._undo(choice, []) for choice in choices)
+
+    def redo(self, paths: list[str]) -> Revised:
+        """With `paths`, each comes back from the latest undo that took it."""
+        wanted: dict[tuple[int, int], list[str]] = {}
+        undos = latest_undos(self._sessions)
+        if not undos:
             raise CakeError("there is no undo to take back")
-        session, step = max(undone, key=lambda pair: pair[1].undos[-1].time)
-        _refuse_running(session, step)
-        changes = [effect.reversed() for effect in step.undos[-1].effects]
-        base = View(self._store, step.before, {change.path: change.old for change in changes})
-        attempt = results.Attempt("redo", session.id, step.label)
-        plan = self._plan(attempt, step.roots, changes, base)
-        notes = self._run(attempt, plan, step._replace(undos=step.undos[:-1]))
-        return results.Revised(attempt, _count(step.roots, plan.effects, base), notes)
+        for path in paths:
+            keys = (key for key, (_, _, undo) in undos.items() if under(undo.effects, [path]))
+            if (key := next(keys, None)) is None:
+                shown = next(iter(undos.values()))[1].roots.shown(path)
+                raise CakeError(f"nothing was done: no undo took anything at {some([shown])}")
+            wanted.setdefault(key, []).append(path)
+        if not paths:
+            wanted[next(iter(undos))] = []
+        return _together(self._redo(*undos[key], wanted[key]) for key in undos if key in wanted)
 
-    def _undo(
-        self, session: SessionChanges, step: Step, chosen: list[Change], paths: list[str]
-    ) -> results.Revised:
-        base = View(self._store, step.before, {c.path: c.new for c in step.changes or ()})
-        attempt = results.Attempt("undo", session.id, step.label)
-        plan = self._plan(attempt, step.roots, chosen, base, partial(self._is_users, step))
-        undo = Undo(time.time_ns(), step.places_of({c.path for c in chosen}), plan.effects)
-        counts = _count(step.roots, plan.effects, base)
-        step = step._replace(undos=(*step.undos, undo))
-        notes = self._run(attempt, plan, step)
-        left_out = [
+    def take(self, choice: Choice, skipped: Sequence[StepWrite] = ()) -> tuple[Revised, Step]:
+        """Reverse the chosen writes, and note the `skipped` ones as tried."""
+        store, (session, step, writes, label) = self._store, choice
+        found = reversals(store, writes)
+        work = {path: [reversal.change for reversal in each] for path, each in found.items()}
+        first = writes[0].place[0] if writes else 0
+        earlier = {w.change.path: w.change.new for w in not_undone(step) if w.place[0] < first}
+        base = View(store, step.before, earlier | {path: c[0].old for path, c in work.items()})
+        trusted = partial(self._is_users, step)
+        plan = make_plan(store, step.roots, work, base, self._checking(), trusted=trusted)
+        taken = frozenset(
+            place
+            for path, each in found.items()
+            for reversal in each[: plan.made.get(path)]
+            for place in reversal.places
+        )
+        left = frozenset(write.place for write in (*writes, *skipped)) - taken
+        undo = Undo(time.time_ns(), taken, plan.effects, left)
+        # Trying again and again must not grow the record.
+        others = [u for u in step.undos if u.taken or u.effects or not u.left <= left]
+        step = step._replace(undos=(*others, undo))
+        return self._run(Attempt("undo", session.id, label), plan, step, base), step
+
+    def _undo(self, choice: Choice, paths: list[str]) -> Revised:
+        done, step = self.take(choice)
+        undo = step.undos[-1]
+        changed = {effect.path for effect in undo.effects}
+        doubted = [w for w in choice.writes if w.author == "uncertain" and w.change.path in changed]
+        named = {path for left in done.left for path in left["paths"]}
+        not_kept = [
             step.roots.shown(path)
             for path in (*step.before.left_out, *step.before.not_kept)
-            if path not in plan.lost
-            and not path.endswith("/__pycache__")
-            and (not paths or any(within(path, top) for top in paths))
+            if not path.endswith("/__pycache__") and is_under(path, paths)
         ]
-        notes += [*results.note_about("not_in_snapshot", left_out), *step.caveats]
-        return results.Revised(attempt, counts, notes)
+        notes = [
+            *done.notes,
+            *note_about("took_uncertain", shown_paths(self._store, step, doubted)),
+            *note_about("not_in_snapshot", [path for path in not_kept if path not in named]),
+            *([note("interrupted")] if step.interrupted else []),
+            *note_about("changed_by_others", written_by(self._store, [step], "other")),
+        ]
+        return done._replace(notes=notes)
+
+    def _redo(self, session: SessionChanges, step: Step, undo: Undo, paths: list[str]) -> Revised:
+        # An earlier part of the same request may have changed the record.
+        step = Step.load(step.file) or step
+        refuse_running(session, step)
+        store, changes = self._store, [effect.reversed() for effect in undo.effects]
+        base = View(store, step.before, {change.path: change.old for change in changes})
+        paths = [file for path in paths for file in database_files(path)]
+        paths = ChangeSet("", "direct", step.roots, changes, base).with_renames(paths)
+        work = {change.path: [change] for change in with_parents(changes, paths)}
+        plan = make_plan(store, step.roots, work, base, self._checking(), keep_both=bool(paths))
+        # A control file never comes back, so it must not stay in the way of earlier undos.
+        back = (work.keys() - plan.made.keys()).union(plan.left_for("withheld"))
+        effects = [effect for effect in undo.effects if effect.path not in back]
+        rest = undo._replace(taken=undo.taken - step.places_of(back), effects=effects)
+        undos = (rest if each.time == undo.time else each for each in step.undos)
+        step = step._replace(undos=tuple(u for u in undos if u is not rest or effects))
+        return self._run(Attempt("redo", session.id, step.label), plan, step, base)
 
     def _is_users(self, step: Step, change: Change) -> bool:
         """Whether undoing would put a control file back to how the user, not a model, left it."""
@@ -124,9 +191,10 @@ class Actions:
                 earlier.new
                 for session in self._history.sessions()
                 for other in session.steps()
-                if other.interrupted and other.time < step.time and path not in other.others
-                for earlier in other.changes or ()
-                if earlier.path == path and earlier.new
+                if other.interrupted and other.time < step.time
+                for call in other.calls
+                for earlier, author in call.writes
+                if earlier.path == path and earlier.new and author != "other"
             )
             original = View(store, step.origin, {}).entry(path)
             return store.same(original, change.new) and not any(
@@ -134,21 +202,21 @@ class Actions:
             )
         return False
 
-    def _last_step(
-        self, session: SessionChanges, paths: list[str], any_author: bool, is_latest: bool
-    ) -> Step | None:
-        for step in session.steps():
-            chosen = under(step.remaining(any_author), paths)
-            if step.changes is None or matter(self._store, step.roots, chosen):
-                return step
-        # Whoever asks to undo a staged run does not mean the run before it.
-        staging = session.offered_overlay() if is_latest else None
-        if staging and not staging.ephemeral and under(overlay.staged(self._store, staging), paths):
-            raise CakeError(
-                f"the changes of session {session.id[:8]} are staged, not in the project; "
-                "`cake discard` drops them"
-            )
-        return None
+    def _refuse_staged(self, chosen: SessionChanges | None, paths: list[str]) -> None:
+        """Whoever asks to undo a staged run does not mean the run before it."""
+        for session in self._sessions:
+            if session is chosen:
+                return
+            staging = session.offered_overlay()
+            if (
+                staging
+                and not staging.ephemeral
+                and under(overlay.staged(self._store, staging), paths)
+            ):
+                raise CakeError(
+                    f"the changes of session {session.id[:8]} are staged, not in the project; "
+                    "`cake discard` drops them"
+                )
 
     def _pending(self, verb: str, paths: list[str]) -> tuple[SessionChanges, Overlay, ChangeSet]:
         for session in self._sessions:
@@ -163,47 +231,38 @@ class Actions:
                     f"session {session.id[:8]} is still open in another cake; "
                     f"use /{verb} there, or end it first"
                 )
-            _require_all(staging.roots, staged.changes, paths)
+            require_all(staging.roots, staged.changes, paths)
             return session, staging, staged
         raise CakeError(
             f"there are no staged changes to {verb}; only `--sandbox-mode overlay` stages them, "
             "and `cake undo` reverts other runs. A scheduled run's session has to be named"
         )
 
-    def _plan(
-        self,
-        attempt: results.Attempt,
-        roots: Roots,
-        changes: list[Change],
-        base: View,
-        trusted: Callable[[Change], bool] = lambda _: False,
-    ) -> Plan:
-        progress = Progress(self._show, "Checking for conflicts")
-        try:
-            return make_plan(self._store, roots, changes, base, trusted, progress)
-        except results.Conflict as conflict:
-            raise results.Conflict(conflict.paths, attempt) from None
+    def _checking(self) -> Progress:
+        return Progress(self._show, "Checking for conflicts")
 
     def _run(
         self,
-        attempt: results.Attempt,
+        attempt: Attempt,
         plan: Plan,
         step: Step,
+        base: View,
         unstage: tuple[Overlay, list[str] | None] | None = None,
-    ) -> list[results.Note]:
+    ) -> Revised:
+        shown = step.roots.shown
+        made = ChangeSet("", "direct", step.roots, plan.effects, base)
+        counts, paths = count_changes(made), path_statuses(made)
         # The transaction moves folders and modes under what this store has opened.
         self._store.disk.close()
         recorder.note_other_writer(self._history)
         progress = Progress(self._show, "Writing")
-        notes = Transaction(self._history).run(
-            attempt.action, plan.effects, step, progress, unstage
-        )
-        return [
-            *notes,
-            *results.note_about("merged", map(step.roots.shown, plan.merged)),
-            *results.note_about("withheld", map(step.roots.shown, plan.withheld)),
-            *results.note_about("lost", map(step.roots.shown, plan.lost)),
+        notes = [
+            *Transaction(self._history).run(attempt.action, plan.effects, step, progress, unstage),
+            *note_about("merged", map(shown, plan.merged)),
+            *note_about("marked", map(shown, plan.marked)),
+            *(note("set_aside", *map(shown, pair)) for pair in plan.set_aside.items()),
         ]
+        return Revised(attempt, counts, notes, paths=paths, left=_left(step.roots, plan))
 
     def _tidy(self, session: SessionChanges) -> None:
         self._store.disk.close()
@@ -211,20 +270,47 @@ class Actions:
         recorder.tidy(self._store, session)
 
 
-def _count(roots: Roots, changes: list[Change], base: View) -> results.ChangeCounts:
-    return count_changes(ChangeSet("", "direct", roots, changes, base))
+def take_back(
+    history: ChangeHistory,
+    store: Store,
+    session: SessionChanges,
+    step: Step,
+    caller: str,
+    count: int,
+) -> tuple[Revised, Step]:
+    """Undo the caller's latest calls in a running step, but no path that may be the user's."""
+    writes = own_calls(store, step, caller, count)
+    doubted = {write.change.path for write in writes if write.author != "run"}
+    sure = [write for write in writes if write.change.path not in doubted]
+    skipped = [write for write in writes if write.change.path in doubted]
+    choice = Choice(session, step, sure, step.calls[writes[0].place[0]].label)
+    done, step = Actions(history, store, [session], None).take(choice, skipped)
+    named = note_about("maybe_the_users", shown_paths(store, step, skipped))
+    return done._replace(left=[*done.left, *named]), step
 
 
-def _require_all(roots: Roots, changes: list[Change], paths: list[str]) -> None:
-    """A mistyped path must not pass for done."""
-    touched = {change.path for change in changes}
-    missing = [p for p in paths if p not in touched and not under(changes, [p])]
-    if missing:
-        raise CakeError(
-            f"nothing was done: there is no change at {some(map(roots.shown, missing))}"
-        )
+def latest_undos(
+    sessions: Sequence[SessionChanges],
+) -> dict[tuple[int, int], tuple[SessionChanges, Step, Undo]]:
+    """The undos that changed something, newest first."""
+    found = {
+        (undo.time, step.time): (session, step, undo)
+        for session, step in newest_first(sessions)
+        if isinstance(step, Step)
+        for undo in step.undos
+        if undo.effects
+    }
+    return {key: found[key] for key in sorted(found, reverse=True)}
 
 
-def _refuse_running(session: SessionChanges, step: Step) -> None:
-    if step.changes is None:
-        raise CakeError(f"session {session.id[:8]} is still running; wait for it, or stop it")
+def _together(parts: Iterable[Revised]) -> Revised:
+    first, *rest = parts
+    return first._replace(earlier=rest)
+
+
+def _left(roots: Roots, plan: Plan) -> list[Note]:
+    return [
+        found
+        for reason in get_args(Reason)
+        for found in note_about(reason, map(roots.shown, plan.left_for(reason)))
+    ]

@@ -1,122 +1,222 @@
-"""Works out what applying a change set to the host as it is now would do. It writes nothing."""
+"""Works out what making some changes to the host as it is now would do. It writes nothing."""
 
+import re
 import stat
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import count
+from typing import Literal, NamedTuple
 
-from cake.core.changes import lines
 from cake.core.changes.changeset import control_file_rules
 from cake.core.changes.git import merge as gitmerge
 from cake.core.changes.git.files import is_noise, is_object
 from cake.core.changes.progress import Progress
-from cake.core.changes.results import Conflict
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.content import Packer, Store
 from cake.core.changes.store.snapshot import View, compare
-from cake.core.entries import Change, Entry, is_dir, is_file, parent, within
+from cake.core.changes.writes import carry_over, merged_file
+from cake.core.entries import Change, Entry, ancestors, is_dir, is_file, parent, within
 from cake.errors import CakeError
 
+Reason = Literal["conflict", "open", "lost", "withheld"]
+Work = Mapping[str, Sequence[Change]]
+"""For each path, the changes to make to it, in order."""
+
 _NEW_FOLDER = Entry(stat.S_IFDIR | 0o755, 0, 0, 0, 0, -1, -1, "")
+_SQLITE_SUFFIXES = ("-wal", "-shm", "-journal")
 
 
 class Plan(NamedTuple):
     effects: list[Change]
     """From what is there now to what will be, sorted, with all content in the store."""
+    made: dict[str, int]
+    """How many of its changes were made, for each path where some were not."""
+    left: dict[str, Reason]
     merged: list[str]
-    withheld: list[str]
-    """Control files, which stay as they are."""
-    lost: list[str]
-    """Their content was not kept."""
+    marked: list[str]
+    """They hold both versions, between conflict markers."""
+    set_aside: dict[str, str]
+    """Where the version that had to make way went."""
+
+    def left_for(self, reason: Reason) -> list[str]:
+        return sorted(path for path, why in self.left.items() if why == reason)
 
 
 def make_plan(
     store: Store,
     roots: Roots,
-    changes: Iterable[Change],
+    work: Work,
     base: View,
-    trusted: Callable[[Change], bool],
     progress: Progress,
+    *,
+    trusted: Callable[[Change], bool] = lambda _: False,
+    keep_both: bool = False,
 ) -> Plan:
-    """`base` is the host that the changes start from; `trusted` lets a control file through."""
+    """`base` is the host that the changes start from; `trusted` lets a control file through.
+
+    With `keep_both`, a file that is in the way is merged with markers or set aside.
+    """
     with Packer(store) as packer:
-        planner = _Planner(store, roots, base, packer)
-        changes = list(_with_unlisted_files(store, changes))
-        rules = control_file_rules(store, roots, changes)
-        for change in changes:
+        planner = _Planner(store, roots, base, packer, keep_both)
+        work = {**{change.path: [change] for change in _unlisted_files(store, work)}, **work}
+        net = [Change(path, made[0].old, made[-1].new) for path, made in work.items()]
+        rules = control_file_rules(store, roots, net)
+        in_git = []
+        for change in net:
             progress.advance()
-            if not rules.forbids(change) or trusted(change):
-                planner.decide(change)
-            elif not change.is_folder:
-                planner.withheld.append(change.path)
-        return planner.finish()
+            if rules.forbids(change) and not trusted(change):
+                if not (change.is_folder or store.same(store.disk.entry(change.path), change.new)):
+                    planner.leave(change.path, "withheld")
+            elif roots.git_dir(change.path):
+                in_git.append(change)
+            else:
+                planner.decide(work[change.path])
+        planner.decide_git(in_git)
+        return planner.finish(work)
 
 
-def _with_unlisted_files(store: Store, changes: Iterable[Change]) -> Iterable[Change]:
-    """A left-out folder that is to go is listed now, so that it can be brought back."""
-    for change in changes:
-        if is_dir(change.old) and change.old.ref is None and not is_dir(change.new):
-            live = store.disk.entry(change.path)
+def database_files(path: str) -> list[str]:
+    """The files that SQLite would keep together with this one, the database first."""
+    database = re.sub(f"({'|'.join(_SQLITE_SUFFIXES)})$", "", path)
+    return [database, *(database + suffix for suffix in _SQLITE_SUFFIXES)]
+
+
+def _unlisted_files(store: Store, work: Work) -> Iterator[Change]:
+    """A folder that was not kept and is to go is listed now, so that it can be brought back."""
+    for path, changes in work.items():
+        old, new = changes[0].old, changes[-1].new
+        if is_dir(old) and old.ref is None and not is_dir(new):
+            live = store.disk.entry(path)
             if is_dir(live):
-                yield from compare(store, [change._replace(old=live)])
-                continue
-        yield change
+                yield from compare(store, [Change(path, live, new)])
 
 
 class _Planner:
-    def __init__(self, store: Store, roots: Roots, base: View, packer: Packer) -> None:
-        self.withheld: list[str] = []
+    def __init__(
+        self, store: Store, roots: Roots, base: View, packer: Packer, keep_both: bool
+    ) -> None:
         self._store, self._roots, self._packer = store, roots, packer
-        self._base = base
-        self._changes: list[Change] = []
-        self._user = gitmerge.UserActivity(store, roots, base)
+        self._base, self._keep_both = base, keep_both
         self._effects: dict[str, Change] = {}
-        self._merged: list[str] = []
-        self._lost: list[str] = []
-        self._conflicts: list[str] = []
+        self._made: dict[str, int] = {}
+        self._left: dict[str, Reason] = {}
+        self._merged: set[str] = set()
+        self._marked: set[str] = set()
+        self._set_aside: dict[str, str] = {}
 
-    def decide(self, change: Change) -> None:
+    def leave(self, path: str, reason: Reason) -> None:
+        self._left[path], self._made[path] = reason, 0
+        self._effects.pop(path, None)
+        if aside := self._set_aside.pop(path, None):
+            del self._effects[aside]
+
+    def decide(self, changes: Sequence[Change]) -> None:
+        store, path = self._store, changes[0].path
+        current = entry = store.disk.entry(path)
+        if store.same(current, changes[-1].new) and len(changes) == 1:
+            return
+        for made, change in enumerate(changes):
+            outcome = self._after(change, entry)
+            if isinstance(outcome, str):
+                if store.same(current, changes[-1].new):
+                    return
+                self._left[path], self._made[path] = outcome, made
+                break
+            entry = outcome
+        if entry is current or store.same(current, entry):
+            return
+        if is_file(current) and is_file(entry) and store.same_content(current, entry):
+            entry = current._replace(mode=entry.mode)
+        self._effects[path] = Change(path, current, entry)
+
+    def _after(self, change: Change, current: Entry | None) -> Entry | Reason | None:
         store, (path, old, new) = self._store, change
-        current, inner = store.disk.entry(path), self._roots.in_git(path)
-        self._changes.append(change)
-        if store.same(current, new) or (inner and self._git_keeps(inner, change)):
-            return
+        if store.same(current, new) or store.same(old, new):
+            return current
         if new and not store.intact(new) and not store.same_content(current, new):
-            self._lost.append(path)
-        elif (
-            current
-            and is_file(new)
-            and store.same(current, old)
-            and store.same_content(current, new)
-        ):
-            self._effects[path] = Change(path, current, current._replace(mode=new.mode))
-        elif store.same(current, old) or (is_dir(current) and is_dir(old) and not is_dir(new)):
-            self._effects[path] = Change(path, current, new)
-        elif is_dir(current) and is_dir(new):
-            return
-        elif current is None and is_dir(old) and new and not is_dir(new):
-            self._effects[path] = Change(path, None, new)
-        elif new is None and is_noise(store, self._roots, Change(path, old, current)):
-            self._effects[path] = Change(path, current, None)
-        elif both := merged(store, self._roots, change, current):
-            self._effects[path] = Change(path, current, both)
-            if not inner:
-                self._merged.append(path)
-        elif not (
-            (inner and (gitmerge.is_dispensable(inner) or gitmerge.is_ref(self._roots, path)))
-            or (current is None and change.is_folder)
-        ):
-            self._conflicts.append(path)
+            return "lost"
+        if store.same(current, old) or (is_dir(old) and not is_dir(new) and is_dir(current)):
+            return new
+        if (is_dir(current) and is_dir(new)) or (current is None and change.is_folder):
+            return current
+        if current is None and (is_dir(old) or self._keep_both):
+            return new
+        if self._roots.is_control(path):
+            return "conflict"
+        if carried := carry_over(store, change, current):
+            self._merged.add(path)
+            return carried.new
+        if not (self._keep_both and new and current):
+            return "conflict"
+        if both := merged_file(store, change, current, mark=True):
+            self._marked.add(path)
+            return both
+        return self._make_way(path, current, new)
 
-    def finish(self) -> Plan:
-        self._conflicts += gitmerge.reconcile_refs(
-            self._roots, self._changes, self._base, self._effects
-        )
+    def _make_way(self, path: str, current: Entry, new: Entry) -> Entry:
+        """The newer version moves to a free name. A folder is too much to move, so it stays."""
+        label = "redone" if is_dir(current) else "newer"
+        names = (f"{path}.{label}{f'-{number}' if number else ''}" for number in count())
+        aside = next(name for name in names if not self._store.disk.entry(name))
+        stays, moves = (current, new) if is_dir(current) else (new, current)
+        self._effects[aside] = Change(aside, None, moves)
+        self._set_aside[path] = aside
+        return stays
+
+    def decide_git(self, changes: list[Change]) -> None:
+        store, roots = self._store, self._roots
+        user, conflicts = gitmerge.UserActivity(store, roots, self._base), []
+        effects: dict[str, Change] = {}
+        for change in changes:
+            path, old, new = change
+            current, inner = store.disk.entry(path), roots.in_git(path) or ""
+            if (
+                store.same(current, new)
+                or store.same(old, new)
+                or (new and inner.endswith(".lock"))
+            ):
+                continue
+            if not new and is_object(inner) and user.may_need_objects(roots.git_dir(path) or ""):
+                continue
+            if new and not store.intact(new):
+                self.leave(path, "lost")
+            elif store.same(current, old) or (is_dir(current) and is_dir(old) and not is_dir(new)):
+                effects[path] = Change(path, current, new)
+            elif is_dir(current) and is_dir(new):
+                continue
+            elif new is None and is_noise(store, roots, Change(path, old, current)):
+                effects[path] = Change(path, current, None)
+            elif both := merged(store, roots, change, current):
+                effects[path] = Change(path, current, both)
+            elif not (
+                gitmerge.is_dispensable(inner)
+                or gitmerge.is_ref(roots, path)
+                or (current is None and change.is_folder)
+            ):
+                conflicts.append(path)
+        conflicts += gitmerge.reconcile_refs(roots, changes, self._base, effects)
+        # Half of a repository's changes would leave it unsound.
+        stuck = set(map(roots.git_dir, conflicts))
+        self._effects |= {p: e for p, e in effects.items() if roots.git_dir(p) not in stuck}
+        self._made |= {path: 0 for path, _, _ in changes if roots.git_dir(path) in stuck}
+        self._left |= dict.fromkeys(conflicts, "conflict")
+
+    def finish(self, work: Work) -> Plan:
+        self._keep_databases_whole(work)
         self._keep_folders_in_use()
         self._make_parents()
-        if self._conflicts:
-            raise Conflict(sorted({self._roots.shown(path) for path in self._conflicts}))
-        effects = sorted(map(self._kept, self._effects.values()))
-        return Plan(effects, self._merged, sorted(self.withheld), self._lost)
+        effects = self._effects
+        for folder in {folder for path in self._made for folder in ancestors(path)}:
+            # It goes when what is in it does.
+            if folder in work and folder not in effects and not work[folder][-1].new:
+                self._made[folder] = 0
+        return Plan(
+            sorted(map(self._kept, effects.values())),
+            self._made,
+            self._left,
+            sorted(self._merged & effects.keys()),
+            sorted(self._marked & effects.keys()),
+            self._set_aside,
+        )
 
     def _kept(self, effect: Change) -> Change:
         path, old, new = effect
@@ -128,12 +228,29 @@ class _Planner:
             raise CakeError(f"nothing was changed: {path} cannot be read, or the disk is too full")
         return Change(path, kept, source)
 
-    def _git_keeps(self, inner: str, change: Change) -> bool:
-        # A lock that a running git held at the time would stop every later one.
-        if change.new or not change.old:
-            return inner.endswith(".lock") or self._store.same(change.old, change.new)
-        git_dir = change.path[: -len(inner) - 1]
-        return is_object(inner) and self._user.may_need_objects(git_dir)
+    def _keep_databases_whole(self, work: Work) -> None:
+        """A database beside a log from another moment is corrupt, so its files move together."""
+        store = self._store
+        for path in [*self._effects]:
+            files = database_files(path)
+            if path not in self._effects or not any(
+                log in work or is_file(store.disk.entry(log)) for log in files[1:]
+            ):
+                continue
+            reason = next((self._left[file] for file in files if file in self._left), None)
+            if any(self._has_moved_on(file) for file in files if file not in work) or any(
+                file in self._set_aside for file in files
+            ):
+                reason = reason or "conflict"
+            for file in files:
+                if reason and file in work:
+                    self.leave(file, reason)
+
+    def _has_moved_on(self, path: str) -> bool:
+        now, then = self._store.disk.entry(path), self._base.entry(path)
+        if path.endswith("-shm") or not any(side and side.size for side in (now, then)):
+            return False
+        return not self._store.same_content(now, then)
 
     def _keep_folders_in_use(self) -> None:
         """A folder that is to go stays if the user has put something in it."""
@@ -146,45 +263,40 @@ class _Planner:
             if any(child is None or child.new for child in children):
                 del effects[path]
                 if new:
-                    self._conflicts.append(path)
+                    self.leave(path, "conflict")
 
     def _make_parents(self) -> None:
         """Make again what the user removed; never write through what they put in its place."""
-        effects, sound = self._effects, set()
-        pending = [path for path, _, new in effects.values() if new]
-        while pending:
-            folder = parent(path := pending.pop())
-            if folder in sound:
-                continue
-            entry = effects[folder].new if folder in effects else self._store.disk.entry(folder)
-            if is_dir(entry):
-                sound.add(folder)
-            elif entry is None and any(within(folder, root) for root in self._roots.paths):
-                effects[folder] = Change(folder, None, _NEW_FOLDER)
-                pending.append(folder)
+        effects, sound = self._effects, set[str]()
+        for path in sorted(path for path, _, new in effects.values() if new):
+            missing = self._missing_folders(path, sound)
+            if missing is None:
+                self.leave(path, "conflict")
             else:
-                self._conflicts.append(path)
+                effects |= {folder: Change(folder, None, _NEW_FOLDER) for folder in missing}
+                sound.add(parent(path))
+
+    def _missing_folders(self, path: str, sound: set[str]) -> list[str] | None:
+        """None if something else stands where a folder is needed."""
+        missing: list[str] = []
+        for folder in ancestors(path):
+            if folder in sound:
+                break
+            effect = self._effects.get(folder)
+            entry = effect.new if effect else self._store.disk.entry(folder)
+            if is_dir(entry):
+                break
+            if entry or not any(within(folder, root) for root in self._roots.paths):
+                return None
+            missing.append(folder)
+        return missing
 
 
 def merged(store: Store, roots: Roots, change: Change, current: Entry | None) -> Entry | None:
     """None for a conflict."""
-    path, old, new = change
-    if not (is_file(current) and is_file(new)):
+    if not (is_file(current) and is_file(change.new)):
         return None
-    if inner := roots.in_git(path):
+    if inner := roots.in_git(change.path):
         content = gitmerge.merge(store, inner, change, current)
         return None if content is None else current.holding(content)
-    if not is_file(old) or roots.is_control(path):
-        return None
-    if len({old.mode, current.mode, new.mode}) == 3:
-        return None
-    mode = current.mode if new.mode == old.mode else new.mode
-    if store.same_content(old, current):
-        return new._replace(mode=mode)
-    if store.same_content(old, new) or store.same_content(current, new):
-        return current._replace(mode=mode)
-    texts = [store.read(side, lines.MAX_TEXT_BYTES) for side in (old, current, new)]
-    if not all(map(lines.is_text, texts)):
-        return None
-    content = lines.merge(*(text or b"" for text in texts))
-    return None if content is None else current._replace(mode=mode).holding(content)
+    return None if roots.is_control(change.path) else merged_file(store, change, current)
