@@ -58,7 +58,7 @@ def test_an_index_that_is_not_whole_by_itself_is_neither_compared_nor_merged(rep
     part = (repo / ".git/index").read_bytes()
     assert gitindex.says_the_same(whole, whole)
     assert not gitindex.says_the_same(part, part)
-    assert gitindex.merge(whole, whole, part) is None
+    assert gitindex.merge(whole, whole, part) == (None, False)
 
 
 CONTROL = """.git sub/.git .git/config .GIT/Config .git/hooks .git/hooks/pre-commit .git/commondir

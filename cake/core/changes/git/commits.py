@@ -1,33 +1,23 @@
-"""Asks git about commits, in a scratch repository that holds nothing but objects.
-
-Git runs outside the sandbox here, so it must not see the config, attributes, hooks, refs or
-alternates of a repository that a model could write.
-"""
+"""Asks git about the commits of a change set."""
 
 import os
-import re
-import subprocess
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from cake.core.changes.changeset import ChangeSet
 from cake.core.changes.git import files as gitfiles
 from cake.core.changes.git.files import blob_id, is_object_id
-from cake.core.changes.store.snapshot import View
-from cake.core.entries import Change, Entry, ancestors, is_dir, is_file, within
+from cake.core.changes.git.scratch import MAX_COPIED_BYTES, ask_git, scratch_repository
+from cake.core.entries import Change, Entry, ancestors
 
 MAX_COMMITS = 100
-MAX_COPIED_BYTES = 256 << 20
-GIT_SECONDS = 10
 
 _LOG = (
     *("log", "--ignore-missing", "--stdin", "--date-order", f"-{MAX_COMMITS}"),
     *("-z", "--format=%H%n%an%n%<(200,trunc)%s"),
 )
-_OBJECT_FILE = re.compile(r"[0-9a-f]{2}/[0-9a-f]{38,62}|pack/pack-[0-9a-f]+\.(pack|idx)")
 
 
 class Commit(NamedTuple):
@@ -45,10 +35,11 @@ def new_commits(changes: ChangeSet) -> list[Commit]:
         tips = [m.new for m in moves if is_object_id(m.new) and m.name != "refs/stash"]
         if not tips:
             continue
-        known = [move.old for move in moves] + _all_refs(changes.before, git_dir)
+        refs = gitfiles.Refs(changes.before, git_dir)
+        known = [move.old for move in moves] + [refs[name] for name in refs.names()]
         revisions = [*tips, *(f"^{value}" for value in known if is_object_id(value))]
         with _scratch(changes, git_dir, len(tips[0])) as scratch:
-            output = _git(scratch, _LOG, "\n".join(revisions))
+            output = ask_git(scratch, _LOG, revisions) or b""
         for record in output.decode(errors="replace").split("\0"):
             if len(fields := record.split("\n", 2)) == 3:
                 found.append(Commit(fields[0], fields[1][:200], fields[2].rstrip()))
@@ -85,7 +76,7 @@ def _committed_files(changes: ChangeSet, folder: str) -> dict[str, str] | None:
     if not is_object_id(head):
         return {}
     with _scratch(changes, common, len(head)) as scratch:
-        rows = os.fsdecode(_git(scratch, ["ls-tree", "-r", "-z", head])).split("\0")
+        rows = os.fsdecode(ask_git(scratch, ["ls-tree", "-r", "-z", head]) or b"").split("\0")
     return {row.partition("\t")[2]: row.partition("\t")[0].rpartition(" ")[2] for row in rows}
 
 
@@ -97,58 +88,6 @@ def _is_blob(changes: ChangeSet, entry: Entry, blob: str) -> bool:
     )
 
 
-def _all_refs(view: View, git_dir: str) -> list[str]:
-    values = list(gitfiles.Refs(view, git_dir).packed.values())
-    pending = [(f"{git_dir}/refs", view.kept(f"{git_dir}/refs"))]
-    while pending:
-        path, entry = pending.pop()
-        pending += [(f"{path}/{name}", e) for name, e in view.store.listing(entry).items()]
-        values.append(gitfiles.loose_ref(view, path))
-    return values
-
-
-@contextmanager
-def _scratch(changes: ChangeSet, git_dir: str, id_length: int) -> Iterator[Path]:
-    """A repository with the host's objects by link, and staged ones by copy."""
-    store, objects = changes.store, f"{git_dir}/objects"
-    with TemporaryDirectory(prefix="cake-git-") as name:
-        scratch = Path(name)
-        for folder in ("refs", "objects/info", "host"):
-            (scratch / folder).mkdir(parents=True)
-        (scratch / "HEAD").write_text("ref: refs/heads/none\n")
-        (scratch / "objects/info/alternates").write_text("../host\n")
-        if id_length == 64:
-            (scratch / "config").write_text(
-                "[core]\nrepositoryFormatVersion = 1\n[extensions]\nobjectFormat = sha256\n"
-            )
-        for folder, entry in store.listing(store.disk.entry(objects)).items():
-            if is_dir(entry) and re.fullmatch(r"[0-9a-f]{2}|pack", folder):
-                (scratch / "host" / folder).symlink_to(f"{objects}/{folder}")
-        room = MAX_COPIED_BYTES if changes.state != "direct" else 0
-        for path, _, new in changes.changes:
-            inner = path[len(objects) + 1 :]
-            if not (is_file(new) and within(path, objects) and new.size <= room):
-                continue
-            if _OBJECT_FILE.fullmatch(inner):
-                room -= new.size
-                (scratch / "objects" / inner).parent.mkdir(exist_ok=True)
-                (scratch / "objects" / inner).write_bytes(store.read(new, new.size) or b"")
-        yield scratch
-
-
-def _git(scratch: Path, arguments: Sequence[str], stdin: str = "") -> bytes:
-    environment = {
-        "PATH": os.defpath + os.pathsep + "/usr/local/bin:/opt/homebrew/bin",
-        "GIT_DIR": str(scratch),
-        "GIT_CONFIG_NOSYSTEM": "1",
-    }
-    with suppress(OSError, subprocess.TimeoutExpired):
-        return subprocess.run(
-            ["git", "-c", "core.multiPackIndex=false", *arguments],
-            input=f"{stdin}\n".encode(),
-            cwd=scratch,
-            env=environment,
-            capture_output=True,
-            timeout=GIT_SECONDS,
-        ).stdout
-    return b""
+def _scratch(changes: ChangeSet, git_dir: str, id_length: int) -> AbstractContextManager[Path]:
+    staged = () if changes.state == "direct" else changes.changes
+    return scratch_repository(changes.store, git_dir, id_length, staged)

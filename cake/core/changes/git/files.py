@@ -3,18 +3,43 @@
 import hashlib
 import os
 import re
-from collections.abc import Collection, Iterable
-from typing import NamedTuple
+import stat
+import time
+from collections.abc import Callable, Collection, Iterable
+from typing import Literal, NamedTuple, Protocol
 
 from cake.core.changes.git import index as gitindex
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.snapshot import View
-from cake.core.entries import Change, basename, is_file
+from cake.core.entries import Change, Entry, basename, is_dir, is_file, parent
 
 MAX_PACKED_REFS_BYTES = 64 << 20
 
 _REF_FILE = r"(?s)(modules/.+?/)?(?<!logs/)((worktrees/[^/]+/)?HEAD|refs/.+|packed-refs)"
+
+STASH = "refs/stash"
+
+FileKind = Literal[
+    "lock", "ref", "log", "index", "reftable", "shallow", "objects", "scratch", "progress", "other"
+]
+
+_WORKTREE = re.compile(r"(worktrees/[^/]+/)?")
+_KINDS: dict[FileKind, str] = {
+    "lock": r".*\.lock|gc\.pid|packed-refs\.new|objects/(.*/)?\.?tmp[_-].*",
+    "ref": r"HEAD|refs/.+|packed-refs",
+    "log": r"logs/.+",
+    "index": r"index",
+    "reftable": r"reftable/.+",
+    "shallow": r"shallow",
+    "objects": r"(lfs/)?objects(/(?!info/(http-)?alternates$).+)?|sharedindex\..+",
+    # Each git command overwrites these, and no later one depends on them.
+    "scratch": r"\w+_EDITMSG|ORIG_HEAD|FETCH_HEAD|AUTO_MERGE|gc\.log|info/refs|rr-cache/.+",
+    "progress": r"\w+_HEAD|(MERGE|BISECT)_\w+|SQUASH_MSG|(rebase-\w+|sequencer)(/.+)?",
+}
+_KIND = re.compile(
+    f"(?s){_WORKTREE.pattern}(?:{'|'.join(f'(?P<{k}>{v})' for k, v in _KINDS.items())})"
+)
 
 
 class Move(NamedTuple):
@@ -24,6 +49,71 @@ class Move(NamedTuple):
     name: str
     old: str
     new: str
+
+
+class RepositoryFinder:
+    """A submodule's name may hold slashes, so only its HEAD shows where its git directory is."""
+
+    def __init__(self, roots: Roots, is_a_file: Callable[[str], bool]) -> None:
+        self._roots, self._is_a_file = roots, is_a_file
+        self._found: dict[str, str] = {}
+
+    def git_dir(self, path: str) -> str:
+        """The innermost one around a path that lies in one. A worktree's folder is none."""
+        if (folder := parent(path)) not in self._found:
+            found = above = self._roots.git_dir(path) or folder
+            for name in folder[len(found) + 1 :].split("/"):
+                above = f"{above}/{name}"
+                is_module = re.match(f"{_WORKTREE.pattern}modules/", above[len(found) + 1 :])
+                if is_module and self._is_a_file(f"{above}/HEAD"):
+                    found = above
+            self._found[folder] = found
+        return self._found[folder]
+
+
+def kind_of(inner: str) -> FileKind:
+    """`inner` starts at the innermost git directory."""
+    found = _KIND.fullmatch(inner)
+    return next((kind for kind in _KINDS if found and found[kind]), "other")
+
+
+def holds_refs(inner: str) -> bool:
+    return kind_of(inner) == "ref"
+
+
+def head_for(inner: str) -> str:
+    """The HEAD of the worktree that a file belongs to."""
+    found = _WORKTREE.match(inner)
+    return f"{found[0] if found else ''}HEAD"
+
+
+def is_head(inner: str) -> bool:
+    return inner == head_for(inner)
+
+
+def log_of(name: str) -> str:
+    folder = head_for(name).removesuffix("HEAD")
+    return f"{folder}logs/{name.removeprefix(folder)}"
+
+
+def target_of(value: str) -> str:
+    """The name that a symbolic ref leads to, or "" for any other value."""
+    name = value.removeprefix("ref: ")
+    return name if name != value and is_ref_name(name) else ""
+
+
+class RefValues(Protocol):
+    def __getitem__(self, name: str, /) -> str: ...
+
+
+def commit_of(refs: RefValues, name: str) -> str:
+    target = target_of(value := refs[name])
+    return refs[target] if target else value
+
+
+def new_file(content: bytes, like: Entry | None = None) -> Entry:
+    blank = Entry(stat.S_IFREG | 0o644, 0, time.time_ns(), 0, 0, -1, -1, None)
+    return (like if is_file(like) else blank).holding(content)
 
 
 def is_object(inner: str) -> bool:
@@ -76,6 +166,17 @@ class Refs:
     def __getitem__(self, name: str) -> str:
         return loose_ref(self._view, f"{self._git_dir}/{name}") or self.packed.get(name, "")
 
+    def names(self) -> set[str]:
+        """Those under `refs/`, without any loose one that only lies on top of the view."""
+        found, store = set(self.packed), self._view.store
+        pending = [("refs", self._view.kept(f"{self._git_dir}/refs"))]
+        while pending:
+            name, entry = pending.pop()
+            pending += [(f"{name}/{below}", e) for below, e in store.listing(entry).items()]
+            if entry and not is_dir(entry) and not name.endswith(".lock"):
+                found.add(name)
+        return found
+
     def repacked_in(self, other: "Refs") -> set[str]:
         return {name for name, _ in self.packed.items() ^ other.packed.items()}
 
@@ -91,6 +192,12 @@ def git_dir_of(view: View, work_tree: str) -> str | None:
         return path if entry else None
     pointer = loose_ref(view, path).removeprefix("gitdir: ")
     return os.path.normpath(os.path.join(work_tree, pointer))
+
+
+def worktree_folders(store: Store, git_dir: str) -> set[str]:
+    """Where each of a repository's worktrees now keeps its HEAD and its index."""
+    linked = store.listing(store.disk.entry(f"{git_dir}/worktrees"))
+    return {git_dir, *(f"{git_dir}/worktrees/{name}" for name in linked)}
 
 
 def ref_at(roots: Roots, path: str) -> tuple[str, str]:
@@ -109,9 +216,12 @@ def refs_in(roots: Roots, changes: Iterable[Change]) -> dict[str, set[str]]:
 
 
 def moves(roots: Roots, changes: Iterable[Change], before: View, after: View) -> list[Move]:
-    found = []
-    for git_dir, names in sorted(refs_in(roots, changes).items()):
-        old, new = Refs(before, git_dir), Refs(after, git_dir)
-        names |= old.repacked_in(new)
-        found += [Move(git_dir, name, old[name], new[name]) for name in sorted(names)]
+    named = sorted(refs_in(roots, changes).items())
+    return [move for git_dir, names in named for move in moves_in(git_dir, names, before, after)]
+
+
+def moves_in(git_dir: str, files: Iterable[str], before: View, after: View) -> list[Move]:
+    old, new = Refs(before, git_dir), Refs(after, git_dir)
+    names = {*files, *old.repacked_in(new)} - {"packed-refs"}
+    found = (Move(git_dir, name, old[name], new[name]) for name in sorted(names))
     return [move for move in found if move.old != move.new]

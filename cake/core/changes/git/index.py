@@ -8,13 +8,15 @@ import hashlib
 import os
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
+from types import MappingProxyType
 from typing import NamedTuple
 
 MAX_INDEX_BYTES = 256 << 20
 
 _STAT_BYTES = 40
+_SUBMODULE = struct.pack(">I", 0o160000)
 _EXTENDED, _STAGE, _NAME_LENGTH = 0x4000, 0x3000, 0x0FFF
 
 
@@ -28,6 +30,7 @@ class Index(NamedTuple):
     algorithm: str
     entries: dict[tuple[bytes, int], Staged]
     """By path and merge stage."""
+    extensions: Mapping[bytes, bytes] = MappingProxyType({})
 
 
 def parse(data: bytes | None) -> Index | None:
@@ -36,6 +39,7 @@ def parse(data: bytes | None) -> Index | None:
         return None
     algorithm = "sha256" if data.endswith(hashlib.sha256(data[:-32]).digest()) else "sha1"
     width = hashlib.new(algorithm).digest_size
+    extensions = {}
     try:
         entries, offset = _entries(data, width)
         while offset < len(data) - width:
@@ -44,9 +48,10 @@ def parse(data: bytes | None) -> Index | None:
             if not name[:1].isupper():
                 return None
             offset += 8 + size
+            extensions[name] = data[offset - size : offset]
     except (struct.error, ValueError, IndexError):
         return None
-    return Index(algorithm, entries) if offset == len(data) - width else None
+    return Index(algorithm, entries, extensions) if offset == len(data) - width else None
 
 
 def says_the_same(one: bytes | None, other: bytes | None) -> bool:
@@ -71,27 +76,69 @@ def folder_test(data: bytes) -> Callable[[str], bool]:
     return tracks
 
 
-def merge(base: bytes | None, ours: bytes | None, theirs: bytes | None) -> bytes | None:
-    """None if the two sides staged different things for one path."""
-    old, mine, other = parse(base), parse(ours), parse(theirs)
+def merge(
+    base: bytes | None,
+    ours: bytes | None,
+    theirs: bytes | None,
+    *,
+    committed: Mapping[bytes, bytes] = MappingProxyType({}),
+) -> tuple[bytes | None, bool]:
+    """Also whether no path was staged differently by both sides. Such a path stays as ours.
+
+    So does one for which ours holds the object in `committed`, where zeros stand for none.
+    Empty bytes are a missing index. The result is None if a side cannot be read.
+    """
+    parsed = [Index("", {}) if data == b"" else parse(data) for data in (base, ours, theirs)]
+    old, mine, other = parsed
     if not (old and mine and other):
+        return None, False
+    before, left, right = map(_by_path, (old, mine, other))
+    changed = {name for name in before.keys() | right.keys() if before.get(name) != right.get(name)}
+    changed = {name for name in changed if left.get(name) != right.get(name)}
+    taken = {name for name in changed if left.get(name) == before.get(name)}
+    is_clean = taken == changed
+    for name in taken & committed.keys():
+        staged = mine.entries.get((name, 0))
+        if committed[name] == (staged.meaning[1] if staged else bytes(len(committed[name]))):
+            taken.remove(name)
+    if not taken:
+        return ours, is_clean
+    if left == before and taken == changed:
+        return theirs, True
+    merged = {key: staged for key, staged in mine.entries.items() if key[0] not in taken}
+    # A file cannot be staged where the other side has staged a folder, nor the other way round.
+    files = {name for name, _ in merged}
+    folders = {folder for name in files for folder in _folders(name)}
+    fitting = {name for name in taken if name not in folders and files.isdisjoint(_folders(name))}
+    merged |= {key: staged for key, staged in other.entries.items() if key[0] in fitting}
+    is_clean &= right.keys().isdisjoint(taken - fitting)
+    return _dump(Index(mine.algorithm or other.algorithm, merged)), is_clean
+
+
+def objects_in(data: bytes | None) -> set[str] | None:
+    """The objects that an index needs. None if that is not known."""
+    if data == b"":
+        return set()
+    if not (index := parse(data)) or b"REUC" in index.extensions:
         return None
-    before, left, right = _meanings(old), _meanings(mine), _meanings(other)
-    if left == before:
-        return theirs
-    if right in (before, left):
-        return ours
-    merged = dict(mine.entries)
-    for key in before.keys() | right.keys():
-        if right.get(key) in (before.get(key), left.get(key)):
-            continue
-        if left.get(key) != before.get(key):
-            return None
-        if key in right:
-            merged[key] = other.entries[key]
-        else:
-            del merged[key]
-    return _dump(Index(mine.algorithm, merged))
+    meanings = (staged.meaning for staged in index.entries.values())
+    found = {oid.hex() for mode, oid, _, _ in meanings if mode != _SUBMODULE}
+    width = hashlib.new(index.algorithm).digest_size
+    trees = re.findall(rb"(?s)\0\d+ \d+\n(.{%d})" % width, index.extensions.get(b"TREE", b""))
+    return found.union(tree.hex() for tree in trees if index.entries)
+
+
+def _folders(name: bytes) -> Iterator[bytes]:
+    while name := name.rpartition(b"/")[0]:
+        yield name
+
+
+def _by_path(index: Index) -> dict[bytes, list[object]]:
+    """The stages of a conflict go together."""
+    found: dict[bytes, list[object]] = {}
+    for (name, _), staged in index.entries.items():
+        found.setdefault(name, []).append(staged.meaning)
+    return found
 
 
 def _meanings(index: Index) -> dict[tuple[bytes, int], object]:

@@ -27,7 +27,7 @@ def is_dispensable(inner: str) -> bool:
 def merge(store: Store, inner: str, change: Change, current: Entry | None) -> bytes | None:
     sides = change.old, current, change.new
     if is_index(inner) and all(map(is_file, sides)):
-        return gitindex.merge(*(store.read(side, gitindex.MAX_INDEX_BYTES) for side in sides))
+        return gitindex.merge(*(store.read(side, gitindex.MAX_INDEX_BYTES) for side in sides))[0]
     if _is_log(inner) and is_file(current) and is_file(change.new):
         base, ours, theirs = (store.read(side, MAX_TEXT_BYTES) or b"" for side in sides)
         if ours and theirs.startswith(base):

@@ -1,0 +1,65 @@
+"""Edits a reflog entry by entry. The stash is one: its log is the only record of older entries."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+MAX_LOG_BYTES = 64 << 20
+
+
+class LogLine(NamedTuple):
+    old: bytes
+    new: bytes
+    rest: bytes
+
+    @property
+    def key(self) -> tuple[bytes, bytes]:
+        """Git rewrites `old` when it drops the entry before."""
+        return self.new, self.rest
+
+
+def parse(data: bytes | None) -> list[LogLine]:
+    rows = (line.split(b" ", 2) for line in (data or b"").split(b"\n"))
+    return [LogLine(*row) for row in rows if len(row) == 3]
+
+
+def dump(lines: Iterable[LogLine]) -> bytes:
+    return b"".join(b" ".join(line) + b"\n" for line in lines)
+
+
+def only_in(lines: list[LogLine], other: list[LogLine]) -> list[int]:
+    """The places of the entries that `other` lacks."""
+    spare, places = Counter(line.key for line in other), []
+    for place, line in enumerate(lines):
+        spare[line.key] -= 1
+        if spare[line.key] < 0:
+            places.append(place)
+    return places
+
+
+def revised(
+    lines: list[LogLine], old: list[LogLine], new: list[LogLine], *, append: bool
+) -> list[LogLine]:
+    """`lines` with the change from `old` to `new`.
+
+    Added entries go to the end if `append`, and otherwise behind the one that they followed.
+    """
+    if lines == old:
+        return new
+    result = list(lines)
+    for place in only_in(old, new):
+        if (found := _last(result, old[place])) is not None:
+            gone = result.pop(found)
+            if found < len(result):
+                result[found] = result[found]._replace(old=gone.old)
+    for place in sorted(set(only_in(new, old)) & set(only_in(new, result))):
+        earlier = (_last(result, line) for line in reversed(new[:place]))
+        at = len(result) if append else next((n + 1 for n in earlier if n is not None), 0)
+        result.insert(at, new[place]._replace(old=result[at - 1].new) if at else new[place])
+        if at + 1 < len(result):
+            result[at + 1] = result[at + 1]._replace(old=new[place].new)
+    return result
+
+
+def _last(lines: list[LogLine], wanted: LogLine) -> int | None:
+    return next((n for n in reversed(range(len(lines))) if lines[n].key == wanted.key), None)
