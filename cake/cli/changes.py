@@ -32,7 +32,7 @@ class Selection(NamedTuple):
     def review(self, **options: bool) -> Review:
         project = find_project()
         if self.session is not None and not any(
-            known.id.startswith(self.session) for known in ChangeHistory(project.key).sessions()
+            known.id.startswith(self.session) for known in ChangeHistory.of(project).sessions()
         ):
             if elsewhere := workspace_of(self.session):
                 raise SetupError(f"session {self.session} ran in {elsewhere}; run cake from there")

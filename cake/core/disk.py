@@ -97,21 +97,22 @@ class Disk:
                     entries[name] = self._entry(f"{path}/{name}", name, fd, found)
         return entries
 
-    def open(self, path: str) -> BinaryIO:
+    def open(self, path: str, flags: int = os.O_RDONLY) -> BinaryIO:
+        """With any `flags`, the file is opened for writing."""
         name, fd = self.at(path)
         try:
-            opened = os.open(name, READ, dir_fd=fd)
+            opened = os.open(name, READ | flags, dir_fd=fd)
         except PermissionError:
             mode = os.stat(name, dir_fd=fd, follow_symlinks=False).st_mode
-            self.chmod(path, mode | stat.S_IRUSR)
+            self.chmod(path, mode | (stat.S_IWUSR if flags else stat.S_IRUSR))
             try:
-                opened = os.open(name, READ, dir_fd=fd)
+                opened = os.open(name, READ | flags, dir_fd=fd)
             finally:
                 self.chmod(path, mode)
         if not stat.S_ISREG(os.fstat(opened).st_mode):
             os.close(opened)
             raise OSError(errno.ENOENT, "it is no longer a file", path)
-        return open(opened, "rb")
+        return open(opened, "wb" if flags else "rb")
 
     def create(self, path: str) -> BinaryIO:
         name, fd = self.writable_at(path)

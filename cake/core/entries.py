@@ -5,7 +5,9 @@ import stat
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeGuard
 
-Ref = tuple[str, int, int] | str | bytes | None
+Blob = tuple[str, int, int, bytes]
+"""A pack, an offset in it, a length and a checksum."""
+Ref = Blob | tuple[str, int, int] | str | bytes | None
 
 _RESTORABLE = frozenset({stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO})
 

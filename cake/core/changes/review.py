@@ -48,7 +48,7 @@ class Review:
         """
         self._any_author, self._skip, self._undone = any_author, skip, undone
         self._project, self._named, self._progress = project, session, progress
-        self._history = ChangeHistory(project.key)
+        self._history = ChangeHistory.of(project)
 
     def summary(self, paths: Paths = (), *, last: bool = False) -> dict[str, Any]:
         """The fields of `cake diff --json`, but with each of its notes as a `Note`."""

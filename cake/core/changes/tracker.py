@@ -46,7 +46,7 @@ class Tracker:
         """
         self.warnings: list[str] = []
         self.layers: list[Layer] = []
-        self._history = ChangeHistory(project.key)
+        self._history = ChangeHistory.of(project)
         self._session = self._history.session(session_id)
         self._roots = Roots.of(project.root, roots)
         self._progress = progress
@@ -199,21 +199,19 @@ class Tracker:
 
 
 def has_pending(project: Project, session_id: str) -> bool:
-    history = ChangeHistory(project.key)
+    history = ChangeHistory.of(project)
     with explained("read the overlay"), Store(history.folder) as store:
         staging = history.session(session_id).overlay()
         return bool(staging and not staging.ephemeral and overlay.staged(store, staging))
 
 
 def has_any_pending(project: Project) -> bool:
-    return any(
-        has_pending(project, session.id) for session in ChangeHistory(project.key).sessions()
-    )
+    return any(has_pending(project, session.id) for session in ChangeHistory.of(project).sessions())
 
 
 def forget(project: Project, session_id: str) -> None:
     """Remove what undoes a session's runs."""
-    history = ChangeHistory(project.key)
+    history = ChangeHistory.of(project)
     session = history.session(session_id)
     if not session.folder.exists():
         return

@@ -2,12 +2,14 @@
 
 New content is first written beside its place under spare names, which needs space and is undone by
 removing them. One rename of the journal then commits. What follows only renames, removes and makes
-folders, and can be repeated from the start.
+folders, and can be repeated from the start. The exception is a file with several names, which is
+rewritten in place, in the space that its spare held for it.
 """
 
 import errno
 import os
 import stat
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,8 +17,10 @@ from typing import Any
 from cake.core.changes import overlay
 from cake.core.changes.progress import Progress
 from cake.core.changes.results import Note, Recovery, Revision, note
+from cake.core.changes.store import place
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import ChangeHistory, Overlay
+from cake.core.changes.store.packs import LINK_PREFIX
 from cake.core.changes.store.records import changes_dir, names_in, read_record, write_record
 from cake.core.changes.store.steps import Step
 from cake.core.disk import Disk
@@ -44,8 +48,9 @@ def recover_all() -> list[Recovery | CakeError | OSError]:
     outcomes: list[Recovery | CakeError | OSError] = []
     for key in {name.partition(".")[0] for name in journals}:
         history = ChangeHistory(key)
-        # If the lock is taken, the journal's owner is still at work.
-        if history.lock.acquire():
+        # If the lock is taken, the journal's owner is still at work. If the project has moved, the
+        # journal waits until a command in the new place has rewritten its paths.
+        if not place.has_left(history.folder) and history.lock.acquire():
             try:
                 outcomes += filter(None, [Transaction(history).recover()])
             except (CakeError, OSError) as error:
@@ -78,6 +83,8 @@ class Transaction:
                 "workspace": step.roots.workspace,
                 "effects": dump_changes(effects),
                 "spares": _spare_names(effects),
+                # What is staged never reached the file's other names, and must not now.
+                "in_place": set() if unstage else _hard_linked(store, effects),
                 "modes": _final_modes(store.disk, effects),
                 "step": (str(step.file), step.dump()),
                 "unstage": unstage and (str(unstage[0].folder), unstage[1]),
@@ -86,7 +93,7 @@ class Transaction:
                 with explained(f"{action}, so nothing was changed"):
                     self._history.flush(step.packs)
                     write_record(self._open, journal)
-                    _write_spares(store, effects, journal["spares"], progress)
+                    _write_spares(store, effects, journal["spares"], journal["in_place"], progress)
                     self._open.rename(self._committed)
             finally:
                 if not self._committed.exists():
@@ -117,7 +124,11 @@ class Transaction:
         try:
             with Store(self._history.folder) as store:
                 effects = load_changes(journal["effects"])
-                notes = _switch(store.disk, effects, journal["spares"])
+                spares, in_place = journal["spares"], journal.get("in_place", ())
+                notes = _switch(store.disk, [e for e in effects if e.path not in in_place], spares)
+                for path, old, new in effects:
+                    if old and new and path in in_place:
+                        notes += _rewrite(store, path, old, new, spares[path])
                 for path, (_, after) in sorted(journal["modes"].items(), reverse=True):
                     if after is not None and is_dir(store.disk.entry(path)):
                         store.disk.chmod(path, after)
@@ -152,6 +163,29 @@ def _spare_names(effects: list[Change]) -> dict[str, str]:
     }
 
 
+def _hard_linked(store: Store, effects: list[Change]) -> set[str]:
+    """The files with several names that were changed in place, and so under each name."""
+    # A link that format 1 made is a copy, and must keep its content.
+    links = (name for name in names_in(store.folder) if name.startswith(LINK_PREFIX))
+    copies = Counter(os.lstat(store.folder / name).st_ino for name in links)
+    shared = set()
+    for path, old, new in effects:
+        # Merged content has no inode.
+        if (
+            is_file(old)
+            and is_file(new)
+            and new.inode in (0, old.inode)
+            and not _is_chmod(old, new)
+        ):
+            # One that cannot be written, such as a running program, is replaced instead.
+            with suppress(OSError):
+                name, fd = store.disk.at(path)
+                if os.lstat(name, dir_fd=fd).st_nlink - copies[old.inode] > 1:
+                    store.disk.open(path, os.O_WRONLY).close()
+                    shared.add(path)
+    return shared
+
+
 def _is_chmod(old: Entry | None, new: Entry) -> bool:
     return is_file(old) and old._replace(mode=new.mode) == new
 
@@ -176,14 +210,19 @@ def _final_modes(disk: Disk, effects: list[Change]) -> dict[str, tuple[int | Non
 
 
 def _write_spares(
-    store: Store, effects: list[Change], spares: dict[str, str], progress: Progress
+    store: Store,
+    effects: list[Change],
+    spares: dict[str, str],
+    in_place: set[str],
+    progress: Progress,
 ) -> None:
     disk = store.disk
     written = {parent(path) for path, old, new in effects if not (is_dir(old) and is_dir(new))}
     for folder in written - _new_folders(effects):
         if not os.access(".", os.W_OK, dir_fd=disk.writable_at(f"{folder}/.")[1]):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), folder)
-    twins: dict[tuple[int, ...], str] = {}
+    # A name that comes back joins the file that it was a name of.
+    twins = {new.stamp: path for path, _, new in effects if new and path in in_place}
     for path, old, new in effects:
         if new is None or path not in spares:
             continue
@@ -194,12 +233,12 @@ def _write_spares(
             os.symlink(str(new.ref), name, dir_fd=fd)
         elif not is_file(new):
             os.mkfifo(name, dir_fd=fd)
-        elif new.inode and (twin := twins.get(new.stamp)) and _linked(disk, twin, spare):
+        elif path not in in_place and new.inode and _linked(disk, twins.get(new.stamp), spare):
             continue
         else:
             with disk.create(spare) as file:
-                file.writelines(store.chunks(new))
-            twins[new.stamp] = spare
+                store.write_to(new, file.fileno())
+            twins.setdefault(new.stamp, spare)
         _set_owner(disk, spare, new)
         if not is_link(new):
             disk.chmod(spare, new.mode)
@@ -209,10 +248,11 @@ def _write_spares(
             os.utime(name, ns=(new.mtime, new.mtime), dir_fd=fd, follow_symlinks=False)
 
 
-def _linked(disk: Disk, source: str, target: str) -> bool:
-    with suppress(OSError):
-        disk.link(source, target)
-        return True
+def _linked(disk: Disk, source: str | None, target: str) -> bool:
+    if source:
+        with suppress(OSError):
+            disk.link(source, target)
+            return True
     return False
 
 
@@ -253,3 +293,42 @@ def _switch(disk: Disk, effects: list[Change], spares: dict[str, str]) -> list[N
         elif free and current:
             disk.chmod(path, new.mode)
     return notes
+
+
+def _rewrite(store: Store, path: str, old: Entry, new: Entry, spare: str) -> list[Note]:
+    """Write into the file itself. The spare is renamed to say that this has begun."""
+    disk, begun = store.disk, f"{spare}-begun"
+    current = disk.entry(path)
+    if disk.entry(spare):
+        if current and current.stamp == old.stamp:
+            disk.rename(spare, begun)
+        elif store.same(current, new):
+            # It was written under another of its names.
+            disk.unlink(spare)
+        else:
+            return [note("changed_meanwhile", path, spare)]
+    if not disk.entry(begun):
+        return []
+    # Emptying the spare makes room for the write.
+    with disk.open(begun, os.O_WRONLY | os.O_TRUNC) as file:
+        if not (is_file(current) and _is_between(store, current, old, new)):
+            store.write_to(new, file.fileno())
+            return [note("changed_meanwhile", path, begun)]
+    with disk.open(path, os.O_WRONLY | os.O_TRUNC) as file:
+        store.write_to(new, file.fileno())
+        os.fsync(file.fileno())
+        if os.fstat(file.fileno()).st_mode != new.mode:
+            disk.chmod(path, new.mode)
+    disk.unlink(begun)
+    return []
+
+
+def _is_between(store: Store, current: Entry, old: Entry, new: Entry) -> bool:
+    """Whether it is still the same file, as it was or with the start of what it is to hold."""
+    if current.inode != old.inode:
+        return False
+    if (current.size, current.mtime) == (old.size, old.mtime):
+        return True
+    with store.disk.open(str(current.ref)) as file:
+        starts = all(chunk.startswith(file.read(len(chunk))) for chunk in store.chunks(new))
+        return starts and not file.read(1)

@@ -4,22 +4,26 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from cake.config.project import Project
 from cake.core.changes.progress import Show
 from cake.core.changes.roots import Layer, Roots
-from cake.core.changes.store import records
+from cake.core.changes.store import place, records, scan
 from cake.core.changes.store.content import Store
-from cake.core.changes.store.scan import take_snapshot
+from cake.core.changes.store.packs import LINK_PREFIX, Packs
 from cake.core.changes.store.snapshot import EMPTY, Snapshot, Watch
 from cake.core.changes.store.steps import Step
 from cake.core.disk import Disk
 from cake.core.entries import Entry, dump_entry, load_entry
-from cake.errors import CakeError, SetupError
+from cake.errors import CakeError, SetupError, explained
 from cake.store.files import private_dir
 from cake.store.sessions import read_records
+
+Stamps = dict[str, tuple[int, int] | None]
+"""The size and the change time of each pack."""
 
 
 class Overlay(NamedTuple):
@@ -117,6 +121,14 @@ class ChangeHistory:
         self.lock = records.Lock(self.folder / "lock")
         """Held while anything is added to or taken from the folder."""
 
+    @staticmethod
+    def of(project: Project) -> "ChangeHistory":
+        """Also if the project had another name or place when its history was made."""
+        history = ChangeHistory(project.key)
+        with explained("find the project's snapshots", SetupError):
+            place.follow(history.folder, str(project.root))
+        return history
+
     def session(self, session_id: str) -> SessionChanges:
         return SessionChanges(self.folder, session_id)
 
@@ -129,15 +141,7 @@ class ChangeHistory:
         return [self.session(name) for name in sorted(times, key=times.__getitem__, reverse=True)]
 
     def latest_snapshot(self) -> Snapshot:
-        with suppress(records.Damaged, FileNotFoundError):
-            record = records.read_record(self.folder / "latest")
-            # Packs are not flushed until a step needs them, so a power cut may have shortened one.
-            if record and all(
-                os.stat(f"{self.folder}/packs/{name}").st_size >= size
-                for name, size in record["sizes"].items()
-            ):
-                return Snapshot.load(record["snapshot"])
-        return EMPTY
+        return self._latest()[0]
 
     def snapshot(
         self,
@@ -146,19 +150,65 @@ class ChangeHistory:
         progress: Show,
         since: Snapshot | None = None,
         watch: Watch = None,
+        *,
+        quick: bool = False,
     ) -> Snapshot:
-        """With `since` it only has to show what changed, not to bring anything back."""
-        last = since or self.latest_snapshot()
-        taken = take_snapshot(store, roots.paths, last, progress, watch, must_keep=not since)
-        sizes = {name: os.stat(f"{store.folder}/{name}").st_size for name in taken.packs}
-        records.write_cache(self.folder / "latest", {"snapshot": taken.dump(), "sizes": sizes})
-        return taken
+        """With `since` it only has to show what changed, not to bring anything back.
+
+        With `quick`, dependency folders and large files may be left for `complete`.
+        """
+        place.remember(self.folder, roots.workspace)
+        last, stamps = self._latest()
+        doubted = set() if since else _doubted(store, last, stamps)
+        taken = scan.take_snapshot(
+            store, roots.paths, since or last, progress, watch, not since, doubted
+        )
+        self._save_latest(store, taken, stamps if since else {})
+        return taken if since or quick else self.complete(store, taken, progress, watch)
+
+    def complete(
+        self, store: Store, snapshot: Snapshot, progress: Show, watch: Watch = None
+    ) -> Snapshot:
+        """The snapshot with what it put off, which must be copied before anything is written."""
+        if snapshot.deferred:
+            snapshot = scan.complete(store, snapshot, progress, watch)
+            self._save_latest(store, snapshot, self._latest()[1])
+        return snapshot
 
     def flush(self, packs: set[str]) -> None:
-        for name in packs:
-            if name.startswith("pack-"):
-                with suppress(FileNotFoundError), (self.folder / "packs" / name).open("rb") as file:
-                    os.fsync(file.fileno())
+        with closing(Packs(self.folder)) as kept:
+            for name in kept.needed_by(packs):
+                if not name.startswith(LINK_PREFIX):
+                    with suppress(FileNotFoundError):
+                        os.fsync(kept.descriptor(name))
+
+    def _latest(self) -> tuple[Snapshot, Stamps]:
+        with suppress(records.Damaged):
+            record = records.read_record(self.folder / "latest")
+            # What format 1 kept has no checksums, so new snapshots do not build on it.
+            if record and "stamps" in record:
+                return Snapshot.load(record["snapshot"]), record["stamps"]
+        return EMPTY, {}
+
+    def _save_latest(self, store: Store, snapshot: Snapshot, earlier: Stamps) -> None:
+        """A pack keeps its `earlier` stamp, since damage done meanwhile is yet to be looked for."""
+        names = store.packs.needed_by(snapshot.packs)
+        stamps = {name: earlier.get(name) or _stamp(store, name) for name in names}
+        records.write_cache(self.folder / "latest", {"snapshot": snapshot.dump(), "stamps": stamps})
+
+
+def _stamp(store: Store, name: str) -> tuple[int, int] | None:
+    try:
+        found = os.stat(f"{store.folder}/{name}")
+    except FileNotFoundError:
+        return None
+    return found.st_size, found.st_ctime_ns
+
+
+def _doubted(store: Store, last: Snapshot, stamps: Stamps) -> set[str]:
+    """The packs that were touched since the last snapshot, or that a power cut shortened."""
+    touched = {name for name, then in stamps.items() if not then or then != _stamp(store, name)}
+    return {name for name in last.packs if touched and touched & store.packs.needed_by([name])}
 
 
 def workspace_of(session_start: str) -> str | None:

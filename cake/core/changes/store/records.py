@@ -11,7 +11,7 @@ from cake.config.paths import data_dir
 from cake.errors import CakeError, SetupError
 from cake.store.files import private_dir, write_private
 
-FORMAT = 1
+FORMAT = 2
 _MAGIC = b"cake changes "
 
 
@@ -27,6 +27,11 @@ def changes_dir() -> Path:
 def encode(value: Any) -> bytes:
     # Holds names that are not UTF-8, and loads several times faster than JSON.
     return marshal.dumps(value, 4)
+
+
+def encode_repeatably(value: Any) -> bytes:
+    """Equal values give equal bytes, which later versions of `marshal` do not promise."""
+    return marshal.dumps(value, 2)
 
 
 def decode(data: bytes, source: object) -> Any:

@@ -1,17 +1,23 @@
-"""Takes a snapshot, reading only the files whose `stat` differs from the last one's."""
+"""Takes a snapshot, reading only the files whose `stat` differs from the last one's.
 
+Small files come first. Dependency folders and large files are put off until `complete`, so that a
+run that only reads does not wait for them, and so that they cannot use up the room of small files.
+"""
+
+import errno
 import os
 import stat
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from cake.core.changes.git import index as gitindex
-from cake.core.changes.git.files import git_dir_of
 from cake.core.changes.progress import Progress, Show
-from cake.core.changes.store.content import SMALL_BYTES, Packer, Store
-from cake.core.changes.store.records import changes_dir, encode
+from cake.core.changes.store.content import NO_ROOM, SMALL_BYTES, Packer, Store
+from cake.core.changes.store.dependencies import CACHE_NAMES, REGENERABLE_NAMES
+from cake.core.changes.store.dependencies import Regenerable as Regenerable
+from cake.core.changes.store.dependencies import looks_regenerable as looks_regenerable
+from cake.core.changes.store.packs import digest_of
+from cake.core.changes.store.records import Damaged, changes_dir, encode
 from cake.core.changes.store.snapshot import EMPTY, Snapshot, View, Watch
 from cake.core.disk import READ, is_absent
 from cake.core.entries import (
@@ -23,29 +29,19 @@ from cake.core.entries import (
     is_dir,
     is_file,
     load_entry,
+    parent,
+    within,
 )
 
 # A write in the same tick of the file system's clock as the last scan leaves `stat` unchanged.
 COARSEST_TICK_NS = 2 * 10**9
+LARGE_BYTES = 16 << 20
+"""How much a scan copies of files that are not small, before it puts the others off."""
+HUGE_BYTES = 256 << 20
+"""A new file above this size is not worth a copy that only has to show that it is new."""
 
 Row = tuple[Any, ...]
 """An `Entry` as a plain tuple, which is what makes the inner loop fast."""
-
-# Dependency and build folders are left out, since a tool can make them again.
-_CACHES = ("__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".tox", ".nox")
-_VENVS = (".venv", "venv", "env")
-_IN_A_VENV = frozenset(
-    {"bin", "etc", "include", "lib", "lib64", "man", "share"}
-    | {"pyvenv.cfg", "CACHEDIR.TAG", ".gitignore", ".lock"}
-)
-
-# A name alone proves little, so most need a file that their tool writes or reads.
-_PROOF: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(_CACHES, ()),
-    **dict.fromkeys(_VENVS, ("pyvenv.cfg",)),
-    **dict.fromkeys(("node_modules", ".next", ".nuxt", ".turbo"), ("../package.json",)),
-    "target": ("CACHEDIR.TAG", "../Cargo.toml"),
-}
 
 
 def take_snapshot(
@@ -55,31 +51,119 @@ def take_snapshot(
     progress: Show,
     watch: Watch,
     must_keep: bool,
+    doubted: Collection[str] = (),
 ) -> Snapshot:
+    """Without `must_keep` it only has to show what changed. `doubted` packs may be damaged."""
     taken = time.time_ns()
-    with Packer(store, must_keep=must_keep) as packer:
-        scan = _Scan(store, packer, last, Progress(progress, "Taking a snapshot"), watch)
+    with Packer(store, must_keep=False) as packer:
+        shown = Progress(progress, "Taking a snapshot")
+        scan = _Scan(store, packer, last, shown, watch, must_keep, doubted)
         entries = {root: scan.root(root, last.roots.get(root)) for root in roots}
-    left_out, not_kept = tuple(sorted(scan.left_out)), tuple(sorted(scan.not_kept))
-    return Snapshot(entries, taken, frozenset(scan.packs), left_out, not_kept)
+    return Snapshot(
+        entries,
+        taken,
+        frozenset(scan.packs),
+        *(tuple(sorted(paths)) for paths in (scan.left_out, scan.not_kept)),
+        *(tuple(sorted(paths)) for paths in (scan.dependencies, scan.deferred)),
+    )
+
+
+def complete(store: Store, snapshot: Snapshot, progress: Show, watch: Watch) -> Snapshot:
+    """Copy what the snapshot put off: folders first, then files from the smallest up."""
+    live = {path: store.disk.entry(path) for path in snapshot.deferred}
+    sizes = {path: entry.size if is_file(entry) else 0 for path, entry in live.items()}
+    shown = Progress(progress, "Copying dependencies and large files")
+    packs, not_kept = set(snapshot.packs), set(snapshot.not_kept)
+    left_out = set(snapshot.left_out) - live.keys()
+    entries = {}
+    for path in sorted(live, key=sizes.__getitem__):
+        try:
+            with Packer(store, must_keep=False) as packer:
+                scan = _WholeScan(store, packer, EMPTY, shown, watch, True, ())
+                entries[path] = scan.root(path, None)
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+            entries.pop(path, None)
+            not_kept.add(path)
+            left_out.update([path] if is_dir(live[path]) else ())
+        else:
+            packs |= scan.packs
+            left_out |= scan.left_out
+            not_kept |= scan.not_kept
+    return snapshot._replace(
+        roots=_roots_with(store, snapshot, entries, packs),
+        packs=frozenset(packs),
+        left_out=tuple(sorted(left_out)),
+        not_kept=tuple(sorted(not_kept)),
+        deferred=(),
+    )
+
+
+def _roots_with(
+    store: Store, snapshot: Snapshot, entries: dict[str, Entry | None], packs: set[str]
+) -> dict[str, Entry | None]:
+    """Put `entries` in their listings, and so on up to the roots. New packs go into `packs`."""
+    roots, view = dict(snapshot.roots), View(store, snapshot, {})
+    listings: dict[str, dict[str, Row]] = {}
+    folders = {
+        above
+        for path in entries
+        for above in ancestors(path)
+        if any(within(above, root) for root in roots)
+    }
+    with Packer(store) as packer:
+        # In this order, a folder comes after everything in it.
+        for path in sorted(folders | entries.keys(), reverse=True):
+            entry = entries.get(path)
+            if path in listings and (folder := view.kept(path)):
+                blob = packer.add(encode(listings.pop(path)))
+                packs.add(blob[0])
+                entry = folder._replace(ref=blob)
+            if path in roots:
+                roots[path] = entry
+                continue
+            if parent(path) not in listings:
+                siblings = store.listing(view.kept(parent(path)))
+                listings[parent(path)] = {name: tuple(each) for name, each in siblings.items()}
+            if entry:
+                listings[parent(path)][basename(path)] = tuple(entry)
+            else:
+                del listings[parent(path)][basename(path)]
+    return roots
 
 
 class _Folder:
     def __init__(self, path: str, row: Row, known: Row | None, siblings: dict[str, Row]) -> None:
         self.path, self.row, self.siblings = path, row, siblings
         self.known_ref = known[7] if known and stat.S_ISDIR(known[0]) else None
+        self.is_same_inode = known is not None and known[4] == row[4]
         self.known: dict[str, Row] = {}
         self.rows: dict[str, Row] | None = None
 
 
 class _Scan:
     def __init__(
-        self, store: Store, packer: Packer, last: Snapshot, progress: Progress, watch: Watch
+        self,
+        store: Store,
+        packer: Packer,
+        last: Snapshot,
+        progress: Progress,
+        watch: Watch,
+        must_keep: bool,
+        doubted: Collection[str],
     ) -> None:
         self.packs: set[str] = set()
-        self.left_out: list[str] = []
-        self.not_kept: list[str] = []
+        self.left_out: set[str] = set()
+        self.not_kept: set[str] = set()
+        self.dependencies: set[str] = set()
+        self.deferred: set[str] = set()
         self._store, self._packer, self._progress, self._watch = store, packer, progress, watch
+        self._must_keep, self._doubted = must_keep, doubted
+        self._were_dependencies = frozenset(last.dependencies)
+        self._were_deferred = frozenset(last.deferred)
+        self._were_not_kept = frozenset(last.not_kept)
+        self._large_bytes = 0
         self._regenerable = Regenerable(store)
         self._settled = last.taken - COARSEST_TICK_NS
         self._own_data = str(changes_dir().parent)
@@ -103,21 +187,15 @@ class _Scan:
         name = basename(path)
         if path == self._own_data:
             return False
-        # A folder that was once kept stays kept, so that planting a marker cannot expose it.
-        if (
-            name in _PROOF
-            and folder.known_ref is None
-            and len(pending) > 1
-            and path in self._regenerable
-        ):
-            self.left_out.append(path)
+        if name in REGENERABLE_NAMES and len(pending) > 1 and self._leaves_out(folder, name):
+            self.left_out.add(path)
         else:
             try:
                 fd = self._store.disk.open_folder(path)
             except OSError as error:
                 if is_absent(error):
                     return False
-                self.not_kept.append(path)
+                self.not_kept.add(path)
             else:
                 try:
                     self._list(folder, fd, pending)
@@ -127,10 +205,44 @@ class _Scan:
         folder.siblings[name] = (*folder.row, None)
         return False
 
+    def _leaves_out(self, folder: _Folder, name: str) -> bool:
+        path, is_new = folder.path, folder.known_ref is None
+        was_one = path in self._were_dependencies
+        if name in CACHE_NAMES:
+            return is_new and path in self._regenerable
+        if not self.dependencies.isdisjoint(ancestors(path)):
+            return False
+        if was_one and not is_new and not self._must_keep:
+            self.dependencies.add(path)
+            return False
+        # A folder that was once kept as work stays work, so that planting a marker cannot hide it.
+        if not (is_new or was_one) or path not in self._regenerable:
+            return False
+        self.dependencies.add(path)
+        if folder.is_same_inode and not is_new:
+            return False
+        if self._must_keep or path in self._were_deferred:
+            self.deferred.add(path)
+        return True
+
+    def _known_rows(self, folder: _Folder) -> dict[str, Row]:
+        rows: dict[str, Row] = {}
+        try:
+            if folder.known_ref:
+                rows = self._store.packs.load(folder.known_ref)
+        except Damaged:
+            folder.known_ref = None
+        if self._doubted:
+            folder.known_ref = None
+            return {
+                n: row for n, row in rows.items() if not row[7] or row[7][0] not in self._doubted
+            }
+        return rows
+
     def _list(self, folder: _Folder, fd: int, pending: list[_Folder]) -> None:
         if self._watch:
             self._watch(folder.path, fd)
-        known = folder.known = self._store.rows(folder.known_ref) if folder.known_ref else {}
+        known = folder.known = self._known_rows(folder)
         rows = folder.rows = {}
         packs, settled, lstat = self.packs, self._settled, os.lstat
         for name in os.listdir(fd):
@@ -169,32 +281,67 @@ class _Scan:
         self, path: str, name: str, fd: int, found: os.stat_result, old: Row | None
     ) -> Row | None:
         size = found.st_size
-        may_be_same = old and old[1] == size
-        small = stat.S_ISREG(found.st_mode) and size <= SMALL_BYTES and self._packer.copies(size)
-        if small and not may_be_same and (data := _read_small(name, fd, size)) is not None:
-            self.packs.add(self._packer.name)
-            return tuple(from_stat(found, self._packer.add(data)))
+        small = stat.S_ISREG(found.st_mode) and size <= SMALL_BYTES
+        if small and (data := _read_small(name, fd, size)) is not None:
+            ref = old[7] if old and old[1] == size else None
+            if not (type(ref) is tuple and ref[-1] == digest_of(data)):
+                ref = self._packer.add(data) if self._packer.has_room(size) else None
+            if ref:
+                self.packs.add(ref[0])
+            else:
+                self._lacks_room(path)
+            return tuple(from_stat(found, ref))
         entry = self._store.disk.entry(path)
         self._progress.advance(0)
         return entry and self._other(path, entry, load_entry(old))
 
+    def _lacks_room(self, path: str) -> None:
+        self.not_kept.add(path)
+
     def _other(self, path: str, live: Entry, old: Entry | None) -> Row | None:
-        """Everything but a folder or a small new file."""
+        """Everything but a folder or a small file that could be read at once."""
         entry: Entry | None = live
         if live.kind == stat.S_IFIFO:
             entry = live._replace(ref="")
-        elif is_file(live):
-            with suppress(OSError):
-                if old and old.ref and self._store.same_content(old, live):
-                    entry = live._replace(ref=old.ref)
-            entry = self._packer.keep(entry)
-        elif live.kind != stat.S_IFLNK:
-            return None
+        elif not is_file(live):
+            entry = live if live.kind == stat.S_IFLNK else None
+        elif live.size > SMALL_BYTES and self._defers(path, live):
+            self.deferred.add(path)
+            return tuple(live._replace(ref=None))
+        elif not self._must_keep and self._needs_no_copy(path, live, old):
+            entry = live._replace(ref=None)
+        else:
+            entry = self._packer.keep(live, self._progress)
         if entry and entry.ref is None:
-            self.not_kept.append(path)
+            self.not_kept.add(path)
         elif entry and isinstance(entry.ref, tuple):
             self.packs.add(entry.ref[0])
         return dump_entry(entry)
+
+    def _defers(self, path: str, live: Entry) -> bool:
+        if not self._must_keep:
+            return path in self._were_deferred
+        total = self._large_bytes + live.size
+        if total > LARGE_BYTES or not self._packer.has_room(4 * total):
+            return True
+        self._large_bytes = total
+        return False
+
+    def _needs_no_copy(self, path: str, live: Entry, old: Entry | None) -> bool:
+        return live.size > HUGE_BYTES and (old is None or path in self._were_not_kept)
+
+
+class _WholeScan(_Scan):
+    """Copies what another scan put off, and gives up a folder that does not fit."""
+
+    def _leaves_out(self, folder: _Folder, name: str) -> bool:
+        return name in CACHE_NAMES and folder.path in self._regenerable
+
+    def _defers(self, path: str, live: Entry) -> bool:
+        return False
+
+    def _lacks_room(self, path: str) -> None:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), path)
 
 
 def _read_small(name: str, folder: int, size: int) -> bytes | None:
@@ -207,36 +354,3 @@ def _read_small(name: str, folder: int, size: int) -> bytes | None:
     except OSError:
         return None
     return data if len(data) == size else None
-
-
-def looks_regenerable(entry_at: Callable[[str], Entry | None], path: str) -> bool:
-    proofs = _PROOF.get(basename(path))
-    return proofs is not None and all(entry_at(os.path.normpath(f"{path}/{p}")) for p in proofs)
-
-
-class Regenerable:
-    """Tests live folders. One that git tracks, or that holds more than its tool made, is work."""
-
-    def __init__(self, store: Store) -> None:
-        self._disk, self._live = store.disk, View(store, EMPTY, {})
-        self._indexes: dict[str, Callable[[str], bool] | None] = {}
-
-    def __contains__(self, path: str) -> bool:
-        try:
-            return (
-                looks_regenerable(self._disk.entry, path)
-                and (basename(path) not in _VENVS or self._disk.listing(path).keys() <= _IN_A_VENV)
-                and not self._is_tracked(path)
-            )
-        except OSError:
-            return False
-
-    def _is_tracked(self, path: str) -> bool:
-        for top in ancestors(path):
-            if top not in self._indexes:
-                git_dir = git_dir_of(self._live, top)
-                index = git_dir and self._live.read(f"{git_dir}/index", gitindex.MAX_INDEX_BYTES)
-                self._indexes[top] = gitindex.folder_test(index) if index else None
-            if tracks := self._indexes[top]:
-                return tracks(path[len(top) + 1 :])
-        return False

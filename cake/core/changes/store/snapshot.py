@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from cake.core.changes.store.content import LINK_PREFIX, Store
+from cake.core.changes.store.content import Store
+from cake.core.changes.store.packs import LINK_PREFIX
+from cake.core.changes.store.records import Damaged
 from cake.core.entries import Change, Entry, dump_entry, is_dir, load_entry, restorable
 
 Watch = Callable[[str, int], None] | None
@@ -16,9 +18,13 @@ class Snapshot(NamedTuple):
     """When the scan began, in nanoseconds."""
     packs: frozenset[str]
     left_out: tuple[str, ...] = ()
-    """Regenerable folders."""
+    """Caches, and the dependency folders that are not copied."""
     not_kept: tuple[str, ...] = ()
-    """What could be neither copied nor linked."""
+    """What could not be read, or had no room."""
+    dependencies: tuple[str, ...] = ()
+    """Folders such as `node_modules`, whether they are copied or not."""
+    deferred: tuple[str, ...] = ()
+    """The dependency folders and large files that are still to be copied."""
 
     @property
     def copies(self) -> set[str]:
@@ -69,7 +75,11 @@ class View:
 
     def read(self, path: str, limit: int = 1 << 20) -> bytes:
         """Empty if there is no such file, or it is too long."""
-        return self.store.read(self.entry(path), limit) or b""
+        entry = self.entry(path)
+        data = self.store.read(entry, limit)
+        if data is None and entry and entry.size <= limit and isinstance(entry.ref, tuple):
+            raise Damaged(f"the copy of {path}")
+        return data or b""
 
 
 def compare(store: Store, pairs: Iterable[Change]) -> Iterator[Change]:
