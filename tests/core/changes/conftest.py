@@ -1,6 +1,5 @@
 import pytest
 
-from cake.core.changes.store import content
 from tests.core.changes.rig import Rig
 
 
@@ -25,10 +24,3 @@ def plain(user, monkeypatch, backend):
     monkeypatch.chdir(folder)
     with Rig(folder, backend) as made:
         yield made
-
-
-@pytest.fixture
-def all_too_large(monkeypatch):
-    """No file with content is copied."""
-    monkeypatch.setattr(content, "SMALL_BYTES", 0)
-    monkeypatch.setattr(content, "MAX_COPIED_BYTES", 0)

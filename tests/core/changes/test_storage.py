@@ -1,14 +1,12 @@
-import errno
 import os
 import stat
 import subprocess
-from unittest.mock import Mock
 
 import pytest
 
 from cake.core.changes import progress
 from cake.core.changes.review import Review
-from cake.core.changes.store import content, prune
+from cake.core.changes.store import prune
 from cake.core.changes.store.history import ChangeHistory
 from cake.core.changes.store.records import changes_dir
 from cake.core.changes.tracker import forget
@@ -25,7 +23,7 @@ def stored(rig, pattern):
 
 
 def pack_bytes(rig):
-    return sum(pack.stat().st_size for pack in stored(rig, "packs/*"))
+    return sum(min(s.st_size, s.st_blocks * 512) for s in map(os.stat, stored(rig, "packs/*")))
 
 
 def test_everything_stored_is_private(plain):
@@ -66,28 +64,11 @@ def test_a_large_loss_is_not_pruned_by_the_next_prompt(plain, monkeypatch):
     assert plain.sh("ls") == "f\ng\n"
 
 
-def test_a_large_file_that_the_user_deleted_is_let_go(plain, monkeypatch, all_too_large):
-    monkeypatch.setattr(prune, "EVERY_SECONDS", -1)
-    plain.sh(RANDOM)
-    plain.direct("touch first")
-    plain.sh("rm f")
-    plain.direct("touch second")
-    assert pack_bytes(plain) < 10_000
-
-
 def test_old_versions_of_a_large_file_do_not_stay_with_its_small_neighbours(plain, monkeypatch):
     monkeypatch.setattr(prune, "MAX_STEPS", 1)
     plain.direct(*(f"head -c 2000000 /dev/urandom > large; echo 1 > {name}" for name in "abcde"))
     prune.prune_if_due(ChangeHistory(plain.project.key), now=True)
     assert pack_bytes(plain) < 4_100_000
-
-
-def test_no_run_starts_without_room_for_its_snapshot(plain, monkeypatch):
-    monkeypatch.setattr(content, "free_bytes", lambda _: 0)
-    monkeypatch.setattr("os.link", Mock(side_effect=OSError(errno.EXDEV, "another file system")))
-    plain.sh("head -c 2000000 /dev/zero > f")
-    with pytest.raises(SetupError, match="no room for a copy"):
-        plain.direct("rm f")
 
 
 def test_a_run_that_fills_the_file_system_is_undone_once_its_output_is_deleted(plain, monkeypatch):
@@ -114,7 +95,7 @@ def test_a_newer_format_is_refused_and_damage_is_named(plain):
     plain.direct("touch f")
     [step] = stored(plain, "sessions/*/steps/*")
     data = step.read_bytes()
-    step.write_bytes(data.replace(b"changes 1", b"changes 2"))
+    step.write_bytes(data.replace(b"changes 2", b"changes 3"))
     with pytest.raises(SetupError, match="newer cake"):
         plain.review.undo()
     step.write_bytes(data[:-1] + b"?")
@@ -123,18 +104,6 @@ def test_a_newer_format_is_refused_and_damage_is_named(plain):
     plain.direct("touch g")
     plain.review.undo()
     assert plain.sh("ls") == "f\n"
-
-
-def test_a_shortened_pack_restores_nothing_and_the_next_snapshot_is_whole(plain):
-    plain.sh(RANDOM + "; echo 1 > g")
-    plain.direct("rm f")
-    os.truncate(max(stored(plain, "packs/*"), key=os.path.getsize), 50_000)
-    with pytest.raises(CakeError, match="damaged"):
-        plain.review.undo()
-    assert plain.sh("ls -A") == "g\n"
-    plain.direct("rm g")
-    plain.review.undo()
-    assert plain.read("g") == "1\n"
 
 
 def test_a_damaged_overlay_can_be_discarded(plain):

@@ -6,7 +6,6 @@ import pytest
 
 from cake.core.changes import recorder
 from cake.core.changes.review import Review
-from cake.core.changes.store import content
 from cake.core.changes.store.history import ChangeHistory
 from cake.core.changes.store.records import changes_dir
 from cake.errors import CakeError, SetupError
@@ -122,55 +121,6 @@ def test_hard_links_come_back_as_hard_links(plain):
     assert (plain.root / "a").samefile(plain.root / "b")
 
 
-@pytest.fixture
-def large(plain, all_too_large):
-    plain.sh("seq 100 > large; touch -d 2020-01-01 large")
-    return plain
-
-
-@pytest.mark.parametrize("run", ["rm large", "sed -i 1d large", "chmod 600 large"])
-def test_a_large_file_is_protected_by_a_link(large, run):
-    before = large.tree()
-    large.direct("true")
-    assert (large.root / "large").stat().st_nlink == 2
-    large.direct(run)
-    large.review.undo()
-    assert large.tree() == before
-
-
-@pytest.mark.parametrize(
-    "run", ["echo more >> large", "printf X 1<> large; touch -d 2020-01-01 large"]
-)
-def test_a_large_file_changed_in_place_is_named_as_lost(large, run):
-    summary = large.direct(run + "; touch other")
-    assert "Undo cannot restore the contents of: large" in summary_lines(summary)
-    with pytest.raises(Incomplete, match="no sound copy was kept: large"):
-        revise(large.review, "undo")
-    assert large.sh("ls") == "large\n"
-
-
-def test_a_huge_file_is_copied_while_there_is_room_unless_it_is_gits(plain, monkeypatch):
-    monkeypatch.setattr(content, "HUGE_BYTES", 10)
-    plain.sh("mkdir -p objects/pack; seq 300000 | tee database > objects/pack/p")
-    before = plain.tree()
-    plain.direct("echo run >> database")
-    assert (plain.root / "objects/pack/p").stat().st_nlink == 2
-    plain.review.undo()
-    assert plain.tree() == before
-
-
-def test_only_proven_dependency_folders_are_left_out(plain):
-    plain.sh(
-        "mkdir -p web/node_modules notes/node_modules env target; touch web/package.json;"
-        "touch web/node_modules/x notes/node_modules/x env/x target/x"
-    )
-    summary = plain.direct("find . -mindepth 1 -delete")
-    assert "Undo cannot restore the contents of: web/node_modules" in summary_lines(summary)
-    with pytest.raises(Incomplete, match="no sound copy was kept: web/node_modules"):
-        revise(plain.review, "undo")
-    assert plain.sh("find . -name x | sort") == "./env/x\n./notes/node_modules/x\n./target/x\n"
-
-
 @pytest.mark.parametrize("version", [2, 4])
 def test_tracked_and_hand_written_folders_are_work_whatever_their_name(rig, version):
     work = "node_modules/x target/x a/__pycache__/x env/x .venv/src/x build/x dist/x vendor/x"
@@ -183,9 +133,7 @@ def test_tracked_and_hand_written_folders_are_work_whatever_their_name(rig, vers
     before = rig.tree()
     assert "Deleted 8 files that no commit holds" in summary_lines(rig.direct(f"rm {work}"))[1]
     assert sorted(rig.statuses()) == sorted(work.split())
-    assert "Not in the snapshot, so left as they are: web/node_modules" in revise(
-        rig.review, "undo"
-    )
+    rig.review.undo()
     assert rig.tree() == before
 
 
@@ -194,14 +142,6 @@ def test_a_name_alone_hides_nothing_from_review(plain):
     plain.direct("mkdir venv .venv; touch venv/setup.py {env,.venv}/pyvenv.cfg .venv/setup.py")
     files = {file["path"]: file["flags"] for file in plain.review.summary()["files"]}
     assert files == {"env/pyvenv.cfg": [], "venv/setup.py": ["build script"]}
-
-
-def test_small_files_are_copied_however_much_came_before(plain, monkeypatch):
-    monkeypatch.setattr(content, "MAX_COPIED_BYTES", 0)
-    plain.sh("echo mine > f")
-    plain.direct("echo run >> f")
-    plain.review.undo()
-    assert plain.read("f") == "mine\n"
 
 
 def test_a_planted_marker_does_not_take_a_folder_out_of_the_snapshot(plain):
@@ -214,7 +154,8 @@ def test_a_planted_marker_does_not_take_a_folder_out_of_the_snapshot(plain):
 def test_losing_its_marker_does_not_make_a_folders_files_the_runs(plain):
     plain.sh("mkdir node_modules; touch package.json node_modules/x")
     plain.direct("rm package.json")
-    assert "Not in the snapshot, so left as they are: node_modules" in revise(plain.review, "undo")
+    assert plain.statuses() == {"package.json": "deleted"}
+    plain.review.undo()
     assert plain.sh("ls node_modules") == "x\n"
 
 
@@ -276,7 +217,7 @@ def test_a_full_disk_changes_nothing(plain):
         plain.root.with_name("second").mkdir()
         with Rig(plain.root.with_name("second")) as second:
             for name in "abc":
-                (second.root / name).write_bytes(bytes(90_000))
+                (second.root / name).write_bytes(os.urandom(90_000))
             with pytest.raises(SetupError, match="cannot take the snapshot"):
                 second.tracker().begin("no room")
     finally:

@@ -8,7 +8,7 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from cake.core.changes.progress import Progress, Show
@@ -18,7 +18,7 @@ from cake.core.changes.store.dependencies import Regenerable as Regenerable
 from cake.core.changes.store.dependencies import looks_regenerable as looks_regenerable
 from cake.core.changes.store.packs import digest_of
 from cake.core.changes.store.records import Damaged, changes_dir, encode
-from cake.core.changes.store.snapshot import EMPTY, Snapshot, View, Watch
+from cake.core.changes.store.snapshot import EMPTY, Snapshot, Watch
 from cake.core.disk import READ, is_absent
 from cake.core.entries import (
     Entry,
@@ -91,46 +91,54 @@ def complete(store: Store, snapshot: Snapshot, progress: Show, watch: Watch) -> 
             packs |= scan.packs
             left_out |= scan.left_out
             not_kept |= scan.not_kept
-    return snapshot._replace(
-        roots=_roots_with(store, snapshot, entries, packs),
+    completed = snapshot._replace(
         packs=frozenset(packs),
         left_out=tuple(sorted(left_out)),
         not_kept=tuple(sorted(not_kept)),
         deferred=(),
     )
+    return patched(store, completed, entries)
 
 
-def _roots_with(
-    store: Store, snapshot: Snapshot, entries: dict[str, Entry | None], packs: set[str]
-) -> dict[str, Entry | None]:
-    """Put `entries` in their listings, and so on up to the roots. New packs go into `packs`."""
-    roots, view = dict(snapshot.roots), View(store, snapshot, {})
-    listings: dict[str, dict[str, Row]] = {}
-    folders = {
-        above
-        for path in entries
-        for above in ancestors(path)
-        if any(within(above, root) for root in roots)
+def patched(store: Store, snapshot: Snapshot, entries: Mapping[str, Entry | None]) -> Snapshot:
+    """The snapshot with these paths replaced, at the cost of the listings above them.
+
+    Their content is kept already. A folder whose `ref` is no place in the store keeps what it held.
+    """
+    roots, packs = dict(snapshot.roots), set(snapshot.packs)
+    paths = {
+        path
+        for changed in entries
+        for path in (changed, *ancestors(changed))
+        if any(within(path, root) for root in roots)
     }
+    now: dict[str, Entry | None] = {}
+    listings: dict[str, dict[str, Entry]] = {}
+    for path in sorted(paths):
+        # Nothing is known below a folder that is left out, and nothing lies below a file.
+        if path not in roots and parent(path) not in listings:
+            continue
+        old = roots[path] if path in roots else listings[parent(path)].get(basename(path))
+        entry = entries.get(path, old)
+        if is_dir(entry) and isinstance(entry.ref, str) and is_dir(old):
+            entry = entry._replace(ref=old.ref)
+        if is_dir(entry) and entry.ref is not None:
+            listings[path] = dict(store.listing(entry)) if isinstance(entry.ref, tuple) else {}
+        now[path] = entry
     with Packer(store) as packer:
-        # In this order, a folder comes after everything in it.
-        for path in sorted(folders | entries.keys(), reverse=True):
-            entry = entries.get(path)
-            if path in listings and (folder := view.kept(path)):
-                blob = packer.add(encode(listings.pop(path)))
-                packs.add(blob[0])
-                entry = folder._replace(ref=blob)
+        for path, entry in reversed(now.items()):
+            if entry and path in listings:
+                rows = {name: tuple(each) for name, each in listings.pop(path).items()}
+                entry = entry._replace(ref=packer.add(encode(rows)))
+            if entry and isinstance(entry.ref, tuple):
+                packs.add(entry.ref[0])
             if path in roots:
                 roots[path] = entry
-                continue
-            if parent(path) not in listings:
-                siblings = store.listing(view.kept(parent(path)))
-                listings[parent(path)] = {name: tuple(each) for name, each in siblings.items()}
-            if entry:
-                listings[parent(path)][basename(path)] = tuple(entry)
+            elif entry:
+                listings[parent(path)][basename(path)] = entry
             else:
-                del listings[parent(path)][basename(path)]
-    return roots
+                listings[parent(path)].pop(basename(path), None)
+    return snapshot._replace(roots=roots, packs=frozenset(packs))
 
 
 class _Folder:
