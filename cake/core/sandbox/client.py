@@ -7,13 +7,14 @@ import os
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple, TypeVar
 
 from cake.core.control_files.monitor import ControlFileMonitor
 from cake.core.control_files.repair import Repaired
 from cake.core.sandbox.interface import Command, FileChanged, Finished
-from cake.core.sandbox.network.proxy import Bridge, EgressProxy
+from cake.core.sandbox.network.direct import DirectNetwork
+from cake.core.sandbox.network.proxy import EgressProxy
 from cake.core.sandbox.notes import LAST_BYTES, WallNotes
 from cake.core.sandbox.policy import Policy
 from cake.core.sandbox.prestart import take_worker
@@ -179,7 +180,8 @@ class WorkerSandbox:
         self._walls = WallNotes(policy, mounted=mounted) if policy else None
         self._proxy = proxy
         self._channel: Channel | None = None
-        self._bridge: Bridge | None = None
+        self._network: DirectNetwork | None = None
+        self._own_network = mounted
         self._port = 0
         self._starting = asyncio.Lock()
         self._closed = False
@@ -194,9 +196,14 @@ class WorkerSandbox:
     async def run(self, command: Command) -> Finished:
         last = bytearray()
         async with self._writing() as channel:
-            with self._proxy.grant(command.hosts) if self._proxy else nullcontext() as grant:
-                env = {**(grant.environment(self._port) if grant else {}), **command.env}
-                finished = await self._run(channel, command, env, last)
+            if network := self._network:
+                with network.grant(command) as (grant, fields):
+                    fields["env"] = {**grant.environment(self._port), **command.env}
+                    finished = await self._run(channel, command, fields, last)
+                    await network.explain(grant, bytes(last) + finished.tail)
+            else:
+                grant = None
+                finished = await self._run(channel, command, {"env": dict(command.env)}, last)
         notes = list(grant.notes) if grant else []
         if self._walls and not notes:
             output = bytes(last) + finished.tail
@@ -244,7 +251,7 @@ class WorkerSandbox:
         return await self._monitor.finish() if self._monitor else []
 
     async def _run(
-        self, channel: Channel, command: Command, env: dict[str, str], last: bytearray
+        self, channel: Channel, command: Command, fields: Fields, last: bytearray
     ) -> Finished:
         """`last` collects the end of both streams, also of a command that keeps nothing."""
         kept = {1: bytearray(), 2: bytearray()}
@@ -265,7 +272,7 @@ class WorkerSandbox:
 
         request = {
             "argv": list(command.argv),
-            "env": env,
+            **fields,
             "merge_stderr": command.merge_stderr,
             "keep": command.keep,
             "kill_after": command.kill_after,
@@ -329,7 +336,9 @@ class WorkerSandbox:
                 return self._channel
             await self._retire()
             channel = self._channel = Channel(await self._connect(), self._on_event)
-            self._bridge = Bridge(self._proxy.serve, channel.send) if self._proxy else None
+            self._network = DirectNetwork(self._proxy, channel.send) if self._proxy else None
+            if self._network and self._own_network:
+                self._setup["network"] = self._network.setup()
             try:
                 _, pending = channel.request(wire.SETUP, self._setup)
                 if self._monitor:  # Only now, or its thread would hold the request up.
@@ -347,8 +356,8 @@ class WorkerSandbox:
         if self._channel:
             await self._channel.aclose()
             self._on_event(wire.QUIET, 0, b"")
-        if self._bridge:
-            await self._bridge.aclose()
+        if self._network:
+            await self._network.aclose()
 
     def _on_event(self, kind: int, number: int, data: bytes) -> None:
         if kind in (wire.BUSY, wire.QUIET):
@@ -357,8 +366,8 @@ class WorkerSandbox:
                 self._monitor.set_background(self.lingers)
             if not self.lingers:
                 self.on_quiet()
-        elif self._bridge:
-            self._bridge.handle(kind, number, data)
+        elif self._network:
+            self._network.handle(kind, number, data)
         else:
             raise ValueError("unknown frame")
 

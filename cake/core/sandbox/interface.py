@@ -54,6 +54,15 @@ class FileChanged(OSError):
     """A write was not made, since the file no longer has the stamp that it was meant for."""
 
 
+class PublishedServer(NamedTuple):
+    """A server inside that the user can open."""
+
+    port: int
+    """The one that it has inside."""
+    url: str
+    running: bool = True
+
+
 class Sandbox(Protocol):
     """Calls may overlap. Relative paths start at the project's working directory.
 

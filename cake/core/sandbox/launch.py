@@ -12,7 +12,7 @@ from cake.core.sandbox.backends import landlock_only, native
 from cake.core.sandbox.backends.docker.staging import reclaim
 from cake.core.sandbox.client import WallError, open_on_host
 from cake.core.sandbox.environment import open_environment
-from cake.core.sandbox.interface import ConnectionAttempt, Sandbox
+from cake.core.sandbox.interface import ConnectionAttempt, PublishedServer, Sandbox
 from cake.core.sandbox.network.proxy import EgressProxy
 from cake.core.sandbox.policy import build_policy
 from cake.errors import SandboxError
@@ -28,10 +28,14 @@ async def open_sandbox(
     readable: Sequence[Path] = (),
     protected: Sequence[Path] = (),
     on_connection: Callable[[ConnectionAttempt], None] | None = None,
+    on_server: Callable[[PublishedServer], None] | None = None,
     confirm: Callable[[str], bool] | None = None,
     progress: Callable[[str], None] = lambda text: None,
 ) -> Sandbox:
-    """Returns once the walls stand, and otherwise raises SandboxError."""
+    """Returns once the walls stand, and otherwise raises SandboxError.
+
+    Servers that commands start are published only if there is an `on_server` to hear of them.
+    """
     backend = _choose_backend(settings)
     if settings.access == "danger-full-access" and backend != "docker":
         return await _open_unconfined(project, settings, layers)
@@ -41,7 +45,7 @@ async def open_sandbox(
 
     def proxy() -> EgressProxy | None:
         judged = settings.sandbox.network == "judged"
-        return EgressProxy(settings.sandbox, on_connection) if judged else None
+        return EgressProxy(settings.sandbox, on_connection, on_server=on_server) if judged else None
 
     if backend == "docker":
         from cake.core.sandbox.backends.docker.backend import open_container

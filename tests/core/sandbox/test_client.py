@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from cake.core.sandbox.client import WorkerSandbox, WorkerStreams
 from cake.core.sandbox.interface import Command, Finished
-from cake.core.sandbox.network.proxy import Bridge
+from cake.core.sandbox.network.bridge import Bridge
 from cake.core.sandbox.worker import wire
 from cake.errors import SandboxError
 
@@ -79,7 +79,7 @@ def test_any_reply_ends_in_a_result_or_a_sandbox_error(script):
 
 
 async def test_the_relay_cannot_fill_cakes_memory():
-    bridge = Bridge(lambda reader, writer: reader.read(), lambda *frame: None)
+    bridge = Bridge(lambda _: lambda reader, writer: reader.read(), lambda *frame: None)
     for number in range(wire.MAX_CONNECTIONS):
         bridge.handle(wire.OPENED, number, b"")
     bridge.handle(wire.DATA, 1, b"a")
@@ -91,7 +91,9 @@ async def test_the_relay_cannot_fill_cakes_memory():
 
 async def test_a_connection_is_closed_when_cake_has_no_descriptor_for_it():
     sent, limits = [], resource.getrlimit(resource.RLIMIT_NOFILE)
-    bridge = Bridge(lambda reader, writer: reader.read(), lambda *frame: sent.append(frame))
+    bridge = Bridge(
+        lambda _: lambda reader, writer: reader.read(), lambda *frame: sent.append(frame)
+    )
     resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
     try:
         bridge.handle(wire.OPENED, 1, b"")

@@ -6,6 +6,8 @@ from functools import cache
 from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
 from typing import Literal
 
+from cake.text import authority
+
 Address = IPv4Address | IPv6Address
 
 Kind = Literal["public", "private_network", "loopback", "link_local", "cloud_metadata"]
@@ -22,6 +24,14 @@ _METADATA = {
     "fd00:ec2::23",
     "fd20:ce::254",
 }
+
+
+class ApprovedHost(str):
+    """A host that the user allowed in answer to a question. No other opens a local port."""
+
+
+class StandingHost(ApprovedHost):
+    """One that was allowed for the session or the project."""
 
 
 def plain_host(text: str) -> str:
@@ -54,6 +64,27 @@ def split_authority(text: str) -> tuple[str, int | None]:
     if not found or (found[2] and not 0 < int(found[2]) < 65_536):
         raise ValueError(text)
     return plain_host(found[1]), int(found[2]) if found[2] else None
+
+
+def split_host(text: str) -> tuple[str, int | None]:
+    """Like `split_authority`, but an IPv6 address without a port needs no brackets."""
+    try:
+        return plain_host(text), None
+    except ValueError:
+        return split_authority(text)
+
+
+def plain_grant(text: str) -> str:
+    """The one spelling of `name` or `name:port`, or `ValueError`."""
+    host, port = split_host(text)
+    return authority(host, port) if port else host
+
+
+def is_local(text: str) -> bool:
+    """Whether a host, with or without a port, is `localhost` or a loopback address."""
+    host, _ = split_host(text)
+    address = literal_address(host)
+    return address.is_loopback if address else host == "localhost"
 
 
 def kind_of(address: Address) -> Kind:

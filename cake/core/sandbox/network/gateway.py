@@ -14,8 +14,15 @@ from typing import Any, NamedTuple
 
 import h11
 
-from cake.core.sandbox.network.addresses import split_authority
-from cake.core.sandbox.network.rules import AllowedHost, Grant, HostRefused, HostRules, NotGranted
+from cake.core.sandbox.network.addresses import is_local, split_authority
+from cake.core.sandbox.network.rules import (
+    AllowedHost,
+    Grant,
+    HostRefused,
+    HostRules,
+    NotGranted,
+    not_granted_note,
+)
 from cake.text import authority
 
 HEAD_SECONDS = 30
@@ -110,7 +117,14 @@ class Gateway:
                 return
             await self._carry(client, request, target)
 
-    async def _carry(self, client: Peer, request: h11.Request, target: Target) -> None:
+    async def relay(
+        self, target: Target, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        """Plain TCP, from a client that knows nothing of the proxy."""
+        with suppress(OSError):
+            await self._carry(Peer(h11.SERVER, reader, writer), None, target)
+
+    async def _carry(self, client: Peer, request: h11.Request | None, target: Target) -> None:
         grant = self._grants.get(target.login or "")
         place = authority(target.host, target.port)
         task = asyncio.current_task()
@@ -127,30 +141,37 @@ class Gateway:
                     grant.connections.discard(task)
                 server = await stack.enter_async_context(_dial(route, target))
             except HostRefused as refusal:
-                status, why = _explain(refusal, target, grant)
-                note = f"The sandbox refused {place}: {why}."
+                status, note = _explain(refusal, target, grant)
+                if grant and is_local(target.host):
+                    grant.proxied_ports.add((target.host, target.port))
                 wanted = target.host if isinstance(refusal, NotGranted) else None
             except OSError as error:
                 status, note, wanted = 502, f"Could not reach {place}: {error}.", None
             else:
-                if target.path is None:
-                    await _tunnel(client, server)
-                else:
+                if request and target.path is not None:
                     await _forward(client, server, request, target, route)
+                    return
+                if request:
+                    await client.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
+                await _run_both(_pipe(client, server), _pipe(server, client))
                 return
         if grant:
             grant.report(note, wanted)
-        await client.refuse(status, note)
+        if request:
+            await client.refuse(status, note)
 
 
 def _explain(refusal: HostRefused, target: Target, grant: Grant | None) -> tuple[int, str]:
+    place = authority(target.host, target.port)
     if not isinstance(refusal, NotGranted):
-        return 403, str(refusal)
-    if grant:
-        return 403, f'{refusal}. To ask for it, repeat the call with hosts: ["{target.host}"]'
-    if target.login:
-        return 403, "the command that started this process has ended, and its grant with it"
-    return 407, "the request lacks the login that is part of $HTTPS_PROXY"
+        status, why = 403, str(refusal)
+    elif grant:
+        return 403, not_granted_note(place, target.host)
+    elif target.login:
+        status, why = 403, "the command that started this process has ended, and its grant with it"
+    else:
+        status, why = 407, "the request lacks the login that is part of $HTTPS_PROXY"
+    return status, f"The sandbox refused {place}: {why}."
 
 
 @asynccontextmanager
@@ -194,11 +215,6 @@ async def _ask_for_tunnel(proxy: Peer, place: str, headers: list[tuple[str, str]
         raise OSError("the user's proxy gave no answer")
     if not 200 <= reply.status_code < 300:
         raise OSError(f"the user's proxy answered {reply.status_code}")
-
-
-async def _tunnel(client: Peer, server: Peer) -> None:
-    await client.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
-    await _run_both(_pipe(client, server), _pipe(server, client))
 
 
 async def _pipe(source: Peer, sink: Peer) -> None:

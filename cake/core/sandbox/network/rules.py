@@ -13,11 +13,15 @@ from cake.config.settings import SandboxSettings
 from cake.core.sandbox.interface import ConnectionAttempt
 from cake.core.sandbox.network.addresses import (
     Address,
+    ApprovedHost,
     Kind,
+    StandingHost,
+    is_local,
     kind_of,
     literal_address,
     plain_host,
     split_authority,
+    split_host,
     unwrapped,
 )
 from cake.errors import SetupError
@@ -32,6 +36,7 @@ RESOLVE_SECONDS = 10
 _LOCAL_SUFFIXES = (".localhost", ".local", ".localdomain", ".internal", ".home.arpa", ".lan")
 
 _MAX_NOTES = 10
+NOT_GRANTED = "it was not granted, and is not in [sandbox] allow_hosts"
 
 
 class HostRefused(Exception):
@@ -83,6 +88,17 @@ class HostRules:
         self._deny = [_parse_pattern(text, "deny_hosts") for text in settings.deny_hosts]
         self._resolver = resolver or _resolve
 
+    @property
+    def listed(self) -> list[tuple[str, int | None]]:
+        return [(entry.host, entry.port) for entry in self._allow]
+
+    def listed_ports(self, host: str) -> set[int | None]:
+        """`None` stands for every port."""
+        return {entry.port for entry in self._allow if entry.covers(host, entry.port or 0)}
+
+    def record_refusal(self, host: str, port: int, reason: str) -> None:
+        self._on_connection(ConnectionAttempt(host, port, False, reason))
+
     async def route(
         self,
         host: str,
@@ -113,13 +129,20 @@ class HostRules:
     async def _route(
         self, host: str, port: int, granted: Collection[str], tls: bool
     ) -> AllowedHost:
-        self._check_denied(host, port)
+        self.check_denied(host, port)
         entries = [entry for entry in self._allow if entry.covers(host, port)]
+        named = [each for each in granted if each in (host, authority(host, port))]
+        listed = bool(entries)
+        # The judge can grant the same words, and they open nothing on this machine.
+        for each in named:
+            if isinstance(each, ApprovedHost) and each != host and is_local(host):
+                entries.append(_HostPattern(host, port))
+                listed |= isinstance(each, StandingHost)
         # This comes before the look-up, since a DNS query carries data out too.
-        if not entries and host not in granted:
+        if not entries and not named:
             if address := literal_address(host):  # Asking for an inner one would not help.
                 self._check_address(address, port, entries)
-            raise NotGranted("it was not granted, and is not in [sandbox] allow_hosts")
+            raise NotGranted(NOT_GRANTED)
         upstream = upstream_for(host, port, tls=tls)
         try:
             found = await self._addresses(host)
@@ -128,16 +151,16 @@ class HostRules:
             local = "." not in host or host.endswith(_LOCAL_SUFFIXES)
             if not upstream or (local and not any(e.opens("private_network") for e in entries)):
                 raise
-            return AllowedHost((), upstream, bool(entries))
+            return AllowedHost((), upstream, listed)
         for address in found:
             self._check_address(address, port, entries)
         # Another proxy's loopback is not this machine's.
         direct = kind_of(found[0]) == "loopback"
-        return AllowedHost(found, None if direct else upstream, bool(entries))
+        return AllowedHost(found, None if direct else upstream, listed)
 
     def _check_address(self, address: Address, port: int, entries: list[_HostPattern]) -> None:
         plain, kind = str(unwrapped(address)), kind_of(address)
-        self._check_denied(plain, port)
+        self.check_denied(plain, port)
         entries = entries + [entry for entry in self._allow if entry.covers(plain, port)]
         if kind != "public" and not any(entry.opens(kind) for entry in entries):
             raise HostRefused(
@@ -145,7 +168,7 @@ class HostRules:
                 f' adding "{authority(plain, port)}" to [sandbox] allow_hosts'
             )
 
-    def _check_denied(self, host: str, port: int) -> None:
+    def check_denied(self, host: str, port: int) -> None:
         if any(entry.covers(host, port) for entry in self._deny):
             raise HostRefused(f"[sandbox] deny_hosts forbids {host}")
 
@@ -190,7 +213,7 @@ class Grant:
     """One command's permission to reach the hosts that the judge allowed for it."""
 
     def __init__(self, hosts: Iterable[str]) -> None:
-        self.hosts = frozenset(hosts)
+        self.hosts = tuple(hosts)
         self.login = f"cake:{os.urandom(16).hex()}"
         """Sent with each request. What an earlier command left running holds an older one."""
         self.refused: list[str] = []
@@ -199,6 +222,12 @@ class Grant:
         """Why connections failed, and the way out, for the model and the user."""
         self.connections: set[asyncio.Task[None]] = set()
         """Those that end with the command."""
+        self.proxied_ports: set[tuple[str, int]] = set()
+        """This machine's ports that the proxy has refused it."""
+
+    def ports(self, host: str) -> set[int | None]:
+        """`None` stands for every port."""
+        return {port for name, port in map(split_host, self.hosts) if name == host}
 
     def environment(self, port: int) -> dict[str, str]:
         url = f"http://{self.login}@127.0.0.1:{port}"
@@ -212,3 +241,10 @@ class Grant:
             self.notes.append(note)
             if refused_host and refused_host not in self.refused:
                 self.refused.append(refused_host)
+
+
+def not_granted_note(place: str, host: str) -> str:
+    return (
+        f"The sandbox refused {place}: {NOT_GRANTED}. To ask for it, repeat the call with"
+        f' hosts: ["{host}"].'
+    )

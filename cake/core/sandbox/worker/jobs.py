@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from . import kernel, wire
+from .loopback import Loopback
 from .supervisor import end_descendants, reap
 from .wire import Fields, PollLoop
 
@@ -100,8 +101,11 @@ class _Job:
 
 
 class Jobs:
-    def __init__(self, loop: PollLoop, setup: Fields) -> None:
+    def __init__(self, loop: PollLoop, setup: Fields, loopback: Loopback | None) -> None:
         self._loop = loop
+        self._loopback = loopback
+        if loopback:
+            loopback.subreapers = self._busy_subreapers
         self._setup = setup
         self._running: dict[int, _Job] = {}
         self._idle: list[_Subreaper] = []
@@ -111,6 +115,8 @@ class Jobs:
     def start(self, number: int, request: Fields, stdin: bytes) -> None:
         subreaper = self._idle.pop() if self._idle else _Subreaper(self._setup)
         job = self._running[number] = _Job(number, request, subreaper)
+        if self._loopback:
+            self._loopback.before_command(subreaper.pid, request["network"])
         # A file in memory, so that a command that never reads its input holds nobody up.
         ends = [kernel.memory_file("stdin") if stdin else os.open(os.devnull, os.O_RDONLY)]
         if stdin:
@@ -132,6 +138,10 @@ class Jobs:
         if job := self._running.pop(number, None):
             self._end_tree(job.subreaper)
             self._finish(job, _KILLED)
+
+    def _busy_subreapers(self) -> set[int]:
+        running = (job.subreaper for job in self._running.values())
+        return {subreaper.pid for subreaper in (*running, *self._lingering)}
 
     def _on_output(self, job: _Job, pipe: int) -> None:
         self._read(job, pipe, wire.CHUNK)
@@ -171,6 +181,8 @@ class Jobs:
         for pipe in list(job.pipes):
             self._read(job, pipe, fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ))
         job.finished = True
+        if self._loopback:
+            self._loopback.after_command(job.subreaper.pid)
         fields = {"code": code, "size": sum(job.sizes.values())}
         self._loop.send(wire.DONE, job.number, wire.pack(fields, job.tail))
 

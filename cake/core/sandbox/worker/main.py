@@ -3,17 +3,17 @@
 SETUP holds `cwd`, `workspace`, `environment`, `home_files` and `relay`. With `root` the worker
 enters namespaces and builds a new root, and with `landlock` it applies those rules. Without
 either it adds no wall, as in a container that is the wall already. `scratch` names a folder that
-is to last as long as the worker.
+is to last as long as the worker, and `network` is the plan for a loopback of its own.
 """
 
 import errno
 import os
-import socket
 from collections.abc import Callable
 from contextlib import suppress
 
 from . import files, kernel, mounts, wire
 from .jobs import Jobs
+from .loopback import Loopback, prepare_namespace, replace_name_files
 from .relay import Relay
 from .supervisor import end_descendants, split_off_supervisor
 from .wire import Fields, PollLoop
@@ -48,18 +48,23 @@ class _Server:
         self._incoming = incoming
         self._cwd: str = setup["cwd"]
         root, landlock = setup.get("root"), setup.get("landlock")
+        network = setup.get("network")
         if root:
             mounts.enter_namespaces(own_network=root["own_network"])
+        if root and network:
+            prepare_namespace(network)
         self._supervisor = split_off_supervisor(
             incoming, root["read_only"] if root else [], setup.get("scratch")
         )
         if root:
             mounts.build_root(root)
+        if root and network:
+            replace_name_files(network)
         self.port = None
         if setup["relay"]:
-            listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
-            self.port = listener.getsockname()[1]
-            self._relay = Relay(loop, listener)
+            self._relay = Relay(loop)
+            self.port = self._relay.proxy_place[1]
+        self._loopback = Loopback(loop, self._relay, network) if network else None
         if landlock:
             kernel.leave_session_keyring()
             kernel.drop_privileges()
@@ -67,7 +72,7 @@ class _Server:
         kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
         kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
         files.write_home_files(setup["home_files"])
-        self._jobs = Jobs(loop, setup)
+        self._jobs = Jobs(loop, setup, self._loopback)
         loop.watch(incoming, self._serve)
         loop.watch(self._supervisor.fileno(), self._on_supervisor_gone)
 
@@ -81,7 +86,9 @@ class _Server:
             self._jobs.start(number, *wire.unpack(payload))
         elif kind == wire.KILL:
             self._jobs.kill(number)
-        elif kind in (wire.DATA, wire.ACK, wire.CLOSED):
+        elif kind == wire.NETWORK and self._loopback:
+            self._loopback.handle(wire.unpack(payload)[0])
+        elif kind in (wire.OPENED, wire.DATA, wire.ACK, wire.CLOSED):
             self._relay.handle(kind, number, payload)
         else:
             self._answer(number, lambda: self._perform(kind, *wire.unpack(payload)))

@@ -1,33 +1,52 @@
-"""Carries connections from a loopback port to cake's proxy, over the worker's own line."""
+"""Carries TCP connections between the sandbox's loopback and cake, over the worker's own line."""
 
 import select
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 from . import wire
-from .wire import PollLoop
+from .sockets import Endpoint
+from .wire import Fields, PollLoop
 
 _TOO_MANY = b"HTTP/1.1 503 Too many connections through cake's proxy\r\nConnection: close\r\n\r\n"
+
+Describe = Callable[[Endpoint], Fields]
+"""Tells cake where a client's connection is meant to go."""
+
+
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
 class _RelayedClient:
     def __init__(self, client: socket.socket) -> None:
+        client.setblocking(False)
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.client = client
         self.may_read = True
-        self.unsent = b""
+        self.unsent: bytes | None = None
+        """Empty for the end of the input."""
 
 
 class Relay:
-    def __init__(self, loop: PollLoop, listener: socket.socket) -> None:
+    def __init__(self, loop: PollLoop) -> None:
         self._loop = loop
-        self._listener = listener
         self._streams: dict[int, _RelayedClient] = {}
         self._count = 0
+        listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+        self.proxy_place: Endpoint = listener.getsockname()
+        self.accept_from(listener, None)
+
+    def accept_from(self, listener: socket.socket, describe: Describe | None) -> None:
+        """Without `describe`, the clients speak to the proxy."""
         listener.setblocking(False)
-        loop.watch(listener.fileno(), self._accept)
+        self._loop.watch(listener.fileno(), partial(self._accept, listener, describe))
 
     def handle(self, kind: int, number: int, data: bytes) -> None:
+        if kind == wire.OPENED:
+            self._connect(number, wire.unpack(data)[0])
         if not (stream := self._streams.get(number)):
             return
         if kind == wire.CLOSED:
@@ -35,32 +54,40 @@ class Relay:
             return
         if kind == wire.ACK:
             stream.may_read = True
-        else:
+        elif kind == wire.DATA:
             stream.unsent = data
         self._pump(number)
 
-    def _accept(self) -> None:
+    def _connect(self, number: int, server: Fields) -> None:
         try:
-            client, _ = self._listener.accept()
+            client = socket.socket(family_of(server["address"]))
+        except OSError:
+            self._loop.send(wire.CLOSED, number)
+            return
+        self._streams[number] = _RelayedClient(client)
+        client.connect_ex((server["address"], server["port"]))  # A failure shows when it is read.
+
+    def _accept(self, listener: socket.socket, describe: Describe | None) -> None:
+        try:
+            client, origin = listener.accept()
         except OSError:
             return
         if len(self._streams) >= wire.MAX_CONNECTIONS:
             # Waiting would hang a client that keeps its other connections open.
             with client, suppress(OSError):
-                client.send(_TOO_MANY)
+                client.send(b"" if describe else _TOO_MANY)
             return
-        client.setblocking(False)
-        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._count += 1
         self._streams[self._count] = _RelayedClient(client)
-        self._loop.send(wire.OPENED, self._count)
+        target = wire.pack(describe(origin[:2])) if describe else b""
+        self._loop.send(wire.OPENED, self._count, target)
         self._pump(self._count)
 
     def _pump(self, number: int) -> None:
         stream = self._streams[number]
         try:
-            if stream.unsent:
-                self._write(number, stream)
+            if stream.unsent is not None:
+                self._write(number, stream, stream.unsent)
             if stream.may_read:
                 data = stream.client.recv(wire.CHUNK)
                 stream.may_read = False
@@ -72,15 +99,18 @@ class Relay:
             self._loop.send(wire.CLOSED, number)
             return
         self._loop.forget(stream.client.fileno())
-        if events := select.POLLIN * stream.may_read | select.POLLOUT * bool(stream.unsent):
+        if events := select.POLLIN * stream.may_read | select.POLLOUT * (stream.unsent is not None):
             self._loop.watch(stream.client.fileno(), partial(self._pump, number), events)
 
-    def _write(self, number: int, stream: _RelayedClient) -> None:
+    def _write(self, number: int, stream: _RelayedClient, data: bytes) -> None:
         try:
-            stream.unsent = stream.unsent[stream.client.send(stream.unsent) :]
+            # Sending nothing waits for a connection that is still being made.
+            stream.unsent = data[stream.client.send(data) :] or None
         except BlockingIOError:
             return
-        if not stream.unsent:
+        if not data:
+            stream.client.shutdown(socket.SHUT_WR)
+        if stream.unsent is None:
             self._loop.send(wire.ACK, number)
 
     def _close(self, number: int) -> None:

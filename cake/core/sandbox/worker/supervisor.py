@@ -8,7 +8,7 @@ import time
 from collections.abc import Container
 from contextlib import suppress
 
-from . import kernel, mounts
+from . import kernel, mounts, sockets
 
 
 def split_off_supervisor(incoming: int, read_only: list[str], scratch: str | None) -> socket.socket:
@@ -97,8 +97,8 @@ def _descendants(spare: Container[int]) -> list[int]:
         return []
     children: dict[int, list[int]] = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
-        with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
-            parent = int(file.read().rpartition(b")")[2].split()[1])
+        with suppress(OSError, IndexError):
+            parent = sockets.parent_of(int(name))
             os.kill(int(name), 0)  # One that became another user's cannot be waited out.
             children.setdefault(parent, []).append(int(name))
     found = [pid for pid in children.pop(os.getpid(), []) if pid not in spare]

@@ -4,6 +4,7 @@ import json
 import os
 import select
 import struct
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -19,8 +20,13 @@ MAX_CONNECTIONS = 256  # Each takes three of cake's descriptors, of which 1,024 
 SETUP, RUN, KILL, READ, WRITE, LIST, REMOUNT, LOCATE = range(1, 9)
 # Replies. BUSY and QUIET tell whether any process has outlived its command.
 DONE, FAILED, STDOUT, STDERR, BUSY, QUIET = range(10, 16)
-# Relayed connections. Each DATA waits for its ACK; an empty one ends the client's input.
+# Relayed connections. Each DATA waits for its ACK; an empty one ends that direction.
 OPENED, DATA, ACK, CLOSED = range(20, 24)
+# Look-ups and their answers, refused connections, and the servers inside.
+NETWORK = 30
+
+NAMES = "127.77."
+"""How the addresses begin that stand for hosts' names inside."""
 
 Fields = dict[str, Any]
 
@@ -69,6 +75,7 @@ class PollLoop:
         self._outgoing = outgoing
         self._poll = select.poll()
         self._handlers: dict[int, Callable[[], None]] = {}
+        self._timers: dict[Callable[[], None], float] = {}
 
     def send(self, kind: int, number: int, payload: bytes = b"") -> None:
         write_all(self._outgoing, frame(kind, number, payload))
@@ -81,9 +88,18 @@ class PollLoop:
         if self._handlers.pop(fd, None):
             self._poll.unregister(fd)
 
+    def call_later(self, seconds: float, handler: Callable[[], None]) -> None:
+        """A handler that is already waiting keeps its time."""
+        self._timers.setdefault(handler, time.monotonic() + seconds)
+
     def run(self) -> None:
         while True:
-            for fd, handler in [(fd, self._handlers[fd]) for fd, _ in self._poll.poll()]:
+            for handler in [h for h, due in self._timers.items() if due <= time.monotonic()]:
+                del self._timers[handler]
+                handler()
+            waits = (1000 * max(due - time.monotonic(), 0) for due in self._timers.values())
+            ready = self._poll.poll(min(waits, default=None))
+            for fd, handler in [(fd, self._handlers[fd]) for fd, _ in ready]:
                 # An earlier handler may have closed this descriptor and reused its number.
                 if self._handlers.get(fd) is handler:
                     handler()

@@ -166,6 +166,8 @@ class Container:
                 "SecurityOpt": ["no-new-privileges"],
                 "ReadonlyRootfs": True,
                 "NetworkMode": "none" if own_network else "host",
+                # For the relayed ports below 1024. It holds in the container's network alone.
+                "Sysctls": {"net.ipv4.ip_unprivileged_port_start": "0"} if own_network else {},
                 "IpcMode": "private",
                 # An engine's own init would hold the line to cake where commands can open it.
                 "Init": False,

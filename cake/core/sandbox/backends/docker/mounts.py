@@ -18,6 +18,7 @@ from cake.core.sandbox.backends.docker.engine import this_machine
 from cake.core.sandbox.backends.docker.staging import replaced_in, scratch_of, volume_options
 from cake.core.sandbox.backends.native import SHOWN, planned_mounts
 from cake.core.sandbox.defaults import defaults
+from cake.core.sandbox.network.names import RESOLVER_FILE
 from cake.core.sandbox.paths import inside, planted_link, read_small
 from cake.core.sandbox.policy import Policy
 from cake.core.sandbox.prestart import WORKER_PARENT
@@ -53,6 +54,7 @@ class SupportFiles:
         }
         self._files["boot.py"] = Path(__file__).with_name("boot.py").read_bytes()
         self._files |= _accounts(user, group, policy.home) | {"hosts": _HOSTS, "unreadable": b""}
+        self._files["resolv.conf"] = RESOLVER_FILE.encode()
         certificates = _certificates(policy)
         self._files |= certificates
         self.environment = {name: str(SUPPORT / name) for name in certificates}
@@ -119,7 +121,8 @@ class Mounts:
         """Where the container's root finds the kernel's folder of each overlay."""
 
         self._bind(support, SUPPORT)
-        for name in ("passwd", "group", *([] if policy.network == "host" else ["hosts"])):
+        name_files = [] if policy.network == "host" else ["hosts", "resolv.conf"]
+        for name in ("passwd", "group", *name_files):
             self._bind(support / name, Path("/etc", name))
         self._plan = planned_mounts(replace(policy, system=()))
         for path, (kind, source) in self._plan.items():

@@ -1,0 +1,236 @@
+"""Plain TCP out of the sandbox: listed ports of this machine, and hosts by their names."""
+
+import asyncio
+import os
+import socket
+from contextlib import AsyncExitStack
+
+import pytest
+
+from cake.core.sandbox.network import names
+from cake.core.sandbox.network.addresses import ApprovedHost, StandingHost
+from tests.support.internet import PUBLIC
+
+BODY = os.urandom(1 << 20)
+
+
+def greet(host, port):
+    """Prints the server's first line."""
+    return f"head -n1 </dev/tcp/{host}/{port}"
+
+
+@pytest.fixture
+async def greeter():
+    """Starts servers that speak first, and return what they were sent once it has ended."""
+
+    async def serve(reader, writer):
+        writer.write(b"welcome\n")
+        try:
+            writer.write(await reader.read())
+        except ConnectionError:
+            pass
+        finally:
+            writer.close()
+
+    async def start(address="127.0.0.1", port=0, serve=serve):
+        server = await asyncio.start_server(serve, address, port)
+        stack.callback(server.close)
+        return server.sockets[0].getsockname()[1]
+
+    async with AsyncExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def real_routes(monkeypatch):
+    """Connections go to the loopback address that they name."""
+    monkeypatch.setattr(socket.socket, "connect", socket.SocketType.connect)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+async def test_a_listed_port_is_plain_tcp_by_each_of_its_names(
+    both, greeter, internet, real_routes, repo
+):
+    internet.names["localhost"] = ["127.0.0.1"]
+    four, named, six, other = [
+        await greeter(address) for address in ("127.0.0.1", "127.0.0.1", "::1", "127.0.0.9")
+    ]
+    listed = [f"127.0.0.1:{four}", f"localhost:{named}", f"[::1]:{six}", f"127.0.0.9:{other}"]
+    await both.open(allow_hosts=listed)
+    for port in (four, named, six):
+        script = "; ".join(greet(host, port) for host in ("localhost", "127.0.0.1", "::1"))
+        assert await both.ok(script) == "welcome\n" * 3
+    assert await both.ok(greet("127.0.0.9", other)) == "welcome\n"
+    await both.fails(greet("127.0.0.1", other))
+
+    (repo / "body").write_bytes(BODY)
+    done = await both.python(
+        f"import socket\nline = socket.create_connection(('localhost', {four}))\n"
+        "body = open('body', 'rb').read()\nline.sendall(body)\nline.shutdown(socket.SHUT_WR)\n"
+        "assert line.makefile('rb').read() == b'welcome\\n' + body"
+    )
+    assert done.exit_code == 0, done.output
+
+
+async def test_a_server_that_has_finished_speaking_still_hears(native, greeter, repo):
+    heard = asyncio.Future()
+
+    async def serve(reader, writer):
+        writer.write_eof()
+        heard.set_result(await reader.read())
+        writer.close()
+
+    port = await greeter(serve=serve)
+    (repo / "body").write_bytes(BODY)
+    await native.open(allow_hosts=[f"127.0.0.1:{port}"])
+    await native.ok(f"exec 3<>/dev/tcp/127.0.0.1/{port}; cat <&3; cat body >&3")
+    assert await heard == BODY
+
+
+async def test_an_unlisted_port_is_closed_and_the_note_is_given_only_where_it_is_true(
+    both, greeter
+):
+    port, elsewhere = await greeter(), await greeter("127.0.0.9")
+    done = await both.fails(greet("localhost", port))
+    assert done.refused_hosts == [f"127.0.0.1:{port}"]
+    assert f'"127.0.0.1:{port}" to [sandbox] allow_hosts' in done.notes[0]
+
+    own_server = f"python3 -c \"import socket; s = socket.create_server(('', {port}));"
+    own_server += f" socket.create_connection(('127.0.0.1', {port}))\""
+    for script in (
+        greet("localhost", free_port()),
+        greet("localhost", elsewhere),
+        f"echo localhost:{port}: Connection refused; false",
+        *([f"{greet('localhost', port)}; {own_server}"] if both.backend == "native" else []),
+    ):
+        done = await both.run(script)
+        assert not done.notes and not done.refused_hosts, script
+
+
+async def test_a_silent_failure_is_explained_but_not_blamed_on_another_command(native, greeter):
+    port = await greeter()
+    quiet = f"import socket; socket.socket().connect_ex(('127.0.0.1', {port}))"
+    assert (await native.python(quiet)).refused_hosts == [f"127.0.0.1:{port}"]
+    await native.ok(in_background(f"({greet('localhost', port)}) 2>/dev/null"))
+    assert not (await native.run(RESUME)).notes
+
+
+async def test_a_denied_port_is_not_offered(native, greeter):
+    port = await greeter()
+    await native.open(deny_hosts=["127.0.0.1"])
+    done = await native.fails(greet("127.0.0.1", port))
+    assert "deny_hosts" in done.notes[0] and not done.refused_hosts
+
+
+def in_background(script):
+    """Leaves a process that runs `script` when a later command runs `RESUME`."""
+    later = f"(set +e; read </tmp/go; ({script}) >/tmp/got 2>&1) >/dev/null 2>&1 &"
+    return f"rm -f /tmp/go /tmp/got; mkfifo /tmp/go /tmp/got; {later}"
+
+
+RESUME = "echo >/tmp/go; cat /tmp/got"
+
+
+async def test_only_the_users_answer_opens_a_local_port(both, greeter):
+    port = await greeter()
+    place, script = f"127.0.0.1:{port}", greet("localhost", port)
+    by_proxy = f"curl -sSpm9 --noproxy '' telnet://{place} -x $http_proxy"
+    for attempt in (script, by_proxy):
+        judged = await both.run(attempt, hosts=[place, f"localhost:{port}", "127.0.0.1"])
+        assert b"welcome" not in judged.output and judged.refused_hosts == [place]
+
+    once = [ApprovedHost(place)]
+    assert await both.ok(f"{script}; {in_background(script)}", hosts=once) == "welcome\n"
+    assert await both.ok(f"{RESUME}; echo mine; {script}", hosts=once) == "mine\nwelcome\n"
+    await both.fails(script)
+
+    await both.ok(in_background(script), hosts=[StandingHost(place)])
+    assert await both.ok(RESUME) == "welcome\n"
+
+
+async def test_a_granted_name_is_relayed_for_its_command_alone(both, greeter, internet):
+    port = await greeter()
+    script, hosts = greet("docs.test", port), [f"docs.test:{port}"]
+    refused = await both.fails(script)
+    assert refused.refused_hosts == ["docs.test"] and not internet.looked_up
+
+    address = (await both.ok("getent ahosts docs.test", hosts=hosts)).split()[0]
+    by_address = greet(address, port)
+    assert await both.ok(f"{script}; {in_background(by_address)}", hosts=hosts) == "welcome\n"
+    # The port is open while this one runs, and the earlier command's process knows where.
+    assert await both.ok(f"{script}; {RESUME}; {script}", hosts=hosts) == "welcome\n" * 2
+    assert internet.dialled == [PUBLIC] * 3
+    assert b"refused" in (await both.fails(by_address)).output
+
+
+async def test_a_relayed_connection_ends_with_its_grant(native, greeter):
+    port = await greeter()
+    left = f"exec 3</dev/tcp/docs.test/{port}; read <&3; {in_background('cat <&3; echo ended')}"
+    await native.ok(left, hosts=[f"docs.test:{port}"])
+    assert await native.ok(RESUME, timeout=20) == "ended\n"
+
+
+async def test_a_grant_with_a_port_covers_no_other(native, greeter):
+    port, other = await greeter(), await greeter()
+    for script in (greet("docs.test", other), f"curl -sSpm9 -x $http_proxy docs.test:{other}"):
+        done = await native.run(script, hosts=[f"docs.test:{port}"])
+        assert b"welcome" not in done.output and done.refused_hosts
+
+
+async def test_an_unusual_port_of_a_granted_name_is_named_and_then_works(native, greeter):
+    script = greet("docs.test", port := await greeter())
+    first = await native.run(script, hosts=["docs.test"])
+    assert f'hosts: ["docs.test:{port}"]' in first.notes[0]
+    assert await native.ok(script, hosts=["docs.test"]) == "welcome\n"
+
+
+async def test_a_relay_obeys_the_address_rules(native, greeter, internet):
+    port = await greeter()
+    internet.names |= {
+        "inner.test": ["127.0.0.1"],
+        "db.corp.test": [PUBLIC],
+        "no.corp.test": [PUBLIC],
+    }
+    await native.open(allow_hosts=[f"*.corp.test:{port}"], deny_hosts=["no.corp.test"])
+    assert await native.ok(greet("db.corp.test", port)) == "welcome\n"
+    for host, setting in (("inner.test", "loopback"), ("no.corp.test", "deny_hosts")):
+        done = await native.run(greet(host, port), hosts=[f"{host}:{port}"])
+        assert not done.output and setting in done.notes[0]
+    assert internet.dialled == [PUBLIC]
+
+
+async def test_low_ports_are_relayed_without_a_capability(both, internet):
+    heard = []
+    internet.dead.add(PUBLIC)
+    await both.open(call={"on_connection": heard.append})
+    script = f"{greet('docs.test', 22)}; {greet('docs.test', 443)}; grep CapEff /proc/self/status"
+    assert (await both.ok(script, hosts=["docs.test"])).split() == ["CapEff:", "0" * 16]
+    assert [(each.port, each.allowed) for each in heard] == [(22, True), (443, True)]
+
+
+async def test_a_listed_address_is_served_on_the_sandboxs_own_loopback(native):
+    await native.open(allow_hosts=[f"{PUBLIC}:5432"])
+    table = await native.ok("cat /proc/net/tcp")
+    assert f"{socket.inet_aton(PUBLIC)[::-1].hex().upper()}:1538 00000000:0000 0A" in table
+
+
+async def test_names_in_the_hosts_file_go_through_the_rules(native, greeter, tmp_path, monkeypatch):
+    text = f"127.0.0.1 localhost app.test other.test # mine\r\n\n{PUBLIC} docs.test\n"
+    monkeypatch.setattr(names, "HOSTS_FILE", tmp_path / "hosts")
+    names.HOSTS_FILE.write_text(text)
+    port = await greeter()
+    await native.open(allow_hosts=[f"other.test:{port}", f"docs.test:{port}"])
+    assert await native.ok("cat /etc/hosts") == "127.0.0.1 localhost app.test\n"
+    script = f"{greet('docs.test', port)}; {greet('other.test', port)}"
+    assert await native.ok(script) == "welcome\n" * 2
+
+
+@pytest.mark.parametrize(
+    "packet", [b"", bytes(12), bytes(12) + b"\xff\xff", bytes(12) + b"\1\xff\0\0\1\0\1"]
+)
+def test_a_damaged_query_names_no_host(packet):
+    assert names.Query(packet).name is None
