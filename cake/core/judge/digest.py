@@ -31,6 +31,7 @@ _ENVIRONMENT = {
     "XDG_CONFIG_HOME": "/nonexistent",
     "GIT_CONFIG_GLOBAL": "/dev/null",
     "GIT_NO_LAZY_FETCH": "1",
+    "GIT_TRACE2_EVENT": "0",
     "LC_ALL": "C",
 }
 

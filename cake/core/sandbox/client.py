@@ -8,10 +8,12 @@ import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from cake.core.control_files.monitor import ControlFileMonitor
 from cake.core.control_files.repair import Repaired
+from cake.core.sandbox.git_log import git_log_file
 from cake.core.sandbox.interface import Command, FileChanged, Finished
 from cake.core.sandbox.network.direct import DirectNetwork
 from cake.core.sandbox.network.proxy import EgressProxy
@@ -174,6 +176,10 @@ class WorkerSandbox:
         self.on_quiet: Callable[[], None] = lambda: None
         self._connect = connect
         self._setup = setup | {"relay": proxy is not None}
+        self.git_marks: Path | None = None
+        if log := git_log_file(setup, policy):
+            self.git_marks = log.on_host
+            self._setup["environment"] = setup["environment"] | log.variables
         self._monitor = None
         if policy and policy.access != "danger-full-access":
             self._monitor = ControlFileMonitor(policy, mounted=mounted)
@@ -246,6 +252,9 @@ class WorkerSandbox:
     async def aclose(self) -> list[Repaired]:
         self._closed = True
         await self._retire()
+        if self.git_marks:
+            with suppress(OSError):
+                self.git_marks.unlink()
         if self._proxy:
             await self._proxy.aclose()
         return await self._monitor.finish() if self._monitor else []

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
@@ -75,6 +76,8 @@ class Sandbox(Protocol):
     """An interpreter inside, 3.11 or later, that no command can replace."""
     lingers: bool
     """Whether a process has outlived its command, and may write at any time."""
+    git_marks: Path | None
+    """Where git inside logs when it runs, as the host sees it."""
     on_quiet: Callable[[], None]
     """Is called once the last such process has ended."""
 
