@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple, Protocol
 
 from cake.agent.events import Decision, Event, Json
+from cake.agent.rewind import Moment
 from cake.core.changes.results import Revision
 from cake.store.sessions import SessionInfo
 
@@ -54,8 +55,19 @@ class Handle(Protocol):
     async def patch(self, paths: Sequence[str] = ()) -> str: ...
 
     async def revise(
-        self, action: Revision, paths: Sequence[str] = (), *, slash: bool = False
+        self,
+        action: Revision,
+        paths: Sequence[str] = (),
+        *,
+        slash: bool = False,
+        commands: int | None = None,
     ) -> list[str]: ...
+
+    async def moments(self) -> list[Moment]:
+        """What `rewind` can go back to, oldest first."""
+
+    async def rewind(self, moment: str, *, files: bool, conversation: bool) -> list[str]:
+        """Goes back to just before a moment, and says what that did to the files."""
 
     async def compact(self) -> None: ...
 

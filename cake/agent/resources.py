@@ -29,6 +29,7 @@ from cake.providers.conversation import Provider, ToolSpec
 from cake.store.sessions import FORMAT_VERSION
 from cake.tools.builtin import BUILTIN_NAMES
 from cake.tools.outputs import OutputStore
+from cake.tools.undo import UndoTool
 
 
 class Operator(NamedTuple):
@@ -142,13 +143,14 @@ class TaskBuilder:
         return HookRunner(self.shared.hooks, self.shared.sandbox, self.stream.emit, identity)
 
     def tools(self) -> list[Tool[Any]]:
+        more: list[Tool[Any]] = [*self.shared.sandbox.task_tools]
         if self.depth < self.shared.options.max_subagent_depth:
-            return self.shared.tools(Subagent(self._delegate))
-        return self.shared.tools()
+            more.append(Subagent(self._delegate))
+        return self.shared.tools(*more)
 
     def gate(self, tools: Sequence[Tool[Any]]) -> Gate:
         shared, by_name = self.shared, {tool.name: tool for tool in tools}
-        caller = Caller(self.stream.emit, self.hooks(), self.budget.rulings)
+        caller = Caller(self.stream.emit, self.hooks(), self.budget.rulings, self.stream.session_id)
         check, history = self.stream.check, self.stream.history
         return Gate(
             by_name, shared.permissions, shared.sandbox, caller, check, lambda: history.seen
@@ -223,7 +225,7 @@ def check_tool_filters(settings: Settings) -> None:
     names = [name for name in (*(rules.include or ()), *rules.exclude) if "__" not in name]
     categories = [*(rules.include_categories or ()), *rules.exclude_categories]
     for noun, given, known in (
-        ("tool", names, (*BUILTIN_NAMES, Subagent.name)),
+        ("tool", names, (*BUILTIN_NAMES, UndoTool.name, Subagent.name)),
         ("category", categories, get_args(Category)),
     ):
         if unknown := [name for name in given if name not in known]:

@@ -1,16 +1,19 @@
 """A session's sandbox with its change tracker, which can be lowered and raised again."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, AsyncExitStack
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 from cake.agent.events import Connected, Emit, Notice
 from cake.agent.snapshots import Snapshots
+from cake.agent.steps import StagedSteps
 from cake.config.project import Project
 from cake.config.settings import Settings
+from cake.core.changes.staged.calls import StagedCalls
+from cake.core.changes.store.history import ChangeHistory
 from cake.core.changes.tracker import Tracker
 from cake.core.judge.digest import Digest
 from cake.core.sandbox.interface import Command, ConnectionAttempt, Finished, Sandbox
@@ -20,6 +23,7 @@ from cake.presentation.control_files import repair_sentence
 from cake.tools.builtin import builtin_tools
 from cake.tools.outputs import OutputStore
 from cake.tools.seen import SeenContent
+from cake.tools.undo import UndoTool
 
 MAX_RECORDED_REFUSALS = 10_000
 
@@ -78,10 +82,19 @@ class TrackedSandbox:
                 progress=self.say,
             )
             sandbox.on_quiet = snapshots.background_ended
+            self.staged: StagedSteps | None = None
+            if tracker.layers and (
+                staging := ChangeHistory(project.key).session(self.session_id).overlay()
+            ):
+                self.staged = StagedSteps(tracker, StagedCalls(self.session_id, staging), sandbox)
+                stack.push_async_callback(asyncio.to_thread, self.staged.calls.close)
+            steps = self.staged
+            self.task_tools = [UndoTool(sandbox, steps, self._seen)] if steps else []
+            """Those that need the earlier calls of a task, which a lone call has none of."""
             processes = await stack.enter_async_context(AsyncExitStack())
             processes.push_async_callback(self._close, sandbox)
             self.tools = builtin_tools(
-                sandbox, project, settings, self.outputs, self._record, self._seen
+                sandbox, project, settings, self.outputs, self._record, self._seen, steps
             )
             self.current, self._tracker, self.snapshots = sandbox, tracker, snapshots
             self._processes, self._everything = processes, stack.pop_all()
@@ -101,6 +114,8 @@ class TrackedSandbox:
         self._refusals = 0
         self.digest.invalidate()
         self.snapshots.label = label
+        if self.staged:
+            self.staged.begin_prompt()
 
     async def before_write(self, *, on_host: bool) -> None:
         await self.snapshots.taken()
@@ -109,6 +124,12 @@ class TrackedSandbox:
 
     def writing(self) -> AbstractContextManager[object]:
         return self._tracker.writing()
+
+    @asynccontextmanager
+    async def step(self, call_id: str, caller: str, label: str) -> AsyncIterator[None]:
+        async with self.staged.writing(call_id, caller, label) if self.staged else nullcontext():
+            with self.writing():
+                yield
 
     def after_write(self) -> None:
         self.digest.invalidate()

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
@@ -16,14 +17,15 @@ from cake.agent.events import Decision, Emit, Event, Json, Returned, Said, TaskC
 from cake.agent.handle import Status
 from cake.agent.loop import Loop
 from cake.agent.resources import HookRunner, SessionResources, TaskBuilder
+from cake.agent.rewind import Moment, Target, WritingCall, events_for, targets
 from cake.agent.stream import Stream
 from cake.agent.task import CutOff, TaskBudget, attempt, conclude
-from cake.core.changes.results import Revision
+from cake.core.changes.results import Revised, Revision
 from cake.core.changes.review import Review
 from cake.core.gate.permissions import Permissions
 from cake.core.gate.tool import Output, Tool
 from cake.errors import CakeError
-from cake.presentation.changes import changes_json, revise, summary_lines
+from cake.presentation.changes import Incomplete, changes_json, revise, revised_lines, summary_lines
 from cake.providers.conversation import Provider, ToolCall
 from cake.store.sessions import SessionInfo, find_session, list_sessions
 
@@ -214,22 +216,89 @@ class Session:
         return patch.decode(errors="replace")
 
     async def revise(
-        self, action: Revision, paths: Sequence[str] = (), *, slash: bool = False
+        self,
+        action: Revision,
+        paths: Sequence[str] = (),
+        *,
+        slash: bool = False,
+        commands: int | None = None,
     ) -> list[str]:
-        return await self.revise_with(lambda review: revise(review, action, paths, slash=slash))
+        by_call = action == "redo" or (action == "undo" and commands is not None and commands > 0)
+        count = commands if action == "undo" else None
+        staged = self.resources.sandbox.staged
+        if by_call and staged and await asyncio.to_thread(staged.calls.offers, count):
+            root = self.resources.project.root
+            chosen = [os.path.normpath(root / path) for path in paths]
+
+            async def in_place() -> list[str]:
+                done = await staged.unmounted(lambda: staged.calls.revise(chosen, count))
+                lines = revised_lines(done, slash=slash)
+                if not done.is_complete:
+                    raise Incomplete("\n".join(lines))
+                return lines
+
+            return await self._uninterrupted(partial(self._reviewed, in_place))
+        return await self.revise_with(
+            partial(revise, action=action, paths=paths, slash=slash, commands=commands)
+        )
 
     async def revise_with(self, action: Callable[[Review], list[str]]) -> list[str]:
         """Apply, discard or undo, and tell the model."""
         if self.resources.settings.sandbox.mode == "ephemeral":
             raise CakeError("ephemeral writes are dropped at the end; to keep any, use an overlay")
 
-        async def work() -> list[str]:
-            async with self._lowered():
-                lines = await self.inspect(action)
-            report = "\n".join(lines)
-            self.stream.emit(Said("developer", f"The user reviewed your changes:\n{report}"))
-            return lines
+        work = partial(self._with_sandbox_lowered, action)
+        return await self._uninterrupted(partial(self._reviewed, work))
 
+    async def moments(self) -> list[Moment]:
+        return [target.moment for target in await self._targets()]
+
+    async def rewind(self, moment: str, *, files: bool, conversation: bool) -> list[str]:
+        async def work() -> list[str]:
+            target = next((t for t in await self._targets() if t.moment.id == moment), None)
+            if target is None:
+                raise CakeError("that moment is no longer in this session; choose again")
+            done = await self._rewind_files(target.time) if files and target.later else None
+            for event in events_for(target, done, conversation=conversation):
+                self.stream.emit(event)
+            self.stream.check()
+            return revised_lines(done, slash=True) if done else []
+
+        return await self._uninterrupted(work)
+
+    async def _targets(self) -> list[Target]:
+        calls: Sequence[WritingCall]
+        if staged := self.resources.sandbox.staged:
+            calls = await asyncio.to_thread(staged.calls.calls)
+        else:
+            points = await self.inspect(Review.points)
+            # A prompt stands for what it wrote without a call, as through a hook.
+            by_call = {point.step for point in points if point.call_id}
+            calls = [point for point in points if point.call_id or point.step not in by_call]
+        return targets(self.stream.history, calls)
+
+    async def _rewind_files(self, since: int) -> Revised:
+        if staged := self.resources.sandbox.staged:
+            return await staged.unmounted(lambda: staged.calls.undo_since(since))
+        return await self._with_sandbox_lowered(lambda review: review.rewind_to(since))
+
+    async def _with_sandbox_lowered(self, action: Callable[[Review], Result]) -> Result:
+        async with self._lowered():
+            return await self.inspect(action)
+
+    async def _reviewed(self, work: Callable[[], Awaitable[list[str]]]) -> list[str]:
+        def tell(report: object) -> None:
+            self.stream.emit(Said("developer", f"The user reviewed your changes:\n{report}"))
+
+        try:
+            lines = await work()
+        except Incomplete as partly:
+            tell(partly)
+            raise
+        tell("\n".join(lines))
+        return lines
+
+    async def _uninterrupted(self, work: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
         # A thread cannot be cancelled, and the overlay must not be mounted while it works.
         with self._alone():
             self._task = task = asyncio.create_task(work())

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from cake.agent.events import Decision, Event, Json, from_record
 from cake.agent.handle import Status
+from cake.agent.rewind import Moment
 from cake.client.connection import ServerConnection
 from cake.client.registry import find_server
 from cake.config.options import Access, Mode, Network
@@ -87,10 +88,22 @@ class RemoteSession:
         return patch.decode(errors="replace")
 
     async def revise(
-        self, action: Revision, paths: Sequence[str] = (), *, slash: bool = False
+        self,
+        action: Revision,
+        paths: Sequence[str] = (),
+        *,
+        slash: bool = False,
+        commands: int | None = None,
     ) -> list[str]:
-        reply = await self._call("POST", f"/{action}", {"paths": list(paths), "slash": slash})
-        return list(reply["lines"])
+        body = {"paths": list(paths), "slash": slash, "commands": commands}
+        return list((await self._call("POST", f"/{action}", body))["lines"])
+
+    async def moments(self) -> list[Moment]:
+        return [Moment(**each) for each in (await self._call("GET", "/moments"))["moments"]]
+
+    async def rewind(self, moment: str, *, files: bool, conversation: bool) -> list[str]:
+        body = {"moment": moment, "files": files, "conversation": conversation}
+        return list((await self._call("POST", "/rewind", body))["lines"])
 
     async def compact(self) -> None:
         await self._call("POST", "/compact")

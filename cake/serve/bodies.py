@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from cake.agent.events import Decision
 from cake.agent.handle import Status
+from cake.agent.rewind import Moment
 from cake.config.options import Access, Mode, Network
 from cake.serve.limits import SessionLimits
 from cake.store.sessions import SessionInfo
@@ -37,6 +38,14 @@ class Paths(Strict):
     paths: list[Annotated[str, Field(pattern=r"^[^\x00]+$")]] = []
     slash: bool = False
     """Whether advice in the reply names slash commands instead of shell commands."""
+    commands: Annotated[int, Field(ge=1)] | None = None
+    """For an undo: how many writing calls to take back, in place of a whole task."""
+
+
+class Rewind(Strict):
+    moment: Name
+    files: bool = True
+    conversation: bool = True
 
 
 class ModelChoice(Strict):
@@ -59,6 +68,13 @@ ListedSession = described(SessionInfo, open=(bool, ...), busy=(bool, ...))
 
 class Sessions(BaseModel):
     sessions: list[ListedSession]  # type: ignore[valid-type]
+
+
+ListedMoment = described(Moment)
+
+
+class Moments(BaseModel):
+    moments: list[ListedMoment]  # type: ignore[valid-type]
 
 
 class About(BaseModel):

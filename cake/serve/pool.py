@@ -169,14 +169,25 @@ class Pool:
             return task
 
     async def revise(
-        self, pooled: PooledSession, action: Revision, paths: Sequence[str], *, slash: bool
+        self,
+        pooled: PooledSession,
+        action: Revision,
+        paths: Sequence[str],
+        *,
+        slash: bool,
+        commands: int | None = None,
     ) -> list[str]:
+        async with self.revising(pooled, writes=action != "discard") as handle:
+            return await handle.revise(action, paths, slash=slash, commands=commands)
+
+    @asynccontextmanager
+    async def revising(self, pooled: PooledSession, *, writes: bool) -> AsyncIterator[Session]:
         async with self.using(pooled) as handle:
-            if action != "discard":
+            if writes:
                 self._require_turn(pooled)
             self._revising += 1
             try:
-                return await handle.revise(action, paths, slash=slash)
+                yield handle
             finally:
                 self._revising -= 1
 

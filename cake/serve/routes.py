@@ -178,8 +178,19 @@ async def _patch(call: ApiCall) -> Response:
 )
 async def _revise(call: ApiCall) -> Json:
     action = cast(Revision, call.operation.name)
-    lines = await call.pool.revise(call.session(), action, call.body.paths, slash=call.body.slash)
-    return {"lines": lines}
+    return {"lines": await call.pool.revise(call.session(), action, **call.body.model_dump())}
+
+
+@Operation("GET", f"{SESSION}/moments", "moments", "What it can go back to.", reply=bodies.Moments)
+async def _moments(call: ApiCall) -> Json:
+    async with call.pool.using(call.session()) as handle:
+        return {"moments": [moment._asdict() for moment in await handle.moments()]}
+
+
+@Operation("POST", f"{SESSION}/rewind", "rewind", "Go back to a moment.", bodies.Rewind, Lines)
+async def _rewind(call: ApiCall) -> Json:
+    async with call.pool.revising(call.session(), writes=call.body.files) as handle:
+        return {"lines": await handle.rewind(**call.body.model_dump())}
 
 
 @Operation("GET", f"{SESSION}/events", "events", "Its events.", reply=EVENTS)

@@ -13,6 +13,8 @@ from cake.core.sandbox.network.addresses import plain_host
 from cake.text import one_line
 from cake.tools.arguments import Arguments, TypedTool
 from cake.tools.outputs import MAX_FILE_BYTES, OutputStore
+from cake.tools.seen import SeenContent
+from cake.tools.undo import OwnCalls, UndoTool, account_notes
 
 MAX_COMMAND_BYTES = 120_000  # Linux takes 128 KiB in one argument.
 MAX_SECONDS = 600
@@ -69,7 +71,17 @@ class Bash(TypedTool[BashArgs]):
     category = "shell"
     usable_read_only = True
 
-    def __init__(self, sandbox: Sandbox, settings: Settings, outputs: OutputStore) -> None:
+    def __init__(
+        self,
+        sandbox: Sandbox,
+        settings: Settings,
+        outputs: OutputStore,
+        calls: OwnCalls | None = None,
+        content: SeenContent | None = None,
+    ) -> None:
+        """With `calls`, each result says what its command changed."""
+        self._calls = calls
+        self._content = content or SeenContent()
         self._sandbox = sandbox
         self._limits = settings.limits
         self._outputs = outputs
@@ -121,6 +133,17 @@ class Bash(TypedTool[BashArgs]):
             exit_code=done.exit_code,
             refused_hosts=done.refused_hosts,
         )
+
+    async def conclude(self, output: Output, call: CallContext) -> Output:
+        if self._calls is None:
+            return output
+        account, rewrites = await self._calls.report(call.call_id, call.seen)
+        seen = self._content.after_own_changes(call.seen, rewrites)
+        notes = account_notes(account, can_undo=UndoTool.name in call.tools)
+        # The footer stays last, where programs look for it.
+        above, newline, footer = output.text.rpartition("\n")
+        text = above + newline + "".join(f"[{note}]\n" for note in notes) + footer
+        return output._replace(text=text, seen=seen or None)
 
 
 def shell_argv(sandbox: Sandbox, command: str) -> list[str]:

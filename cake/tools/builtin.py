@@ -18,6 +18,7 @@ from cake.tools.memory import Remember
 from cake.tools.outputs import OutputStore
 from cake.tools.search import Glob, Grep
 from cake.tools.seen import SeenContent
+from cake.tools.undo import OwnCalls
 
 BUILTIN_NAMES = tuple(tool.name for tool in (Bash, Read, Edit, Write, Grep, Glob, Fetch, Remember))
 
@@ -29,10 +30,11 @@ def builtin_tools(
     outputs: OutputStore,
     on_connection: Callable[[ConnectionAttempt], None],
     content: SeenContent | None = None,
+    calls: OwnCalls | None = None,
 ) -> list[Tool[Any]]:
     write_lock, content = asyncio.Lock(), content or SeenContent()
     return [
-        Bash(sandbox, settings, outputs),
+        Bash(sandbox, settings, outputs, calls, content),
         Read(sandbox, settings.limits, content),
         Edit(sandbox, write_lock, content),
         Write(sandbox, write_lock, content),

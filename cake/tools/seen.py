@@ -7,7 +7,7 @@ content behind recent digests is kept here, to say what changed.
 import hashlib
 import os
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from difflib import SequenceMatcher
 from typing import NamedTuple
@@ -22,6 +22,8 @@ Seen = Mapping[str, str]
 """Digests by real path."""
 Sightings = dict[str, str | None]
 """Changes to `Seen`. None forgets a file."""
+Rewrite = tuple[str, bytes | None, bytes | None]
+"""A path, and its content before and after. None stands for no file, or a very large one."""
 
 
 class Version(NamedTuple):
@@ -97,13 +99,13 @@ class SeenContent:
         added[name] = self.keep(data)
         return {name: added[name]}
 
-    def after_own_change(
-        self, seen: Seen, path: str, old: bytes | None, new: bytes | None
-    ) -> Sightings:
+    def after_own_changes(self, seen: Seen, rewrites: Iterable[Rewrite]) -> Sightings:
         """The model knows what its own command did, but not what was saved before that."""
-        if old is None or seen.get(path) != digest_of(old):
-            return {}
-        return {path: None if new is None else self.keep(new)}
+        known: Sightings = {}
+        for path, old, new in rewrites:
+            if known.get(path, seen[path]) == (None if old is None else digest_of(old)):
+                known[path] = None if new is None else self.keep(new)
+        return known
 
 
 def _partly_updated(believed: bytes, actual: bytes, shown: range) -> bytes:

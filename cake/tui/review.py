@@ -1,4 +1,4 @@
-"""`/diff`, `/overlay`, `/apply`, `/discard`, `/undo`, `/redo`, and staged changes on leaving."""
+"""The commands that show, apply, discard, undo and rewind, and staged changes on leaving."""
 
 import asyncio
 import os
@@ -13,7 +13,7 @@ from cake.agent.events import Json
 from cake.agent.handle import Handle
 from cake.core.changes.results import Revision
 from cake.errors import CakeError
-from cake.presentation.changes import folders_above
+from cake.presentation.changes import folders_above, undo_arguments
 from cake.text import one_line, plural, split_paths
 from cake.tui.chooser import Chooser
 from cake.tui.screen import Screen, diff_lines, fit
@@ -35,9 +35,14 @@ class ChangedPath(NamedTuple):
     """Why it could run code later."""
     details: Sequence[str] = ()
     has_diff: bool = False
+    renamed_from: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.renamed_from} -> {self.path}" if self.renamed_from else self.path
 
     def line(self) -> Text:
-        words = f"{self.letter} {self.path}  {self.about}".rstrip()
+        words = f"{self.letter} {self.name}  {self.about}".rstrip()
         if self.flags:
             return Text(one_line(f"{words}  ! {', '.join(self.flags)}"), "warning")
         return Text(one_line(words), _STYLES.get(self.letter, ""))
@@ -48,7 +53,9 @@ def items(summary: Json) -> list[ChangedPath]:
         ChangedPath(place["path"], "I", f"{plural(place['changes'], 'change')} that git ignores")
         for place in summary["ignored"]
     )
-    return [*map(_file, summary["files"]), *_repositories(summary), *ignored]
+    # A rename is one row, and applying its new path takes the old one away too.
+    files = (change for change in summary["files"] if not change.get("renamed_to"))
+    return [*map(_file, files), *_repositories(summary), *ignored]
 
 
 def _file(change: Json) -> ChangedPath:
@@ -57,9 +64,10 @@ def _file(change: Json) -> ChangedPath:
         about = "binary" if change["binary"] else change["kind"]
     if (old := change["old_mode"]) and (new := change["new_mode"]) and old != new:
         about += f", mode {old} to {new}"
-    letter = change["status"][0].upper()
+    source = change.get("renamed_from")
+    letter = "R" if source else change["status"][0].upper()
     has_diff = not change["binary"] and change["kind"] != "folder"
-    return ChangedPath(change["path"], letter, about, change["flags"], has_diff=has_diff)
+    return ChangedPath(change["path"], letter, about, change["flags"], (), has_diff, source)
 
 
 def _repositories(summary: Json) -> Iterator[ChangedPath]:
@@ -151,7 +159,7 @@ class ApplyPicker(Chooser):
 
     def label(self, row: int, width: int) -> str:
         item = self._items[row]
-        name, room = one_line(item.path), max(width - 7, 2)
+        name, room = one_line(item.name), max(width - 7, 2)
         if cell_len(name) > room:
             name = "…" + chop_cells(name[::-1], room - 1)[0][::-1]
         box = " " if row in self._left_out else "x"
@@ -174,7 +182,7 @@ class ApplyPicker(Chooser):
         width = self.screen.width
         if not self._beside:
             return [*self.listing(width, 4), *self._diff_page(width)]
-        left = min(max(map(len, self.rows)) + 10, width * 2 // 5)
+        left = min(max(len(item.name) for item in self._items) + 10, width * 2 // 5)
         pairs = zip_longest(
             self.listing(left, self.page), self._diff_page(width - left - 3), fillvalue=Text()
         )
@@ -258,10 +266,34 @@ class ReviewCommands:
             await self._revise("discard", paths)
 
     async def undo(self, argument: str) -> None:
-        await self._revise("undo", self._paths(argument))
+        words, commands = undo_arguments(split_paths(argument))
+        await self._revise("undo", self._resolved(words), commands)
 
-    async def redo(self, _: str) -> None:
-        await self._revise("redo", [])
+    async def redo(self, argument: str) -> None:
+        await self._revise("redo", self._paths(argument))
+
+    async def rewind(self, _: str) -> None:
+        if not (moments := await self._handle.moments()):
+            raise CakeError("there is no earlier prompt to go back to")
+        rows = [
+            one_line(f"{'> ' if each.is_prompt else '    '}{each.text}", 300) for each in moments
+        ]
+        chooser = Chooser(self._screen, "Go back to just before", rows, len(rows) - 1)
+        if (row := await self._view.choose(chooser)) is None:
+            return
+        moment = moments[row]
+        ways = {"Conversation only": (False, True)}
+        if moment.calls:
+            ways = {"Files and conversation": (True, True), "Files only": (True, False)} | ways
+        since = plural(moment.calls, "writing call") if moment.calls else "no call to take back"
+        title = f'Rewind to before "{one_line(moment.text, 60)}" ({since})'
+        if (way := await self._view.choose(Chooser(self._screen, title, list(ways)))) is None:
+            return
+        files, conversation = list(ways.values())[way]
+        if lines := await self._handle.rewind(moment.id, files=files, conversation=conversation):
+            self._screen.say("\n".join(lines), "success")
+        if conversation and moment.is_prompt:
+            self._view.composer.give_back([moment.text])
 
     async def before_leaving(self) -> bool:
         """Whether the user still wants to leave."""
@@ -279,10 +311,15 @@ class ReviewCommands:
         return choice is not None
 
     def _paths(self, argument: str) -> list[str]:
+        return self._resolved(split_paths(argument))
+
+    def _resolved(self, words: list[str]) -> list[str]:
         """Plain paths are as `/overlay` lists them; an `@path` is as it was completed."""
-        cwd, words = self._view.status.cwd, split_paths(argument)
+        cwd = self._view.status.cwd
         return [os.path.join(cwd, word[1:]) if word.startswith("@") else word for word in words]
 
-    async def _revise(self, action: Revision, paths: list[str]) -> None:
-        lines = await self._handle.revise(action, paths, slash=True)
+    async def _revise(
+        self, action: Revision, paths: list[str], commands: int | None = None
+    ) -> None:
+        lines = await self._handle.revise(action, paths, slash=True, commands=commands)
         self._screen.say("\n".join(lines), "success")

@@ -34,7 +34,7 @@ def staged(store: Store, overlay: Overlay) -> list[Change]:
     """Empty if all that the layers hold is git's housekeeping."""
     changes = []
     for (path, old, new), _ in _touched(store, overlay):
-        new = None if _is_whiteout(new) or (new and new.kind == stat.S_IFSOCK) else new
+        new = None if is_whiteout(new) or (new and new.kind == stat.S_IFSOCK) else new
         with suppress(FileNotFoundError):  # A running command has removed it.
             if not store.same(old, new):
                 changes.append(Change(path, old, new))
@@ -113,7 +113,7 @@ def copy(source: Overlay, target: Overlay) -> None:
             name, fd = writer.at(new)
             if is_dir(entry):
                 os.mkdir(name, 0o700, dir_fd=fd)
-                _set_opaque(writer, new, is_opaque(reader, old))
+                set_opaque(writer, new, is_opaque(reader, old))
                 folders.append((new, entry.mode))
                 pending += [(f"{old}/{n}", f"{new}/{n}", e) for n, e in reader.listing(old).items()]
             elif is_link(entry):
@@ -157,7 +157,7 @@ def unstage(
             for above in reversed([above for above in ancestors(path) if within(above, top)]):
                 staged_folder = f"{upper}{above[len(top) :]}"
                 # The folder's own deletion is still to be applied.
-                if applied is not None and _is_whiteout(disk.entry(staged_folder)):
+                if applied is not None and is_whiteout(disk.entry(staged_folder)):
                     pins[path] = None
                     break
                 if above in hidden:
@@ -182,7 +182,7 @@ def _hide_one_by_one(store: Store, upper: str, old: Entry | None) -> None:
     """Hide a host folder's files one by one instead of as a whole, which looks the same."""
     disk = store.disk
     entry = disk.entry(upper)
-    if is_dir(old) and _is_whiteout(entry):
+    if is_dir(old) and is_whiteout(entry):
         disk.unlink(upper)
         name, fd = disk.at(upper)
         os.mkdir(name, dir_fd=fd)
@@ -195,11 +195,11 @@ def _hide_one_by_one(store: Store, upper: str, old: Entry | None) -> None:
             name, fd = disk.writable_at(f"{upper}/{child}")
             os.mknod(name, stat.S_IFCHR, dir_fd=fd)
         elif is_dir(present[child]):
-            _set_opaque(disk, f"{upper}/{child}", True)
-    _set_opaque(disk, upper, False)
+            set_opaque(disk, f"{upper}/{child}", True)
+    set_opaque(disk, upper, False)
 
 
-def _is_whiteout(entry: Entry | None) -> bool:
+def is_whiteout(entry: Entry | None) -> bool:
     return entry is not None and entry.kind == stat.S_IFCHR
 
 
@@ -208,7 +208,7 @@ def is_opaque(disk: Disk, path: str) -> bool:
         return _OPAQUE in os.listxattr(fd) and os.getxattr(fd, _OPAQUE) == b"y"
 
 
-def _set_opaque(disk: Disk, path: str, opaque: bool) -> None:
+def set_opaque(disk: Disk, path: str, opaque: bool) -> None:
     if opaque == is_opaque(disk, path):
         return
     disk.writable_at(f"{path}/.")

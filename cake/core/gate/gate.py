@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import groupby, islice
 from typing import Any, Protocol
@@ -14,6 +14,7 @@ from cake.core.gate.tool import CallContext, Output, Tool
 from cake.core.sandbox.client import WallError
 from cake.errors import SandboxError, ToolError
 from cake.providers.conversation import ToolCall
+from cake.text import one_line
 
 MAX_AT_ONCE = 8
 
@@ -28,7 +29,7 @@ class WriteTracking(Protocol):
 
     async def before_write(self, *, on_host: bool) -> None: ...
 
-    def writing(self) -> AbstractContextManager[object]: ...
+    def step(self, call_id: str, caller: str, label: str) -> AbstractAsyncContextManager[None]: ...
 
     async def restore_control_files(self) -> list[str]:
         """Returns a note for the model about each file that was put back."""
@@ -184,8 +185,13 @@ class Gate:
         def show(text: str) -> None:
             self.caller.emit(ToolProgress(call.call_id, tool.name, text))
 
-        context = CallContext(call.call_id, permit.hosts, show, self.seen())
-        with self.sandbox.writing() if tool.writes else nullcontext():
+        context = CallContext(
+            call.call_id, permit.hosts, show, self.seen(), self.caller.id, self.tools
+        )
+        label = one_line(f"{tool.name}: {tool.describe(call.args)}", 80)
+        async with (
+            self.sandbox.step(call.call_id, self.caller.id, label) if tool.writes else nullcontext()
+        ):
             output = await tool.run(call.args, context)
         output = await tool.conclude(output, context)
         text = permit.guidance + output.text

@@ -106,6 +106,7 @@ class Caller:
     emit: EmitGateEvent
     hooks: GateHooks
     rulings: TaskRulings
+    id: str = ""
     turn: list[Ruling | None] = field(default_factory=list)
     """For each judged call of this turn, the ruling that refused it, or `None`."""
 

@@ -1,7 +1,7 @@
 """What a tool is. Only the gate calls one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
@@ -27,6 +27,8 @@ class CallContext(NamedTuple):
     """A digest of each file as this caller last saw it, by real path."""
     caller: str = ""
     """The id of the session or the subagent."""
+    tools: Container[str] = ()
+    """The names of those that the caller has."""
 
 
 class Output(NamedTuple):

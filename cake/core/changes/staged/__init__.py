@@ -1,0 +1,1 @@
+"""Steps for each call of a session whose writes are staged."""
