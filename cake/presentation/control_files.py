@@ -11,6 +11,12 @@ from cake.text import one_line, plural
 def repair_sentence(repaired: Repaired) -> str:
     name, place = one_line(repaired.path, 200), one_line(str(repaired.kept_in))
     match repaired.action:
+        case "taken out" if repaired.keys:
+            return (
+                f"A command may have changed {one_line(', '.join(repaired.keys), 200)} in {name}, "
+                "which can make git run code outside the sandbox. The other keys stay, "
+                f"and that change was taken out and kept in {place}."
+            )
         case "taken out":
             return (
                 f"{name} can make git or cake run code outside the sandbox, "

@@ -4,11 +4,13 @@ import os
 import stat
 import sys
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from cake.config.paths import trace
+from cake.core.control_files.git_config import HostGit, Values
+from cake.core.control_files.mounts import ReadOnlyMounts
 from cake.core.control_files.repair import Repair, Repaired
 from cake.core.control_files.rules import SEQUENCER_FILES, ControlFileRules, is_control_file
 from cake.core.control_files.search import (
@@ -20,13 +22,15 @@ from cake.core.control_files.search import (
     read_control_file,
     stamp_of,
 )
+from cake.core.control_files.settings import SETTINGS_FILES, UsersEdits, by_name, differences
 from cake.core.disk import Disk
 from cake.core.entries import from_stat, is_dir, is_file, is_link
+from cake.core.sandbox.defaults import matches
 from cake.core.sandbox.paths import inside
 from cake.core.sandbox.policy import Policy
 
 _POINTERS = (".git", "commondir")
-_MAX_HELD = 200
+_DESTINATIONS = ("remote.*", "branch.*remote", "submodule.*.url")
 
 
 class ApprovedState:
@@ -70,7 +74,7 @@ class ApprovedState:
         read_only = policy.read_only_mounts if mounted else []
         self.mounts = ReadOnlyMounts(path for path in read_only if inside(path, self._roots))
         self._stamps: dict[tuple[str, str], object] | None = None
-        self._approved = self._read_watched()
+        self._approved = self.read_watched()
         self._original = self._approved.keys() - self._transient
         self._elsewhere: ControlFiles = {}
         self._plain_pointers: set[Path] = set()
@@ -93,7 +97,7 @@ class ApprovedState:
         # Stamps come first, so that what changes during the reading is looked at again.
         stamps = self._take_stamps()
         self.mounts.update(suspect=suspect)
-        found, before, repairs = self._read_watched(), dict(self._approved), []
+        found, before, repairs = self.read_watched(), dict(self._approved), []
         if suspect:
             paths = {path for path in {*found, *before} if not self._is_out_of_reach(path)}
             due = paths - self._transient if busy else paths
@@ -101,6 +105,8 @@ class ApprovedState:
             found = {path: found[path] for path in found.keys() - paths}
             found |= {path: self._approved[path] for path in self._approved.keys() & paths}
         self._approved = found
+        if suspect and self._mounted:
+            self._note_users_edits(before)
         self._stamps = stamps | {
             (str(path), "all"): stamp_of(file.entry)
             for path, file in found.items()
@@ -110,6 +116,18 @@ class ApprovedState:
             self.distrust_stamps()
         self.revision += found != before
         return repairs
+
+    def accept(self, earlier: ControlFiles, later: ControlFiles) -> None:
+        """Approves what changed between two readings, between which no sandbox process ran."""
+        before = dict(self._approved)
+        for path in earlier.keys() | later.keys():
+            approved, old, new = (_likeness(each.get(path)) for each in (before, earlier, later))
+            # A file that a command had changed already may still hold that change.
+            if approved == old != new:
+                self._approved.pop(path, None)
+                self._approved |= {path: later[path]} if path in later else {}
+                self.revision += 1
+        self._note_users_edits(before)
 
     def search(self) -> ControlFiles:
         """The control files in all the rest of the tree. It is slow, so give it a thread."""
@@ -162,6 +180,19 @@ class ApprovedState:
             if not inside(real, self._policy.writable) or inside(real, self._policy.installation)
         ]
 
+    def _note_users_edits(self, before: ControlFiles) -> None:
+        for path in before.keys() & self._approved.keys():
+            old, new = before[path], self._approved[path]
+            if path.name in SETTINGS_FILES and old.content != new.content:
+                UsersEdits.note(str(path), self._values(old.content), self._values(new.content))
+
+    def _values(self, text: bytes | None) -> Values:
+        return by_name(self._git.parse(text or b"") or [])
+
+    @cached_property
+    def _git(self) -> HostGit:
+        return HostGit(self._policy.writable)
+
     def _is_out_of_reach(self, path: Path) -> bool:
         """A change under a standing mount came from outside, unless the file has another name."""
         file = self._approved.get(path)
@@ -171,7 +202,7 @@ class ApprovedState:
         """Moved or copied, a file is still the user's, unless that puts a fixture into force."""
         return path.name, file.likeness, self._rules.is_in_gits_own(str(path))
 
-    def _read_watched(self) -> ControlFiles:
+    def read_watched(self) -> ControlFiles:
         found: ControlFiles = {}
         pending = [path for path in self._watched if not inside(path, self._policy.installation)]
         with Disk() as disk:
@@ -200,7 +231,7 @@ class ApprovedState:
     def _repair(
         self, paths: Iterable[Path], found: ControlFiles, approved: ControlFiles
     ) -> list[Repaired]:
-        repair = Repair(self._policy.workspace, self._safe_part, self._must_stay)
+        repair = Repair(self._policy.workspace, self._safe_part, self._must_stay, self._lost_keys)
         return repair.run(paths, found, approved)
 
     def _safe_part(self, path: Path, new: ControlFile, old: ControlFile | None) -> bytes | None:
@@ -209,9 +240,22 @@ class ApprovedState:
         )
         if in_approved_cake and _only_adds_to_a_log(path, new, old):
             return new.content or b""
-        if path in self._original and not self._mounted:
+        safe = self._rules.safe_part(str(path), new.entry, old.entry if old else None)
+        if self._mounted or path not in self._original:
+            return safe
+        if safe is None or old is None or path.name not in SETTINGS_FILES:
             return None
-        return self._rules.safe_part(str(path), new.entry, old.entry if old else None)
+        # Without mounts any command can write the file, and must not redirect the user's pushes.
+        known = self._values(old.content)
+        moved = [
+            name for name in differences(known, self._values(safe)) if matches(name, _DESTINATIONS)
+        ]
+        return self._git.edit(safe, {name: known.get(name, []) for name in moved})
+
+    def _lost_keys(self, path: Path, found: ControlFile, kept: ControlFile) -> list[str]:
+        if path.name not in SETTINGS_FILES or not (values := self._values(found.content)):
+            return []
+        return list(differences(self._values(kept.content), values))
 
     def _is_plain_repository(self, git_dir: str) -> bool:
         folder = Path(git_dir)
@@ -228,6 +272,10 @@ class ApprovedState:
         gone = [folder for folder in git_dirs if not os.path.lexists(folder / "HEAD")]
         by_the_user = inside(path, self.mounts.inodes)
         return not (path in self._transient or inside(path.parent, gone) or by_the_user)
+
+
+def _likeness(file: ControlFile | None) -> object:
+    return file and file.likeness
 
 
 def _stamp(name: str, depth: str) -> object:
@@ -248,50 +296,3 @@ def _only_adds_to_a_log(path: Path, new: ControlFile, old: ControlFile | None) -
     plain = is_file(new.entry) and not new.entry.mode & 0o111
     grown = not old or new.content is None or new.content.startswith(old.content or b"")
     return plain and grown and (in_logs or path.name.endswith((".log", ".jsonl")))
-
-
-class ReadOnlyMounts:
-    """Tracks which mounts still stand: replacing a path from outside removes its mount."""
-
-    def __init__(self, paths: Iterable[Path]) -> None:
-        self.inodes = {path: _inode(path) for path in paths}
-        self.to_renew: set[Path] = set()
-        self._held: dict[Path, int] = {}
-        self.unbroken = set(filter(self._hold, list(self.inodes)[:_MAX_HELD]))
-        """No command can have written these."""
-
-    def update(self, *, suspect: bool) -> None:
-        for path, inode in self.inodes.items():
-            if (now := _inode(path)) != inode:
-                self.inodes[path] = now
-                self.to_renew.add(path)
-                # A running process may have opened it for writing while its mount was gone.
-                if suspect or path not in self.unbroken or not self._hold(path):
-                    self.unbroken.discard(path)
-
-    def renewed(self, *, worked: bool) -> None:
-        self.unbroken -= set() if worked else self.to_renew
-        self.to_renew = set()
-
-    def close(self) -> None:
-        while self._held:
-            os.close(self._held.popitem()[1])
-
-    def __getstate__(self) -> object:
-        return self.__dict__ | {"_held": {}}
-
-    def _hold(self, path: Path) -> bool:
-        """While it is open, no replacement can be given the same inode number and pass for it."""
-        if path in self._held:
-            os.close(self._held.pop(path))
-        with suppress(OSError):
-            self._held[path] = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-            return os.fstat(self._held[path]).st_ino == self.inodes[path]
-        return False
-
-
-def _inode(path: Path) -> int | None:
-    try:
-        return os.lstat(path).st_ino
-    except OSError:
-        return None

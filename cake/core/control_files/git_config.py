@@ -11,12 +11,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from cake.config.paths import config_home, trace
+from cake.config.paths import config_home, data_dir, trace
 from cake.core.sandbox.defaults import defaults, matches
 from cake.core.sandbox.paths import inside, planted_link, read_small
 from cake.errors import SandboxError
+from cake.store.files import private_dir
 
 _TIME_LIMIT = 10
+_MAX_EDITS = 20
 _COMMAND_OPTIONS = (
     *("alias.*", "core.askpass", "core.editor", "core.fsmonitor", "core.pager", "core.sshcommand"),
     *("credential.*helper", "diff.*.textconv", "diff.external", "*.command", "filter.*", "pager.*"),
@@ -34,6 +36,10 @@ class Option(NamedTuple):
     origin: Path
     name: str
     value: str
+
+
+Values = dict[str, list[str]]
+"""The values of each key, in order."""
 
 
 def values_of(name: str, options: Iterable[Option]) -> list[str]:
@@ -86,15 +92,15 @@ def _repositories_in(folder: Path) -> Iterator[Path]:
 
 
 class HostGit:
-    """Git on the host, used only to read configuration, which runs nothing."""
+    """Git on the host, used only to read and edit configuration, which runs nothing."""
 
     def __init__(self, writable: Sequence[Path]) -> None:
-        self._program = None
+        self.program = None
         for folder in filter(os.path.isabs, [*os.get_exec_path(), *os.defpath.split(":")]):
             if found := shutil.which("git", path=folder):
                 route = trace(Path(found))
                 if not inside(route.end, writable) and not planted_link(route, writable):
-                    self._program = found
+                    self.program = found
                     break
 
     def options(self, folder: Path, git_dirs: Sequence[Path]) -> list[Option]:
@@ -114,21 +120,49 @@ class HostGit:
         listing = self._list(Path("/"), "--no-includes", "--file", "-", text=text)
         return None if listing is None else _parse(listing, Path("/"))
 
+    def edit(self, text: bytes, wanted: Values) -> bytes | None:
+        """`text` with these keys' values replaced, or None if git cannot read it."""
+        if not wanted:
+            return text
+        if (options := self.parse(text)) is None:
+            return None
+        pairs = [(each.name, each.value) for each in options if each.name not in wanted]
+        added = [(name, value) for name, values in wanted.items() for value in values]
+        if len(wanted) + len(added) <= _MAX_EDITS:  # Git keeps the comments, at a process each.
+            import tempfile
+
+            with tempfile.TemporaryDirectory(dir=private_dir(data_dir())) as folder:
+                (file := Path(folder, "config")).write_bytes(text)
+                for name in wanted.keys() & {each.name for each in options}:
+                    self._run(Path("/"), "config", "--file", file, "--unset-all", "--", name)
+                for name, value in added:
+                    self._run(Path("/"), "config", "--file", file, "--add", "--", name, value)
+                edited = file.read_bytes()
+            if sorted(each[2:] for each in self.parse(edited) or []) == sorted(pairs + added):
+                return edited
+        return os.fsencode(config_text(pairs + added))
+
     def _list(self, folder: Path, *arguments: str | Path, text: bytes = b"") -> bytes | None:
-        if not self._program or not os.path.isdir(folder):
+        listing = ("config", "-lz", "--show-scope", "--show-origin")
+        return self._run(folder, *listing, *arguments, text=text)
+
+    def _run(self, folder: Path, *arguments: str | Path, text: bytes = b"") -> bytes | None:
+        if not self.program or not os.path.isdir(folder):
             return None
         import subprocess  # Every cake command loads this file, and few of them ask git.
 
         kept = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM")
         try:
             done = subprocess.run(
-                [self._program, "config", "-lz", "--show-scope", "--show-origin", *arguments],
+                [self.program, *arguments],
                 cwd=folder,
                 env={name: os.environ[name] for name in kept if name in os.environ},
                 input=text,
                 capture_output=True,
                 timeout=_TIME_LIMIT,
             )
+        except OSError:  # Such as a value too long for a command line.
+            return None
         except subprocess.TimeoutExpired as error:
             raise SandboxError(
                 f"git took over {_TIME_LIMIT} s to read its configuration in {folder}; "
@@ -218,8 +252,8 @@ def config_text(options: Iterable[tuple[str, str]]) -> str:
     lines = []
     for name, value in options:
         section, _, key = name.rpartition(".")
-        section, _, subsection = section.partition(".")
-        heading = f"{section} {_quoted(subsection)}" if subsection else section
+        section, dot, subsection = section.partition(".")
+        heading = f"{section} {_quoted(subsection)}" if dot else section
         lines.append(f"[{heading}]\n\t{key} = {_quoted(value)}\n")
     return "".join(lines)
 

@@ -10,12 +10,16 @@ from cake.core.control_files.approved import ApprovedState
 from cake.core.control_files.crash_cleanup import CrashCleanup
 from cake.core.control_files.repair import Repaired
 from cake.core.control_files.search import ControlFiles
+from cake.core.control_files.stillness import Turns, turns_taken
 from cake.core.sandbox.policy import Policy
 
 PAUSE_BEFORE_SEARCH = 2.0
 """The least seconds between the end of a step and a search of the whole tree."""
 REST_PER_SECOND_SEARCHED = 20
 """A large tree is searched less often."""
+PAUSE_BETWEEN_LOOKS = 0.05
+"""The least seconds between two looks for the user's own edits, while something runs."""
+_REST_PER_SECOND_LOOKED = 100
 
 
 class ControlFileMonitor:
@@ -24,6 +28,10 @@ class ControlFileMonitor:
     def __init__(self, policy: Policy, *, mounted: bool) -> None:
         self._state = ApprovedState(policy, mounted=mounted)
         self.mounts = self._state.mounts
+        self.process: int | None = None
+        """The host's id of the process that all those in the sandbox descend from."""
+        self._last_look: tuple[Turns, ControlFiles] | None = None
+        self._look_timer: asyncio.TimerHandle | None = None
         self._calls = 0
         self._background = False
         self._suspect = False
@@ -57,6 +65,7 @@ class ControlFileMonitor:
         self._calls += 1
         self._suspect = self._unsearched = True
         self._update_cleanup()
+        self._look_later(PAUSE_BETWEEN_LOOKS)
         try:
             yield
         finally:
@@ -66,6 +75,7 @@ class ControlFileMonitor:
     def set_background(self, running: bool) -> None:
         """Whether a process has outlived its command, and may write at any time."""
         ended, self._background = self._background and not running, running
+        self._look_later(PAUSE_BETWEEN_LOOKS)
         if ended:
             self._state.distrust_stamps()
             self._step_ended()
@@ -80,8 +90,8 @@ class ControlFileMonitor:
         """Call it once every process has ended."""
         if not self._closed:
             self._closed = True
-            if self._timer:
-                self._timer.cancel()
+            for timer in filter(None, (self._timer, self._look_timer)):
+                timer.cancel()
             await asyncio.shield(self._search)
             self._check()
             if self._unsearched:
@@ -103,7 +113,30 @@ class ControlFileMonitor:
         self._rest = max(PAUSE_BEFORE_SEARCH, spent * REST_PER_SECOND_SEARCHED)
         return found
 
+    def _look_later(self, seconds: float) -> None:
+        if (self._calls or self._background) and not (self._look_timer or self._closed):
+            self._look_timer = asyncio.get_running_loop().call_later(seconds, self._keep_looking)
+
+    def _keep_looking(self) -> None:
+        self._look_timer, started = None, time.thread_time()
+        self.look()
+        spent = time.thread_time() - started
+        self._look_later(max(PAUSE_BETWEEN_LOOKS, spent * _REST_PER_SECOND_LOOKED))
+
+    def look(self) -> None:
+        """What changes while every process in the sandbox sleeps is the user's own."""
+        last, self._last_look = self._last_look, None
+        if self.process and (turns := turns_taken(self.process)):
+            found = self._state.read_watched()
+            self._last_look = turns, found
+            if last and last[1] != found and last[0] == turns_taken(self.process):
+                self._state.accept(last[1], found)
+                self._update_cleanup()
+
     def _check(self) -> None:
+        if self._last_look:
+            self.look()
+            self._last_look = None  # A repair is no edit of the user's.
         self._repairs += self._state.check(suspect=self._suspect, busy=bool(self._calls))
         self._suspect = self._background or bool(self._calls)
         self._update_cleanup()

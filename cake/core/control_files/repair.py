@@ -3,7 +3,7 @@
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -29,6 +29,8 @@ class Repaired(NamedTuple):
     error: str | None = None
     others: int = 0
     """How many files a `more` stands for."""
+    keys: Sequence[str] = ()
+    """The keys that were taken out of git's settings, where the rest of the file stayed."""
 
 
 class Repair:
@@ -39,10 +41,12 @@ class Repair:
         workspace: Path,
         safe_part: Callable[[Path, ControlFile, ControlFile | None], bytes | None],
         must_stay: Callable[[Path], bool],
+        lost_keys: Callable[[Path, ControlFile, ControlFile], list[str]],
     ) -> None:
         self._workspace = workspace
         self._safe_part = safe_part
         self._must_stay = must_stay
+        self._lost_keys = lost_keys
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
         self._kept_in = data_dir() / "taken-out" / name
         self._done: dict[Path, Repaired] = {}
@@ -58,7 +62,7 @@ class Repair:
             if wanted:
                 approved[path] = wanted
             if new and wanted is not new:
-                self._take_out(path, new)
+                self._take_out(path, new, self._lost_keys(path, new, wanted) if wanted else [])
             if wanted and wanted is not new:
                 missing.append(path)
         for path in reversed(missing):
@@ -80,12 +84,12 @@ class Repair:
         restorable = old and (old.content is not None or is_dir(old.entry))
         return old if restorable and (new or self._must_stay(path)) else None
 
-    def _take_out(self, path: Path, file: ControlFile) -> None:
+    def _take_out(self, path: Path, file: ControlFile, keys: Sequence[str]) -> None:
         fits = len(str(path)) < _LONGEST_PATH
         place = self._kept_in / (path.relative_to("/") if fits else os.urandom(6).hex())
         try:
             _move(path, file, place)
-            repaired = Repaired("taken out", self._name(path), kept_in=place)
+            repaired = Repaired("taken out", self._name(path), kept_in=place, keys=keys)
         except FileNotFoundError:
             return
         except OSError as error:

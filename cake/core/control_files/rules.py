@@ -19,7 +19,8 @@ from typing import Protocol
 
 from cake.config.paths import trace
 from cake.core.control_files import git_config
-from cake.core.control_files.git_config import HostGit, Option, config_text
+from cake.core.control_files.git_config import HostGit, Option
+from cake.core.control_files.settings import SETTINGS_FILES, by_name, merge_settings
 from cake.core.disk import Disk
 from cake.core.entries import (
     Change,
@@ -50,6 +51,10 @@ _WRITTEN_FOLDERS = (
 )
 # They say where a program with a relative path is looked for.
 _PLACE_OPTIONS = ("core.worktree", "core.bare")
+_HOOK_NAME = (
+    r"(applypatch|commit|fsmonitor|p4|post|pre|prepare|proc|push|reference|sendemail)-[\w-]+|update"
+)
+_REF_LINES = rb"((ref: |[0-9a-f]{40})[^\n]*\n)*"
 _EXEC_LINE = rb"(?m)^\s*(?:x|exec)\s.*\n?"
 _HEAD_TEXT = rb"ref:|[0-9a-fA-F]{40}"
 
@@ -67,18 +72,26 @@ def is_control_file(relative_path: str) -> bool:
     )
 
 
+def is_hook_name(name: str) -> bool:
+    return bool(re.fullmatch(_HOOK_NAME, name.casefold()))
+
+
 def _controls_git(parts: list[str]) -> bool:
     if not parts:
         return True
     if parts[0] == "modules":
         # A submodule's name may hold slashes, so its git directory can start at any depth.
-        return any(_is_setting(parts[start:], {"hooks"}) for start in range(2, len(parts)))
+        # It may hold `hooks` too. So only git's own names count here, and the callers know the
+        # rest of a real hook folder by the repository around it.
+        is_hook = parts[-2:-1] == ["hooks"] and is_hook_name(parts[-1])
+        named = (_is_setting(parts[start:], frozenset()) for start in range(2, len(parts)))
+        return len(parts) > 2 and (is_hook or parts[-1] == "hooks" or any(named))
     if parts[0] == "worktrees":
         return len(parts) > 2 and _controls_git(parts[2:])
     return _is_setting(parts, _GIT_FOLDERS)
 
 
-def _is_setting(parts: list[str], folders: frozenset[str] | set[str]) -> bool:
+def _is_setting(parts: list[str], folders: frozenset[str]) -> bool:
     if parts[0] in folders:
         return not parts[-1].endswith(".sample")
     if len(parts) == 1:
@@ -164,6 +177,8 @@ class ControlFileRules:
             return b"" if name in _GIT_FOLDERS and self._tree.entry(f"{folder}/HEAD") else None
         if (text := self._tree.read(new)) is None:
             return None
+        if self._is_a_ref(path, new):
+            return text
         if self._is_among_hooks(path):
             return text if name.endswith(".sample") else None
         match name:
@@ -186,6 +201,25 @@ class ControlFileRules:
                 plain = False
         return text if plain else None
 
+    def merged_settings(
+        self, change: Change, current: Entry | None, *, trusted: bool
+    ) -> bytes | None:
+        """What a repository's settings hold once `change` is made to `current`, key by key.
+
+        The user's own keys stay. Unless the change is `trusted`, so do those that could run a
+        program. None for any other file, and for one that comes or goes whole.
+        """
+        path, folder = change.path, parent(change.path)
+        if basename(path) not in SETTINGS_FILES or not self._is_git_dir(folder):
+            return None
+        old, new, now = map(self._tree.read, (change.old, change.new, current))
+        if old is None or new is None or now is None:
+            return None
+        merged = merge_settings(self._git, path, old, new, now)
+        if trusted or merged is None:
+            return merged
+        return now if self._is_own_setting(change) else self._safe_config(folder, merged, now)
+
     def is_harmless(self, path: str, new: Entry, old: Entry | None = None) -> bool:
         """Whether a control file may stay as it is."""
         return self.safe_part(path, new, old) == (self._tree.read(new) or b"")
@@ -197,7 +231,8 @@ class ControlFileRules:
             # Even an empty one stands in for the project's when cake starts there.
             return old is None and self.lies_in(".cake", path)
         if new is None or is_dir(new):
-            return self._is_control_by_name(path) and not self._goes_with_its_folder(path)
+            is_control = self._is_control_by_name(path) and not self._is_a_ref(path, old)
+            return is_control and not self._goes_with_its_folder(path)
         if self._is_own_setting(change):
             return True
         if is_link(new) and self.lies_in(".git", path):
@@ -233,11 +268,22 @@ class ControlFileRules:
 
     def _is_among_hooks(self, path: str) -> bool:
         """A hook may run all the files in a folder such as `pre-commit.d`, whatever their names."""
-        return basename(parent(path)) == "hooks" or any(
-            folder.endswith("/.git/hooks") or self._tree.entry(f"{parent(folder)}/HEAD")
+        return any(
+            folder.endswith("/.git/hooks") or self._is_git_dir(parent(folder))
             for folder in ancestors(path)
             if basename(folder) == "hooks" and self._is_writable(folder)
         )
+
+    def _is_git_dir(self, folder: str) -> bool:
+        return is_git_dir(lambda name: self._tree.entry(f"{folder}/{name}"))
+
+    def _is_a_ref(self, path: str, entry: Entry | None) -> bool:
+        """A submodule's branch `config` or `hooks/update`, or its log, which can mean no more."""
+        is_named_so = re.search(r"/modules/.+/refs/.*(hooks(/[^/]+)?|config)$", path)
+        if not (is_named_so and entry) or entry.mode & 0o111:
+            return False
+        text = self._tree.read(entry)
+        return text is not None and bool(re.fullmatch(_REF_LINES, text))
 
     def _is_a_worktrees_own(self, folder: str) -> bool:
         """Two levels up must be a repository whose settings are checked, unlike `.git/modules`."""
@@ -248,13 +294,14 @@ class ControlFileRules:
     def _safe_config(self, git_dir: str, text: bytes, old: bytes) -> bytes | None:
         if not self._tree.entry(f"{git_dir}/HEAD") or (options := self._git.parse(text)) is None:
             return None
-        known = (self._git.parse(old) if old else None) or []
-        if any(each.name in _PLACE_OPTIONS for each in {*options} - {*known}):
-            known = []  # The user's relative paths would now name other files.
-        kept = [each for each in options if each in known or self._runs_nothing(each, git_dir)]
-        if kept == options:
-            return text
-        return old or os.fsencode(config_text((each.name, each.value) for each in kept))
+        known = by_name((self._git.parse(old) if old else None) or [])
+        programs = [each for each in options if not self._runs_nothing(each, git_dir)]
+        doubtful = {each.name for each in programs if each.value not in known.get(each.name, [])}
+        values = by_name(options)
+        if any(each.name in known for each in programs):
+            # The user's relative paths would name other files in another work tree.
+            doubtful |= {name for name in _PLACE_OPTIONS if values.get(name) != known.get(name)}
+        return self._git.edit(text, {name: known.get(name, []) for name in doubtful})
 
     def _runs_nothing(self, option: Option, git_dir: str) -> bool:
         if option.name == "core.worktree":
@@ -330,7 +377,7 @@ class ControlFileRules:
         # The rest could come with a later change. But a repository has HEADs among its refs too.
         if not nested and self._is_head(self._tree.entry(f"{folder}/HEAD")):
             return True
-        return is_git_dir(lambda name: self._tree.entry(f"{folder}/{name}"))
+        return self._is_git_dir(folder)
 
     def _is_head(self, entry: Entry | None) -> bool:
         # Git reads only the start, so padding a HEAD past the limit must not hide it.

@@ -7,7 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from cake.core.control_files.rules import MAX_BYTES, is_control_file, is_git_dir, needs_check
+from cake.core.control_files.rules import (
+    MAX_BYTES,
+    is_control_file,
+    is_git_dir,
+    is_hook_name,
+    needs_check,
+)
 from cake.core.disk import Disk
 from cake.core.entries import Entry, from_stat, is_dir, is_file, is_link
 
@@ -75,6 +81,8 @@ def find_control_files(root: Path, skip: Collection[str] = ()) -> ControlFiles:
             kinds = kinds_in(disk, folder)
             if is_git_dir(kinds.__contains__) and not is_control_file(prefix + "HEAD"):
                 prefix = ".git/"
+            # Dressed up as a repository, a hook folder must not lose its hooks' names.
+            may_hold_hooks = folder.endswith("/hooks") and "/modules/" in folder
             dotted = prefix.startswith(".") or "/." in prefix
             for name, kind in kinds.items():
                 if kind == stat.S_IFDIR:
@@ -83,8 +91,9 @@ def find_control_files(root: Path, skip: Collection[str] = ()) -> ControlFiles:
                         # Even an empty one stands in for the project's when cake starts there.
                         if ".cake/" in f"{prefix}{name}/" and is_control_file(prefix + name):
                             found.append(Path(path))
-                elif (dotted or name[0] == ".") and needs_check(
-                    prefix + name, link=kind == stat.S_IFLNK
+                elif (dotted or name[0] == ".") and (
+                    needs_check(prefix + name, link=kind == stat.S_IFLNK)
+                    or (may_hold_hooks and is_hook_name(name))
                 ):
                     found.append(Path(folder, name))
         return {path: file for path in found if (file := read_control_file(disk, path))}

@@ -8,7 +8,8 @@ import pytest
 
 from cake.config.project import find_project
 from cake.config.settings import SandboxSettings, Settings
-from cake.core.control_files.approved import ApprovedState, ReadOnlyMounts
+from cake.core.control_files.approved import ApprovedState
+from cake.core.control_files.mounts import ReadOnlyMounts
 from cake.core.sandbox.policy import build_policy
 from tests.support.sandbox import write
 from tests.support.user import git
