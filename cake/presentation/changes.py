@@ -208,7 +208,7 @@ def _path_lines(rows: Sequence[PathStatus], action: Revision) -> list[str]:
         lines.append(f"  Moved {some(refs)}")
     if len(folded) > MAX_LISTED or folders or any(row.files > 1 for row in rows):
         flag = "--undone" if action == "undo" else "--last"
-        lines.append(f"`cake diff {flag} --name-status -- .` names every file.")
+        lines.append(f"`cake diff {flag} --name-status` has the full list.")
     return lines
 
 

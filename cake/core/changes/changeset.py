@@ -143,6 +143,12 @@ class ChangeSet:
             )
         return self._dependencies[folder]
 
+    def holds_dependencies(self, folder: str) -> bool:
+        """Also if it only looks that way, which is enough to list it in one line."""
+        return within(folder, self.roots.workspace) and (
+            self.is_dependency(folder) or looks_regenerable(self.before.entry, folder)
+        )
+
     def in_dependency(self, path: str) -> bool:
         return any(map(self.is_dependency, ancestors(path)))
 

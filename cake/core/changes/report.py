@@ -127,7 +127,7 @@ class Report:
         self._output: Counter[str] = Counter()
         ignored = Ignored(changes)
         for change in under(changes.files, changes.with_renames(paths)):
-            place = ignored.output_in(change)
+            place = None if changes.state == "undone" else ignored.output_in(change)
             named = place and any(f"{path}/".startswith(f"{place}/") for path in paths)
             if place and not named and set(flags_of(changes, change)) <= {"new executable"}:
                 self._output[place] += 1

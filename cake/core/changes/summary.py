@@ -3,6 +3,7 @@
 import os
 import stat
 from collections import Counter
+from functools import cache
 
 from cake.core.changes.changeset import ChangeSet
 from cake.core.changes.renames import moved_folder
@@ -43,6 +44,7 @@ _FILES = {
 }
 _EXECUTE = stat.S_IXUSR | stat.S_IXGRP | stat.S_IXOTH
 _MAX_LINK_HOPS = 40
+_MAX_NAMED_DEPENDENCY_FILES = 3
 
 
 def summarize(changes: ChangeSet) -> Summary:
@@ -83,17 +85,20 @@ def account_from(changes: ChangeSet) -> CallAccount:
 def path_statuses(changes: ChangeSet) -> list[PathStatus]:
     """A dependency folder is one row, and so is a folder that moved whole."""
     shown, moved = changes.roots.shown, {*changes.renames, *changes.renames.values()}
-    rows, dependencies = _rename_rows(changes), Counter[str]()
+    rows, groups = _rename_rows(changes), dict[str, list[PathStatus]]()
+    is_dependency = cache(changes.holds_dependencies)
     for change in changes.files:
-        if outer := [*filter(changes.is_dependency, ancestors(change.path))]:
-            dependencies[outer[-1]] += 1
-        elif change.path not in moved:
-            slash = "/" if change.is_folder else ""
-            rows.append(PathStatus(changes.status(change), shown(change.path) + slash))
-    for folder, files in dependencies.items():
+        if change.path not in moved:
+            outermost = ["", *filter(is_dependency, ancestors(change.path))][-1]
+            name = shown(change.path) + ("/" if change.is_folder else "")
+            groups.setdefault(outermost, []).append(PathStatus(changes.status(change), name))
+    for folder, inside in groups.items():
+        if not folder or len(inside) <= _MAX_NAMED_DEPENDENCY_FILES:
+            rows += inside
+            continue
         was, stays = changes.before.entry(folder), changes.after.entry(folder)
         status: Status = "modified" if was and stays else "deleted" if was else "added"
-        rows.append(PathStatus(status, f"{shown(folder)}/", files=files))
+        rows.append(PathStatus(status, f"{shown(folder)}/", files=len(inside)))
     rows.sort(key=lambda row: row.path)
     for git_dir, name, _, _ in changes.moves:
         where = "" if shown(git_dir) == ".git" else f" in {shown(git_dir)}"

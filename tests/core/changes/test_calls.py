@@ -287,16 +287,16 @@ def test_an_account_names_what_no_commit_holds_but_no_moved_file(rig):
 
 
 def test_long_lists_fold_and_can_be_seen_whole(plain, user):
-    make = "mkdir -p gen node_modules/x; touch gen/{1..60} node_modules/x/{1..3} package.json"
+    make = "mkdir -p gen node_modules/x; touch gen/{1..60} node_modules/x/{1..4} package.json"
     prompt(plain, make)
     assert user.cake("undo").stderr.splitlines()[1:5] == [
         "  D gen/ (60 files)",
-        "  D node_modules/ (3 files)",
+        "  D node_modules/ (4 files)",
         "  D package.json",
-        "`cake diff --undone --name-status -- .` names every file.",
+        "`cake diff --undone --name-status` has the full list.",
     ]
-    listing = user.cake("diff", "--undone", "--name-status", "--", ".").stdout
-    assert len(listing.splitlines()) == 64
+    listing = user.cake("diff", "--undone", "--name-status").stdout
+    assert len(listing.splitlines()) == 65
 
 
 @pytest.mark.parametrize("words", [["--commands"], ["--commands", "x"], ["--commands", "-1"]])
