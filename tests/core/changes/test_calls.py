@@ -3,8 +3,13 @@
 import sqlite3
 import subprocess
 import sys
+import tempfile
+from itertools import groupby
+from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from cake.core.changes.apply.actions import take_back
 from cake.core.changes.results import Stopped
@@ -18,6 +23,7 @@ from cake.core.changes.summary import account_of
 from cake.core.entries import Change
 from cake.errors import CakeError
 from cake.presentation.changes import Incomplete, revise, undo_arguments
+from tests.core.changes.rig import Rig
 
 
 def history_of(rig):
@@ -34,6 +40,7 @@ def prompt(rig, *calls, label="prompt", idle=False):
         for number, call in enumerate(calls):
             author, script, caller = ("run", call, "") if isinstance(call, str) else (*call, "")[:3]
             rig.sh(script)
+            store.disk.close()
             now = history.snapshot(store, roots, None)
             changes = sorted(compare(store, [Change(root, last.roots[root], now.roots[root])]))
             writes = [PathWrite(change, author) for change in changes]
@@ -304,3 +311,27 @@ def test_a_slash_command_needs_a_number_of_commands(words):
     assert undo_arguments(["--commands", "2", "f"]) == (["f"], 2)
     with pytest.raises(CakeError, match="needs a number"):
         undo_arguments(words)
+
+
+_PATHS = st.sampled_from(["a", "b", "a/a", "a/b", "b/a"])
+_FORMS = ["mkdir -p {0}", "echo $RANDOM >> {0}", "rm -r {0}", "mv -T {0} {1}", "ln -s {1} {0}"]
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(st.sampled_from(_FORMS), _PATHS, _PATHS), min_size=1, max_size=6))
+def test_each_command_is_a_step_back_and_forth(user, operations):
+    root = Path(tempfile.mkdtemp(dir=user.home))
+    scripts = [f"{form.format(*paths)} || true" for form, *paths in operations]
+    with Rig(root) as rig:
+        rig.sh("mkdir a; echo 1 > a/b")
+        trees = [rig.tree()]
+        run = rig.sh
+        rig.sh = lambda script: (run(script), trees.append(rig.tree()))
+        prompt(rig, *scripts)
+        trees = [tree for tree, _ in groupby(trees)]
+        for tree in reversed(trees[:-1]):
+            assert rig.review.undo(commands=1).is_complete
+            assert rig.tree() == tree
+        for tree in trees[1:]:
+            rig.review.redo()
+            assert rig.tree() == tree
