@@ -42,6 +42,8 @@ _NOTES: dict[NoteKind, str] = {
     "marked": "Both versions are in the file, between <<<<<<< and >>>>>>> lines: {paths}",
     "set_aside": "{0} had changed since; the other version is {1}",
     "conflict": "Left as they are, since they have changed since: {paths}",
+    "built_on": "Left as they are, since you have built on them: {paths}",
+    "no_room": "Left as they are, since no copy could be made to bring them back: {paths}",
     "open": "Left as they are, since a program has them open for writing: {paths}",
     "shared": "Another cake wrote here; what it did during these commands is included.",
     "merged": "Merged with your edits: {paths}",

@@ -9,8 +9,8 @@ from cake.core.changes.renames import find_renames
 from cake.core.changes.results import Note, State, Status
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.content import Store
+from cake.core.changes.store.dependencies import looks_regenerable
 from cake.core.changes.store.history import Overlay
-from cake.core.changes.store.scan import looks_regenerable
 from cake.core.changes.store.snapshot import View
 from cake.core.changes.store.steps import Step
 from cake.core.control_files.rules import ChangedTree, ControlFileRules
@@ -136,10 +136,13 @@ class ChangeSet:
         return "mode" if only_mode else "modified"
 
     def is_dependency(self, folder: str) -> bool:
-        """Whether it is regenerable. One that the snapshot holds is work, whatever is put in it."""
+        """One that the snapshot holds as work stays work, whatever is put in it."""
         if folder not in self._dependencies:
-            self._dependencies[folder] = folder in self.before.snapshot.left_out or (
-                looks_regenerable(self.after.entry, folder) and not self.before.entry(folder)
+            snapshot = self.before.snapshot
+            self._dependencies[folder] = (
+                folder in snapshot.dependencies
+                or folder in snapshot.left_out
+                or (looks_regenerable(self.after.entry, folder) and not self.before.entry(folder))
             )
         return self._dependencies[folder]
 

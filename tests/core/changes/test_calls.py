@@ -27,7 +27,7 @@ from tests.core.changes.rig import Rig
 
 
 def history_of(rig):
-    return ChangeHistory(rig.project.key)
+    return ChangeHistory.of(rig.project)
 
 
 def prompt(rig, *calls, label="prompt", idle=False):

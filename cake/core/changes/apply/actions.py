@@ -40,6 +40,8 @@ class Actions:
         overlay.refuse_replaced_parents(staged.changes, paths)
         work = {change.path: [change] for change in chosen}
         plan = make_plan(self._store, roots, work, staged.before, self._checking())
+        if large := some(map(roots.shown, plan.left_for("no_room"))):
+            raise CakeError(f"nothing was changed: free some space for a copy of {large}")
         if conflicts := plan.left_for("conflict"):
             raise results.Conflict([*map(roots.shown, conflicts)], attempt)
         if in_use := some(map(roots.shown, plan.left_for("open"))):
@@ -126,11 +128,14 @@ class Actions:
         store, (session, step, writes, label) = self._store, choice
         found = reversals(store, writes)
         work = {path: [reversal.change for reversal in each] for path, each in found.items()}
-        first = writes[0].place[0] if writes else 0
-        earlier = {w.change.path: w.change.new for w in not_undone(step) if w.place[0] < first}
+        every, first = not_undone(step), writes[0].place[0] if writes else 0
+        earlier = {w.change.path: w.change.new for w in every if w.place[0] < first}
         base = View(store, step.before, earlier | {path: c[0].old for path, c in work.items()})
-        trusted = partial(self._is_users, step)
-        plan = make_plan(store, step.roots, work, base, self._checking(), trusted=trusted)
+        trusted, chosen = partial(self._is_users, step), {write.place for write in writes}
+        undoing = [(write.change, write.place in chosen) for write in every]
+        plan = make_plan(
+            store, step.roots, work, base, self._checking(), trusted=trusted, undoing=undoing
+        )
         taken = frozenset(
             place
             for path, each in found.items()
@@ -152,8 +157,8 @@ class Actions:
         named = {path for left in done.left for path in left["paths"]}
         not_kept = [
             step.roots.shown(path)
-            for path in (*step.before.left_out, *step.before.not_kept)
-            if not path.endswith("/__pycache__") and is_under(path, paths)
+            for path in step.before.not_kept
+            if is_under(path, paths) and path not in changed
         ]
         notes = [
             *done.notes,
@@ -173,7 +178,10 @@ class Actions:
         paths = [file for path in paths for file in database_files(path)]
         paths = ChangeSet("", "direct", step.roots, changes, base).with_renames(paths)
         work = {change.path: [change] for change in with_parents(changes, paths)}
-        plan = make_plan(store, step.roots, work, base, self._checking(), keep_both=bool(paths))
+        known = (write.change for call in step.calls for write in call.writes)
+        plan = make_plan(
+            store, step.roots, work, base, self._checking(), keep_both=bool(paths), known=known
+        )
         # A control file never comes back, so it must not stay in the way of earlier undos.
         back = (work.keys() - plan.made.keys()).union(plan.left_for("withheld"))
         effects = [effect for effect in undo.effects if effect.path not in back]
@@ -309,8 +317,8 @@ def _together(parts: Iterable[Revised]) -> Revised:
 
 
 def _left(roots: Roots, plan: Plan) -> list[Note]:
-    return [
-        found
-        for reason in get_args(Reason)
-        for found in note_about(reason, map(roots.shown, plan.left_for(reason)))
-    ]
+    def named(path: str) -> str:
+        return roots.shown(path) + (f" in {plan.holders[path]}" if path in plan.holders else "")
+
+    reasons = get_args(Reason)
+    return [n for reason in reasons for n in note_about(reason, map(named, plan.left_for(reason)))]

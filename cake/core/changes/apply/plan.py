@@ -2,22 +2,26 @@
 
 import re
 import stat
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import count
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from cake.core.changes.changeset import control_file_rules
 from cake.core.changes.git import merge as gitmerge
-from cake.core.changes.git.files import is_noise, is_object
+from cake.core.changes.git.files import is_noise, ref_at
 from cake.core.changes.progress import Progress
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.content import Packer, Store
 from cake.core.changes.store.snapshot import View, compare
+from cake.core.changes.store.writers import open_for_writing
 from cake.core.changes.writes import carry_over, merged_file
 from cake.core.entries import Change, Entry, ancestors, is_dir, is_file, parent, within
 from cake.errors import CakeError
 
-Reason = Literal["conflict", "open", "lost", "withheld"]
+if TYPE_CHECKING:
+    from cake.core.changes.git.plan import GitPlan
+
+Reason = Literal["conflict", "built_on", "open", "no_room", "lost", "withheld"]
 Work = Mapping[str, Sequence[Change]]
 """For each path, the changes to make to it, in order."""
 
@@ -36,6 +40,8 @@ class Plan(NamedTuple):
     """They hold both versions, between conflict markers."""
     set_aside: dict[str, str]
     """Where the version that had to make way went."""
+    holders: dict[str, str]
+    """The program that has each path open."""
 
     def left_for(self, reason: Reason) -> list[str]:
         return sorted(path for path, why in self.left.items() if why == reason)
@@ -50,27 +56,39 @@ def make_plan(
     *,
     trusted: Callable[[Change], bool] = lambda _: False,
     keep_both: bool = False,
+    undoing: Sequence[tuple[Change, bool]] | None = None,
+    known: Iterable[Change] = (),
 ) -> Plan:
     """`base` is the host that the changes start from; `trusted` lets a control file through.
 
-    With `keep_both`, a file that is in the way is merged with markers or set aside.
+    With `keep_both`, a file that is in the way is merged with markers or set aside. Repositories
+    need more: for an undo, each write of the step and whether it is taken, and `known` changes
+    that may hold pruned objects.
     """
+    # It starts processes, which a review never needs.
+    from cake.core.changes.git.plan import plan_git
+
     with Packer(store) as packer:
         planner = _Planner(store, roots, base, packer, keep_both)
         work = {**{change.path: [change] for change in _unlisted_files(store, work)}, **work}
         net = [Change(path, made[0].old, made[-1].new) for path, made in work.items()]
         rules = control_file_rules(store, roots, net)
-        in_git = []
+        withheld = {c.path: c for c in net if rules.forbids(c) and not trusted(c)}
+        if undoing is None:
+            writes = [(change, True) for change in net if change.path not in withheld]
+            git = plan_git(base, roots, writes, backwards=False, known=known)
+        else:
+            writes = [(c, is_taken and c.path not in withheld) for c, is_taken in undoing]
+            git = plan_git(View(store, base.snapshot, {}), roots, writes, backwards=True)
+        planner.adopt(git, work)
         for change in net:
             progress.advance()
-            if rules.forbids(change) and not trusted(change):
-                if not (change.is_folder or store.same(store.disk.entry(change.path), change.new)):
-                    planner.leave(change.path, "withheld")
-            elif roots.git_dir(change.path):
-                in_git.append(change)
-            else:
+            if change.path in git.decided:
+                continue
+            if change.path not in withheld:
                 planner.decide(work[change.path])
-        planner.decide_git(in_git)
+            elif not (change.is_folder or store.same(store.disk.entry(change.path), change.new)):
+                planner.leave(change.path, "withheld")
         return planner.finish(work)
 
 
@@ -140,6 +158,8 @@ class _Planner:
             return current
         if current is None and (is_dir(old) or self._keep_both):
             return new
+        if new is None and is_noise(store, self._roots, Change(path, old, current)):
+            return None
         if self._roots.is_control(path):
             return "conflict"
         if carried := carry_over(store, change, current):
@@ -162,45 +182,21 @@ class _Planner:
         self._set_aside[path] = aside
         return stays
 
-    def decide_git(self, changes: list[Change]) -> None:
-        store, roots = self._store, self._roots
-        user, conflicts = gitmerge.UserActivity(store, roots, self._base), []
-        effects: dict[str, Change] = {}
-        for change in changes:
-            path, old, new = change
-            current, inner = store.disk.entry(path), roots.in_git(path) or ""
-            if (
-                store.same(current, new)
-                or store.same(old, new)
-                or (new and inner.endswith(".lock"))
-            ):
-                continue
-            if not new and is_object(inner) and user.may_need_objects(roots.git_dir(path) or ""):
-                continue
-            if new and not store.intact(new):
-                self.leave(path, "lost")
-            elif store.same(current, old) or (is_dir(current) and is_dir(old) and not is_dir(new)):
-                effects[path] = Change(path, current, new)
-            elif is_dir(current) and is_dir(new):
-                continue
-            elif new is None and is_noise(store, roots, Change(path, old, current)):
-                effects[path] = Change(path, current, None)
-            elif both := merged(store, roots, change, current):
-                effects[path] = Change(path, current, both)
-            elif not (
-                gitmerge.is_dispensable(inner)
-                or gitmerge.is_ref(roots, path)
-                or (current is None and change.is_folder)
-            ):
-                conflicts.append(path)
-        conflicts += gitmerge.reconcile_refs(roots, changes, self._base, effects)
-        # Half of a repository's changes would leave it unsound.
-        stuck = set(map(roots.git_dir, conflicts))
-        self._effects |= {p: e for p, e in effects.items() if roots.git_dir(p) not in stuck}
-        self._made |= {path: 0 for path, _, _ in changes if roots.git_dir(path) in stuck}
-        self._left |= dict.fromkeys(conflicts, "conflict")
+    def adopt(self, git: "GitPlan", work: Work) -> None:
+        self._effects |= git.effects
+        stuck: dict[str, Reason] = dict.fromkeys(git.conflicts, "conflict")
+        stuck |= dict.fromkeys(git.left, "built_on")
+        stuck |= dict.fromkeys(git.lost, "lost")
+        self._left |= stuck
+        for top in stuck:
+            # A later attempt needs every file that says where the ref was.
+            git_dir, name = ref_at(self._roots, top)
+            related = (f"{git_dir}/logs/{name}", f"{git_dir}/packed-refs") if name else ()
+            self._made |= {path: 0 for path in work if within(path, top) or path in related}
 
     def finish(self, work: Work) -> Plan:
+        holders = self._leave_open_files()
+        self._keep_what_goes()
         self._keep_databases_whole(work)
         self._keep_folders_in_use()
         self._make_parents()
@@ -216,17 +212,37 @@ class _Planner:
             sorted(self._merged & effects.keys()),
             sorted(self._marked & effects.keys()),
             self._set_aside,
+            holders,
         )
+
+    def _leave_open_files(self) -> dict[str, str]:
+        """A program would go on writing to a file that nobody can find."""
+        paths = [path for path in self._effects if not self._roots.git_dir(path)]
+        open_files = open_for_writing({file for path in paths for file in database_files(path)})
+        holders = {}
+        for path in paths if open_files else ():
+            if holder := next(filter(None, map(open_files.get, database_files(path))), None):
+                self.leave(path, "open")
+                holders[path] = holder
+        return holders
+
+    def _keep_what_goes(self) -> None:
+        """Nothing is taken that could not be brought back."""
+        for path, old, new in [*self._effects.values()]:
+            kept = self._packer.keep(old)
+            if is_file(kept) and kept.ref is None and not self._roots.git_dir(path):
+                self.leave(path, "no_room")
+            elif kept and old and new and old._replace(mode=new.mode) == new:
+                self._effects[path] = Change(path, kept, kept._replace(mode=new.mode))
+            elif path in self._effects:
+                self._effects[path] = Change(path, kept, new)
 
     def _kept(self, effect: Change) -> Change:
         path, old, new = effect
-        kept = self._packer.keep(old)
-        if kept and old and new and old._replace(mode=new.mode) == new:
-            return Change(path, kept, kept._replace(mode=new.mode))
         source = self._packer.keep(new)
         if is_file(new) and not (source and source.ref):
             raise CakeError(f"nothing was changed: {path} cannot be read, or the disk is too full")
-        return Change(path, kept, source)
+        return Change(path, old, source)
 
     def _keep_databases_whole(self, work: Work) -> None:
         """A database beside a log from another moment is corrupt, so its files move together."""
