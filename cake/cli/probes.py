@@ -122,7 +122,8 @@ def _scratch_project(stack: ExitStack) -> Project:
     (project.root / "alive").touch()
 
     def forget() -> None:
-        shutil.rmtree(cache_dir() / "homes" / project.key, ignore_errors=True)
+        for folder in cache_dir().glob(f"homes/{project.key}*"):
+            shutil.rmtree(folder, ignore_errors=True)
         for folder in data_dir().glob("taken-out/*"):
             if (folder / scratch.relative_to("/")).exists():
                 shutil.rmtree(folder, ignore_errors=True)

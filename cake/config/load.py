@@ -27,6 +27,7 @@ _GRANTS = (*_WRITE_GRANTS, "sandbox.read_only", "sandbox.sockets")
 _UNIONS = (
     *_GRANTS,
     "sandbox.env",
+    "sandbox.hide",
     "sandbox.allow_hosts",
     "sandbox.deny_hosts",
     "tools.bash.judge.allowlist",

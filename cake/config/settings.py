@@ -25,6 +25,14 @@ def _refuse_empty(value: object) -> object:
     return value
 
 
+def _check_hide(pattern: str) -> str:
+    if pattern.startswith("!"):
+        raise ValueError("a pattern cannot start with '!', since the list only ever hides more")
+    if not pattern.strip("./") or "\n" in pattern or ".." in pattern.split("/"):
+        raise ValueError("a pattern should name a path in the project, or start with ~/ or /")
+    return pattern
+
+
 Positive = Annotated[StrictInt, Field(gt=0)]
 Limit = Annotated[
     Positive | None, BeforeValidator(lambda value: None if value == "unlimited" else value)
@@ -102,6 +110,7 @@ class SandboxSettings(Section):
     deny_hosts: tuple[str, ...] = ()
     read_only: tuple[NonEmptyPath, ...] = ()
     writable: tuple[NonEmptyPath, ...] = ()
+    hide: tuple[Annotated[str, AfterValidator(_check_hide)], ...] = ()
     env: tuple[str, ...] = ()
     sockets: tuple[NonEmptyPath, ...] = ()
     image: str | None = None

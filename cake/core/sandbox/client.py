@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -174,6 +174,10 @@ class WorkerSandbox:
         self.python = os.path.realpath(sys.executable)
         self.lingers = False
         self.on_quiet: Callable[[], None] = lambda: None
+        self.renewal: Callable[[], Fields | None] = lambda: None
+        """Asked before each call. What it returns goes into the setup of a new worker."""
+        self.resources = ExitStack()
+        """Closed after the last worker."""
         self._connect = connect
         self._setup = setup | {"relay": proxy is not None}
         self.git_marks: Path | None = None
@@ -255,6 +259,7 @@ class WorkerSandbox:
         if self.git_marks:
             with suppress(OSError):
                 self.git_marks.unlink()
+        self.resources.close()
         if self._proxy:
             await self._proxy.aclose()
         return await self._monitor.finish() if self._monitor else []
@@ -341,6 +346,10 @@ class WorkerSandbox:
         async with self._starting:
             if self._closed:
                 raise SandboxError("the sandbox is closed")
+            if (changes := self.renewal()) is not None:
+                self._setup |= changes
+                if self._channel:
+                    self._channel.abandon("was replaced, to cover a file in [sandbox] hide")
             if self._channel and not self._channel.lost:
                 return self._channel
             await self._retire()

@@ -29,7 +29,7 @@ def open_environment(settings: Settings) -> dict[str, str]:
     return without_provider_keys(os.environ | defaults("environment")["set"], settings)
 
 
-def confined_environment(settings: Settings) -> dict[str, str]:
+def confined_environment(settings: Settings, for_tools: Mapping[str, str]) -> dict[str, str]:
     lists = defaults("environment")
     harmless = lists["pass"] + lists["certificates"]
     if settings.sandbox.network == "host":
@@ -39,7 +39,7 @@ def confined_environment(settings: Settings) -> dict[str, str]:
         for name, value in os.environ.items()
         if matches(name, harmless) and not re.search(r"://\S*[@?]", value)
     }
-    variables |= lists["set"]
+    variables |= {**for_tools, **lists["set"]}
     agent = os.environ.get("SSH_AUTH_SOCK")
     if agent and Path(agent) in settings.sandbox.sockets:
         variables["SSH_AUTH_SOCK"] = agent
@@ -55,4 +55,6 @@ def at_home(variables: Mapping[str, str], home: Path) -> dict[str, str]:
         name: f"{home}/{path}" for name, path in defaults("environment")["installs"].items()
     }
     path = f"{variables.get('PATH', os.defpath)}:{home}/.installed/bin"
+    if (venv := variables.get("UV_PROJECT_ENVIRONMENT", "")).startswith("~/"):
+        variables = {**variables, "UV_PROJECT_ENVIRONMENT": f"{home}{venv[1:]}"}
     return installs | dict(variables) | {"HOME": str(home), "PATH": path}

@@ -1,8 +1,12 @@
 """Chooses a backend and builds its walls, or says why it cannot."""
 
 import asyncio
+import os
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 from cake.config.project import Project
@@ -10,11 +14,12 @@ from cake.config.settings import Settings
 from cake.core.changes.roots import Layer
 from cake.core.sandbox.backends import landlock_only, native
 from cake.core.sandbox.backends.docker.staging import reclaim
-from cake.core.sandbox.client import WallError, open_on_host
+from cake.core.sandbox.client import WallError, WorkerSandbox, open_on_host
 from cake.core.sandbox.environment import open_environment
 from cake.core.sandbox.interface import ConnectionAttempt, PublishedServer, Sandbox
 from cake.core.sandbox.network.proxy import EgressProxy
-from cake.core.sandbox.policy import build_policy
+from cake.core.sandbox.policy import Policy, build_policy
+from cake.core.sandbox.worker.wire import Fields
 from cake.errors import SandboxError
 
 _DOCKER_ONLY = ("image", "memory", "cpus")
@@ -39,27 +44,71 @@ async def open_sandbox(
     backend = _choose_backend(settings)
     if settings.access == "danger-full-access" and backend != "docker":
         return await _open_unconfined(project, settings, layers)
-    policy = build_policy(project, settings, layers=layers, readable=readable, protected=protected)
-    for layer in policy.layers:  # A session under Docker may have crashed.
-        await asyncio.to_thread(reclaim, layer)
 
     def proxy() -> EgressProxy | None:
         judged = settings.sandbox.network == "judged"
         return EgressProxy(settings.sandbox, on_connection, on_server=on_server) if judged else None
 
+    with ExitStack() as stack:
+        hiding = None
+        if settings.sandbox.hide:
+            from cake.core.sandbox.hide import HiddenPaths
+
+            hiding = stack.enter_context(closing(HiddenPaths(settings.sandbox.hide, project.root)))
+        policy = build_policy(
+            project,
+            settings,
+            layers=layers,
+            readable=readable,
+            protected=protected,
+            hide=hiding.paths if hiding else (),
+        )
+        if hiding:
+            hiding.check([project.root, *policy.writable])
+        covered = hiding.covered(policy) if hiding else policy
+        sandbox, rebuild = await _open(backend, covered, settings, proxy, confirm, progress)
+        if hiding:
+            sandbox.renewal = partial(hiding.renewal, policy, rebuild)
+        sandbox.resources.push(stack.pop_all())
+        return sandbox
+
+
+async def _open(
+    backend: str,
+    policy: Policy,
+    settings: Settings,
+    proxy: Callable[[], EgressProxy | None],
+    confirm: Callable[[str], bool] | None,
+    progress: Callable[[str], None],
+) -> tuple[WorkerSandbox, Callable[[Policy], Fields]]:
+    """The sandbox, and what gives its next worker the walls of another policy."""
+    for layer in policy.layers:  # A session under Docker may have crashed.
+        await asyncio.to_thread(reclaim, layer)
+
     if backend == "docker":
         from cake.core.sandbox.backends.docker.backend import open_container
 
-        return await open_container(policy, settings, proxy(), progress)
+        container = await open_container(policy, settings, proxy, progress)
+        return container, container.with_walls
     if backend == "native":
         try:
-            return await open_on_host("native", native.worker_setup(policy), policy, proxy())
+            sandbox = await open_on_host("native", native.worker_setup(policy), policy, proxy())
+            return sandbox, partial(_walls, native.worker_setup)
         except WallError as error:
             refusal = native.namespace_refusal(error)
         landlock_only.obtain_consent(refusal, settings.sandbox, confirm)
     elif settings.sandbox.strict:
         raise SandboxError("--sandbox-strict refuses Landlock alone; drop one of the two")
-    return await open_on_host("landlock", landlock_only.worker_setup(policy), policy, proxy())
+    # Not under the data folder: the path of a socket in it must fit in 108 bytes.
+    scratch = Path(tempfile.gettempdir()).resolve() / f"cake-{os.urandom(6).hex()}"
+    worker_setup = partial(landlock_only.worker_setup, scratch=scratch)
+    sandbox = await open_on_host("landlock", worker_setup(policy), policy, proxy())
+    return sandbox, partial(_walls, worker_setup)
+
+
+def _walls(worker_setup: Callable[[Policy], Fields], policy: Policy) -> Fields:
+    setup = worker_setup(policy)
+    return {key: setup[key] for key in ("root", "landlock") if key in setup}
 
 
 def _choose_backend(settings: Settings) -> str:
@@ -84,6 +133,7 @@ async def _open_unconfined(
         (layers or settings.sandbox.mode != "bind", f"--sandbox-mode {settings.sandbox.mode}"),
         (settings.sandbox.network == "none", "--sandbox-network none"),
         (settings.sandbox.strict, "--sandbox-strict"),
+        (settings.sandbox.hide, "[sandbox] hide"),
     ):
         if wanted:
             raise SandboxError(

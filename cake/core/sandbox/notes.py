@@ -81,6 +81,8 @@ class WallNotes:
         planted = all(inside(link, [policy.workspace]) for link in route.links)
         path = route.end if planted else Path(os.path.normpath(policy.cwd / name))
         shown = one_line(name, 200)
+        if inside(path, policy.hide):
+            return f"The user keeps {shown} out of the sandbox, with `[sandbox] hide`."
         if inside(path, policy.hidden) and not inside(path, policy.readable):
             return f"The sandbox hides {shown}: credentials and cake's own state stay outside."
         if writing and (

@@ -17,7 +17,9 @@ from cake.core.sandbox import installation
 from cake.core.sandbox.defaults import defaults
 from cake.core.sandbox.environment import confined_environment
 from cake.core.sandbox.paths import inside, outermost, planted_link
-from cake.core.sandbox.toolchains.discovery import find_toolchains, toolchain_variables
+from cake.core.sandbox.toolchains.caches import WarmCache
+from cake.core.sandbox.toolchains.places import Places
+from cake.core.sandbox.toolchains.setup import find_user_tools, spare_venv
 from cake.errors import SandboxError
 from cake.store.files import private_dir
 
@@ -56,6 +58,13 @@ class Policy:
     """The links that lead to all of these by their usual names."""
     hidden: Sequence[Path]
     """Secrets and cake's state, to be covered wherever a grant would show them."""
+    hide: Sequence[Path] = ()
+    """The part of `hidden` that `[sandbox] hide` matches."""
+    emptied: Sequence[Path] = ()
+    """The part of `hidden` that a toolchain reads as it starts, so that it must stay readable."""
+    caches: Sequence[WarmCache] = ()
+    pythons: Sequence[ResolvedPath] = ()
+    """What the project's `.venv` folders run on."""
 
     control: Sequence[Path]
     """Paths in `writable` that the host would run or obey. They need not exist, or be real."""
@@ -67,7 +76,18 @@ class Policy:
     def read_only_mounts(self) -> list[Path]:
         """What must be mounted read-only inside `writable`."""
         present = [path for path in self.control if os.path.exists(path) and not trace(path).links]
+        present = [path for path in present if not inside(path, self.hide)]
         return outermost([*present, *self.installation])
+
+    @property
+    def cache_store(self) -> Path | None:
+        """Holds what is added to `caches`. Commands must not reach the layers themselves."""
+        return self.home_store and self.home_store.with_name(f"{self.home_store.name}.caches")
+
+    def guarded_environment(self) -> dict[str, str]:
+        """`environment`, with what keeps a tool from harming what it cannot see."""
+        shown = [*self.writable, *self.readable, *self.system]
+        return {**self.environment, **spare_venv(self.pythons, shown, self.links, self.hide)}
 
     @cached_property
     def pinned(self) -> list[Path]:
@@ -92,6 +112,7 @@ def build_policy(
     layers: Sequence[Layer] = (),
     readable: Sequence[Path] = (),
     protected: Sequence[Path] = (),
+    hide: Sequence[Path] = (),
 ) -> Policy:
     """`danger-full-access` has a policy only in a container."""
     home = Path.home().resolve()
@@ -104,14 +125,29 @@ def build_policy(
     shown += [route for route in _existing(readable) if not planted_link(route, working)]
     sockets = _follow_grants(settings.sandbox.sockets, working)
     system = _existing(defaults("grants")["system"])
-    system += find_toolchains([route.end for route in system], working, home)
 
-    routes = [*system, *asked, *shown, *sockets, trace(Path.home())]
     named = {route.end for route in (*asked, *shown)}
     secrets = [route.end for route in _existing(defaults("grants")["secrets"])]
     secrets += _root_only_files() if os.geteuid() == 0 else []
     hidden = [path for path in secrets if path not in named]
     hidden += [route.end for route in state if os.path.exists(route.end)]
+
+    keeps_home = writable and settings.sandbox.mode != "ephemeral"
+    home_store = private_dir(state[1].end / "homes" / project.key) if keeps_home else None
+    tools = find_user_tools(
+        project,
+        Places(home, working),
+        system=[route.end for route in system],
+        granted=list(named),
+        hide=hide,
+        secrets=hidden,
+        home_store=home_store,
+    )
+    system += tools.toolchains
+    shown += [route for route in tools.certificates if not inside(route.end, hidden)]
+    emptied = [path for path in tools.credentials if path not in named]
+    hidden += emptied
+    routes = [*system, *asked, *shown, *sockets, trace(Path.home())]
 
     host_git = git.HostGit(working)
     git_dirs = git.git_dirs(project.root)
@@ -121,17 +157,17 @@ def build_policy(
     control += [config_dir().absolute(), *git.global_files(), *_found_by_name(project, writable)]
     control += [link for route in (*own, *state) for link in route.links]
     _refuse_unstaged(settings, writable, layers)
-    keeps_home = writable and settings.sandbox.mode != "ephemeral"
     return Policy(
         access=settings.access,
         network=settings.sandbox.network,
         workspace=project.root,
         cwd=project.cwd,
         home=home,
-        home_store=private_dir(state[1].end / "homes" / project.key) if keeps_home else None,
+        home_store=home_store,
         home_files=defaults("environment")["home_files"]
+        | tools.home_files
         | git.identity_files(options, working, signing=bool(sockets)),
-        environment=toolchain_variables() | confined_environment(settings),
+        environment=confined_environment(settings, tools.variables),
         writable=writable,
         layers=[Layer._make(trace(path).end for path in layer) for layer in layers],
         readable=[
@@ -143,6 +179,9 @@ def build_policy(
         sockets=[route.end for route in sockets],
         links={link: text for route in routes for link, text in route.links.items()},
         hidden=outermost(hidden),
+        emptied=emptied,
+        caches=tools.caches,
+        pythons=tools.pythons,
         control=_with_targets(control, project.root, writable),
         git_dirs=[folder for folder in git_dirs if inside(folder, writable)],
         installation=outermost(route.end for route in own if inside(route.end, writable)),

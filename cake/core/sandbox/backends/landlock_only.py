@@ -1,7 +1,6 @@
 """Landlock alone, for machines that refuse namespaces. It is weaker, so the user must choose it."""
 
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar, NamedTuple
@@ -12,6 +11,7 @@ from cake.core.sandbox.defaults import defaults
 from cake.core.sandbox.environment import at_home
 from cake.core.sandbox.paths import inside
 from cake.core.sandbox.policy import Policy
+from cake.core.sandbox.toolchains.caches import pre_commit_files
 from cake.core.sandbox.worker.wire import Fields
 from cake.errors import SandboxError, SetupError
 from cake.store.records import Stored
@@ -131,21 +131,22 @@ def obtain_consent(
     AcceptedGaps(gaps=sorted({*gaps, *record.gaps})).save(file)
 
 
-def worker_setup(policy: Policy) -> Fields:
+def worker_setup(policy: Policy, scratch: Path) -> Fields:
     _refuse_what_needs_mounts(policy)
-    # Not under the data folder: the path of a socket in it must fit in 108 bytes.
-    scratch = Path(tempfile.gettempdir()).resolve() / f"cake-{os.urandom(6).hex()}"
     home = policy.home_store or scratch
     devices = map(os.path.realpath, (*defaults("grants")["devices"], *_SHARED_DEVICES))
     paths = [("read", "/proc"), *(("socket", str(path)) for path in policy.sockets)]
     paths += [("write", str(path)) for path in (*policy.writable, home, scratch, *devices)]
     for path in (*policy.system, *policy.readable):
         paths += _readable_parts(path, [*policy.hidden, policy.home])
+    # mise fails on the real home's settings, which it can see here but not read.
+    own = {"TMPDIR": str(scratch), "MISE_CEILING_PATHS": str(policy.home)}
+    home_files = {**policy.home_files, **pre_commit_files((), policy.home_store)}
     return {
         "cwd": str(policy.cwd),
         "workspace": str(policy.workspace),
-        "environment": at_home(policy.environment, home) | {"TMPDIR": str(scratch)},
-        "home_files": {str(home / name): text for name, text in policy.home_files.items()},
+        "environment": at_home(policy.guarded_environment(), home) | own,
+        "home_files": {str(home / name): text for name, text in home_files.items()},
         "scratch": str(scratch),
         "landlock": {
             "abi": running_abi(),
@@ -160,6 +161,12 @@ def _refuse_what_needs_mounts(policy: Policy) -> None:
         raise SandboxError(
             "Landlock alone cannot stage writes; use --sandbox-mode bind, or another backend"
         )
+    for path in policy.hide:
+        if inside(path, policy.writable):
+            raise SandboxError(
+                f"Landlock alone cannot hide {path}, which lies in a writable folder; move it "
+                "out, take it out of [sandbox] hide, or use another backend"
+            )
     for path in (*policy.installation, *policy.hidden):
         if inside(path, policy.writable):
             raise SandboxError(

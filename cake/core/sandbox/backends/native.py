@@ -1,6 +1,7 @@
 """The native backend: a policy as namespaces, mounts and Landlock rules."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from cake.core.sandbox.client import WallError
@@ -8,6 +9,7 @@ from cake.core.sandbox.defaults import defaults
 from cake.core.sandbox.environment import at_home
 from cake.core.sandbox.paths import inside
 from cake.core.sandbox.policy import Policy
+from cake.core.sandbox.toolchains.caches import WarmCache, pre_commit_files
 from cake.core.sandbox.worker.wire import Fields
 from cake.errors import SandboxError
 
@@ -60,11 +62,13 @@ def worker_setup(policy: Policy) -> Fields:
     return {
         "cwd": str(policy.cwd),
         "workspace": str(policy.workspace),
-        "environment": at_home(policy.environment, policy.home),
-        "home_files": home_files(policy, mounts),
+        "environment": at_home(policy.guarded_environment(), policy.home),
+        "home_files": home_files(policy, mounts, policy.caches),
         "root": {
             "own_network": policy.network != "host",
             "mounts": [(kind, str(path), source) for path, (kind, source) in mounts.items()],
+            "caches": {str(c.target): (c.name, c.omitted, c.portable) for c in policy.caches},
+            "cache_store": str(policy.cache_store or ""),
             "pinned": list(map(str, pinned)),
             "read_only": list(map(str, policy.read_only_mounts)),
         },
@@ -72,11 +76,14 @@ def worker_setup(policy: Policy) -> Fields:
     }
 
 
-def home_files(policy: Policy, mounts: dict[Path, Mount]) -> dict[str, str]:
+def home_files(
+    policy: Policy, mounts: dict[Path, Mount], caches: Sequence[WarmCache] = ()
+) -> dict[str, str]:
     # A grant that shows the user's real files in the home must not have them overwritten.
     granted = [path for path, (kind, _) in mounts.items() if kind in SHOWN]
     granted = [path for path in granted if inside(path, [policy.home])]
-    files = {policy.home / name: text for name, text in policy.home_files.items()}
+    texts = {**policy.home_files, **pre_commit_files(caches, policy.home_store)}
+    files = {policy.home / name: text for name, text in texts.items()}
     return {str(path): text for path, text in files.items() if not inside(path, granted)}
 
 
@@ -89,12 +96,14 @@ def planned_mounts(policy: Policy) -> dict[Path, Mount]:
     wishes |= {Path(link): ("link", text) for link, text in DEVICE_LINKS.items()}
     wishes |= {link: ("link", text) for link, text in policy.links.items()}
     wishes[policy.home] = ("home", str(policy.home_store or ""))
+    wishes |= {cache.target: ("cache", str(cache.source)) for cache in policy.caches}
     for path in (*policy.system, *policy.readable, *policy.sockets):
         wishes[path] = ("read", str(path))
     for path in policy.writable:
         wishes[path] = ("device" if path.is_char_device() else "write", str(path))
     wishes |= {layer.lower: ("write", list(map(str, layer))) for layer in policy.layers}
     wishes |= {path: ("frame" if os.path.isdir(path) else "mask", "") for path in policy.hidden}
+    wishes |= {path: ("mask", "empty") for path in policy.emptied if os.path.isfile(path)}
 
     mounts: dict[Path, Mount] = {}
     # /proc is first, since overlays are mounted through it.

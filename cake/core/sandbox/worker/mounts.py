@@ -7,7 +7,7 @@ import stat
 import struct
 from contextlib import suppress
 
-from . import kernel
+from . import caches, kernel
 from .kernel import NO_DEVICES, NO_SUID, READ_ONLY
 from .wire import Fields
 
@@ -54,13 +54,23 @@ def build_root(plan: Fields) -> None:
     os.mkdir(_NEW)
     os.mkdir("/cover")
     os.close(os.open("/unreadable", os.O_CREAT, 0))
+    os.close(os.open("/empty", os.O_CREAT, 0o444))
     _mount("tmpfs", _NEW, "mode=755")
+    slot = ""
+    if plan["caches"] and plan["cache_store"]:
+        with suppress(OSError):
+            slot, _ = caches.take_slot(_OLD + plan["cache_store"])  # Held until the worker ends.
 
     frames = [kernel.open_path(_NEW)]
     ours = {"/": True}
     for kind, target, source in plan["mounts"]:
         parent = max((path for path in ours if _is_inside(target, path)), key=len)
-        if _place(kind, _NEW + target, source, may_create=ours[parent]):
+        if kind == "cache":
+            if ours[parent]:
+                _make_room(_NEW + target, folder=True)
+            name, omitted, lasting = plan["caches"][target]
+            _warm_cache(_NEW + target, _OLD + source, slot if lasting else "", name, omitted)
+        elif _place(kind, _NEW + target, source, may_create=ours[parent]):
             frames.append(kernel.open_path(_NEW + target))
         if kind != "link":
             ours[target] = kind in ("private", "frame", "home")
@@ -90,14 +100,15 @@ def _place(kind: str, target: str, source: str | list[str], *, may_create: bool)
     if isinstance(source, list):
         if may_create:
             _make_room(target, folder=True)
-        _overlay(target, *source)
+        _overlay(target, [_OLD + folder for folder in source])
     elif kind == "link":
         if may_create:
             _make_room(target, folder=False)
             os.unlink(target)
             os.symlink(source, target)
     elif kind == "mask":
-        kernel.bind("/unreadable", target, _PLAIN | READ_ONLY)
+        with suppress(FileNotFoundError):  # Deleted in an overlay, or since the policy was made.
+            kernel.bind("/empty" if source else "/unreadable", target, _PLAIN | READ_ONLY)
     else:
         if may_create:
             _make_room(target, folder=not source or os.path.isdir(_OLD + source))
@@ -131,13 +142,30 @@ def _make_room(path: str, *, folder: bool) -> None:
         os.mkdir(path) if folder else os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
 
 
-def _overlay(target: str, *folders: str) -> None:
+def _warm_cache(target: str, source: str, slot: str, name: str, omitted: list[str]) -> None:
+    """Writes go to `slot`, or else to memory. If neither can be mounted, the cache starts cold."""
+    memory = f"/caches/{name}"
+    for folder in [f"{slot}/{name}", memory] if slot else [memory]:
+        with suppress(OSError):
+            caches.make_whiteouts(f"{memory}/omitted", omitted)
+            upper, work = caches.make_upper(folder)
+            # Without `volatile`, each unmount would wait for the whole disk to be synced.
+            _overlay(target, [f"{memory}/omitted", source, upper, work], ",volatile")
+            os.chmod(f"{work}/work", 0o700)  # Or the user could not delete it.
+            return
+
+
+def _overlay(target: str, folders: list[str], options: str = "") -> None:
+    """`folders` are the lower ones from the top down, then the upper and the work folder."""
     # Descriptors stand in for the names, in which a comma or a colon would be read as syntax.
-    handles = [kernel.open_path(_OLD + folder) for folder in folders]
-    lower, upper, work = (f"{_NEW}/proc/self/fd/{handle}" for handle in handles)
-    _mount("overlay", target, f"lowerdir={lower},upperdir={upper},workdir={work},userxattr")
-    for handle in handles:
-        os.close(handle)
+    handles = [kernel.open_path(folder) for folder in folders]
+    *lower, upper, work = (f"{_NEW}/proc/self/fd/{handle}" for handle in handles)
+    layers = f"lowerdir={':'.join(lower)},upperdir={upper},workdir={work}"
+    try:
+        _mount("overlay", target, f"{layers},userxattr{options}")
+    finally:
+        for handle in handles:
+            os.close(handle)
 
 
 def _pin(folders: list[str]) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -26,6 +27,7 @@ from cake.core.sandbox.interface import Command, Finished
 from cake.core.sandbox.network.proxy import EgressProxy
 from cake.core.sandbox.paths import inside, outermost
 from cake.core.sandbox.policy import Policy
+from cake.core.sandbox.worker.wire import Fields
 from cake.errors import SandboxError
 
 T = TypeVar("T")
@@ -38,6 +40,20 @@ _FIRST_ABI_WITH_SOCKETS = 6
 
 
 async def open_container(
+    policy: Policy,
+    settings: Settings,
+    proxy: Callable[[], EgressProxy | None],
+    progress: Progress,
+) -> "DockerSandbox":
+    """With warm caches where the engine can mount them, and otherwise without."""
+    portable = [each for each in policy.caches if each.portable]
+    if portable and policy.cache_store and sys.platform == "linux":
+        with suppress(SandboxError, OSError):
+            return await _open(replace(policy, caches=portable), settings, proxy(), progress)
+    return await _open(replace(policy, caches=()), settings, proxy(), progress)
+
+
+async def _open(
     policy: Policy, settings: Settings, proxy: EgressProxy | None, progress: Progress
 ) -> "DockerSandbox":
     if settings.sandbox.memory is not None:
@@ -101,6 +117,13 @@ class DockerSandbox(WorkerSandbox):
         self._memory = settings.sandbox.memory
         self._kills = 0
         self._replaced = False
+
+    def with_walls(self, policy: Policy) -> Fields:
+        """The next container hides what `policy` does. Its worker's setup stays as it is."""
+        now = self.container.policy
+        kept = [each for each in policy.caches if each.name in {old.name for old in now.caches}]
+        self.container.policy = _for_container(replace(policy, caches=kept), self.container.socket)
+        return {}
 
     async def run(self, command: Command) -> Finished:
         started = time.time()
@@ -203,5 +226,7 @@ def _container_environment(
     variables = USUAL_VARIABLES | {
         name: image[name] for name in image if name not in lists["rehomed"]
     }
-    variables |= {k: v for k, v in (host | dict(policy.environment)).items() if fits(k, v)}
+    # Only a grant shows one of the host's Pythons.
+    own = replace(policy, system=()).guarded_environment()
+    variables |= {k: v for k, v in (host | own).items() if fits(k, v)}
     return at_home(variables | dict(certificates), policy.home)

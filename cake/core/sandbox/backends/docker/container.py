@@ -21,6 +21,7 @@ from cake.core.sandbox.backends.docker.staging import reclaim
 from cake.core.sandbox.client import WorkerStreams
 from cake.core.sandbox.paths import inside
 from cake.core.sandbox.policy import Policy
+from cake.core.sandbox.worker.caches import take_slot
 from cake.errors import SandboxError
 from cake.text import one_line
 
@@ -73,11 +74,16 @@ class Container:
     def __init__(self, engine: Engine, image: Image, policy: Policy, limits: dict[str, int]):
         self._engine = engine
         self._image = image
-        self._policy = policy
+        self.policy = policy
         self._limits = limits
         # Under a rootless engine, the container's root is the user.
         self._owner = (0, 0) if engine.rootless else (os.geteuid(), os.getegid())
         self.files = SupportFiles(policy, *self._owner)
+        self.socket = engine.socket
+        self._slot, self._lock = "", None
+        if policy.caches:
+            # Apart from the native backend's, since the engine leaves root's files in them.
+            self._slot, self._lock = take_slot(f"{policy.cache_store}/docker")
         self.name = ""
         self.landlock_abi = 0
         self.python = ""
@@ -113,12 +119,17 @@ class Container:
 
     def close(self) -> None:
         self._engine.api.close()
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
 
     def _start(self, name: str) -> socket.socket:
         api = self._engine.api
         with explained("start the container"):
             self.files.lay_out()
-            mounts = Mounts(self._policy, self.files.folder, self._owner, labels_for(name))
+            mounts = Mounts(
+                self.policy, self.files.folder, self._owner, labels_for(name), self._slot
+            )
             line = None
             try:
                 api.create_container_from_config(self._config(name, mounts), name)
@@ -140,10 +151,10 @@ class Container:
             "umask": umask,
             "links": {str(link): text for link, text in mounts.links.items()},
             "read_only": list(map(str, mounts.read_only)),
-            "workspace": str(self._policy.workspace),
+            "workspace": str(self.policy.workspace),
             "sample": _NAMES_COMPARED,
         }
-        own_network = self._policy.network != "host"
+        own_network = self.policy.network != "host"
         shares_groups = sys.platform == "linux" and not self._engine.rootless
         return {
             "Image": self._image.id,
@@ -227,12 +238,12 @@ class Container:
             raise self._unseen("the container may not read it")
         # The user may be adding or removing files, so only a folder with nothing alike is another.
         ours = {*before, *self._host_names()}
-        if not self._policy.layers and before and ours.isdisjoint(names):
+        if not self.policy.layers and before and ours.isdisjoint(names):
             raise self._unseen("it has another folder at that path")
 
     def _host_names(self) -> list[str]:
         with explained("read the project"):
-            return os.listdir(self._policy.workspace)
+            return os.listdir(self.policy.workspace)
 
     def _known_cause(self, said: str) -> SandboxError | None:
         if "bind source path does not exist" in said:
@@ -259,7 +270,7 @@ class Container:
 
     def _unseen(self, why: str) -> SandboxError:
         return SandboxError(
-            f"the Docker engine cannot see {self._policy.workspace} or cake's own folders ({why}); "
+            f"the Docker engine cannot see {self.policy.workspace} or cake's own folders ({why}); "
             "use an engine on this machine, or add them to the engine's shared folders"
         )
 
@@ -267,7 +278,7 @@ class Container:
         # An engine that has gone leaves both jobs to the next start.
         with suppress(DockerException, OSError):
             self._engine.remove(name)
-            for layer in self._policy.layers:
+            for layer in self.policy.layers:
                 reclaim(layer)
 
 

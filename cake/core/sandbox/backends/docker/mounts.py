@@ -22,6 +22,8 @@ from cake.core.sandbox.network.names import RESOLVER_FILE
 from cake.core.sandbox.paths import inside, planted_link, read_small
 from cake.core.sandbox.policy import Policy
 from cake.core.sandbox.prestart import WORKER_PARENT
+from cake.core.sandbox.toolchains.caches import WarmCache
+from cake.core.sandbox.worker.caches import make_upper, make_whiteouts
 from cake.errors import SandboxError
 from cake.store.files import private_dir
 
@@ -106,12 +108,18 @@ class Mounts:
     """Made anew for each container, since the engine resolves every path again, as root."""
 
     def __init__(
-        self, policy: Policy, support: Path, owner: tuple[int, int], labels: dict[str, str]
+        self,
+        policy: Policy,
+        support: Path,
+        owner: tuple[int, int],
+        labels: dict[str, str],
+        slot: str = "",
     ):
         self._policy = policy
         self._support = support
         self._user, self._group = owner
         self._labels = labels
+        self._slot = slot
         self.mounts: dict[Path, dict[str, Any]] = {}
         self.tmpfs = {_CLOSED: f"mode=700,uid={0 if self._user else 1}"}
         self.devices: list[Path] = []
@@ -139,7 +147,9 @@ class Mounts:
 
     def _place(self, kind: str, path: Path, source: str | list[str]) -> None:
         if isinstance(source, list):
-            self._overlay(Layer._make(map(Path, source)))
+            self._overlay(path, Layer._make(map(Path, source)))
+        elif kind == "cache":
+            self._warm_cache(next(each for each in self._policy.caches if each.target == path))
         elif kind == "device" and path in self._policy.writable:
             self.devices.append(path)
         elif kind in SHOWN or (kind == "home" and source):
@@ -182,12 +192,21 @@ class Mounts:
     def _private(self, path: Path, mode: str) -> None:
         self.tmpfs[path] = f"exec,mode={mode},uid={self._user},gid={self._group}"
 
-    def _overlay(self, layer: Layer) -> None:
+    def _warm_cache(self, cache: WarmCache) -> None:
+        if trace(cache.source).links or not os.path.isdir(cache.source):
+            return  # Gone or swapped since the session began.
+        omitted = Path(self._slot, cache.name, "omitted")
+        shutil.rmtree(omitted, ignore_errors=True)
+        make_whiteouts(str(omitted), list(cache.omitted))
+        upper, work = make_upper(str(omitted.parent))
+        self._overlay(cache.target, Layer(cache.source, Path(upper), Path(work)), omitted)
+
+    def _overlay(self, target: Path, layer: Layer, *above: Path) -> None:
         # Without a name, the volume goes when its container does, even if cake was killed.
-        driver = {"Name": "local", "Options": volume_options(layer)}
-        self.mounts[layer.lower] = {
+        driver = {"Name": "local", "Options": volume_options(layer, *above)}
+        self.mounts[target] = {
             "Type": "volume",
-            "Target": str(layer.lower),
+            "Target": str(target),
             "VolumeOptions": {"NoCopy": True, "Labels": self._labels, "DriverConfig": driver},
         }
         if self._user:
@@ -213,10 +232,13 @@ class Mounts:
                 self._private(folder, "755")
             return
         store.chmod(0o700)
+        caches = {
+            way for each in self._policy.caches for way in (each.target, *each.target.parents)
+        }
         with Disk() as disk:
             for path in sorted({*ways, *points}, key=_depth):
                 place = str(store / path.relative_to(home))
-                _make_room(disk, place, folder=os.path.isdir(path))
+                _make_room(disk, place, folder=path in caches or os.path.isdir(path))
 
     def _make_room_for_links(self) -> None:
         """In a private folder, the way to a mount point is root's, and the user adds the links."""

@@ -11,10 +11,11 @@ from cake.core.disk import Disk
 from cake.core.entries import is_dir
 
 
-def volume_options(layer: Layer) -> dict[str, str]:
+def volume_options(layer: Layer, *above: Path) -> dict[str, str]:
+    """`above` are read-only layers on top of the lower one."""
     # The engine takes any word between commas for a flag; the last slash keeps names from that.
-    lower, upper, work = (re.sub(r"[\\,:]", r"\\\g<0>", f"{folder}/") for folder in layer)
-    folders = f"lowerdir={lower},upperdir={upper},workdir={work}"
+    *lower, upper, work = (re.sub(r"[\\,:]", r"\\\g<0>", f"{each}/") for each in (*above, *layer))
+    folders = f"lowerdir={':'.join(lower)},upperdir={upper},workdir={work}"
     options = f"{folders},userxattr,index=off,nosuid,nodev"
     return {"type": "overlay", "device": "overlay", "o": options}
 

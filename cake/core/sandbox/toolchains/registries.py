@@ -1,0 +1,108 @@
+"""Which registries the user's package settings name, and with which credentials."""
+
+import base64
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import unquote
+
+from cake.core.sandbox.toolchains.formats import Table
+
+# A comma or a bar separates Go's proxies, but either may also be part of a password.
+_URL = re.compile(
+    r"(?P<scheme>[a-z][a-z0-9+]*://)(?:(?P<login>(?:(?!://)\S)*)@(?<!/@))?"
+    r"(?P<rest>[^\s,|?#]*)(?:[?#][^\s,|]*)?",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Registry:
+    tool: str
+    url: str
+    """Without credentials."""
+    authorization: str | None = field(default=None, repr=False)
+    """The value of the Authorization header that the user's tool would send. It stays outside."""
+
+
+def without_credentials(text: str) -> str:
+    """`text` with the login and the query taken out of each URL in it."""
+    return _URL.sub(r"\g<scheme>\g<rest>", text)
+
+
+def registries_in(tool: str, text: str) -> Iterator[Registry]:
+    for url in _URL.finditer(text):
+        user, _, password = unquote(url["login"] or "").partition(":")
+        login = _basic(user, password) if url["login"] else None
+        yield Registry(tool, url["scheme"].removeprefix("sparse+") + url["rest"], login)
+
+
+def with_variables(text: str) -> str:
+    """`${NAME}` as npm and yarn read it, and Maven's `${env.NAME}`."""
+    return re.sub(
+        r"\$\{(?:env\.)?(\w+)(?::?-([^}]*))?\}",
+        lambda found: os.environ.get(found[1]) or found[2] or "",
+        text,
+    )
+
+
+def logins(tool: str, table: Table) -> Iterator[Registry]:
+    """The credentials that a tool keeps beside a registry's URL, and not in it."""
+    readers = {"npm": _npm, "yarn": _yarn, "cargo": _cargo, "maven": _maven, "uv": _uv}
+    for url, authorization in readers[tool](table) if tool in readers else ():
+        for registry in registries_in(tool, str(url)):
+            yield Registry(tool, registry.url, authorization)
+
+
+def _basic(user: str, password: str) -> str:
+    return "Basic " + base64.b64encode(os.fsencode(f"{user}:{password}")).decode()
+
+
+def _tables(value: object, *keys: str) -> list[Table]:
+    """The tables at `keys`, where each level may be a list, and `*` is every key."""
+    if isinstance(value, list):
+        return [table for each in value for table in _tables(each, *keys)]
+    if not isinstance(value, dict) or not keys:
+        return [value] if isinstance(value, dict) else []
+    return _tables(list(value.values()) if keys[0] == "*" else value.get(keys[0]), *keys[1:])
+
+
+def _npm(table: Table) -> Iterator[tuple[Any, str]]:
+    for key, value in table.items():
+        place, _, kind = str(key).rpartition(":")
+        scheme = {"_authToken": "Bearer", "_auth": "Basic"}.get(kind)
+        if scheme and place.startswith("//") and (token := with_variables(str(value))):
+            plain = any(str(url).startswith(f"http:{place.rstrip('/')}") for url in table.values())
+            yield f"{'http' if plain else 'https'}:{place}", f"{scheme} {token}"
+
+
+def _yarn(table: Table) -> Iterator[tuple[Any, str]]:
+    for each in (table, *_tables(table, "npmScopes", "*")):
+        if token := with_variables(str(each.get("npmAuthToken", ""))):
+            yield each.get("npmRegistryServer"), f"Bearer {token}"
+
+
+def _cargo(table: Table) -> Iterator[tuple[Any, str]]:
+    for registries in _tables(table, "registries"):
+        for name, each in registries.items():
+            variable = f"CARGO_REGISTRIES_{name.upper().replace('-', '_')}_TOKEN"
+            if isinstance(each, dict) and (token := os.environ.get(variable) or each.get("token")):
+                yield each.get("index"), str(token)
+
+
+def _uv(table: Table) -> Iterator[tuple[Any, str]]:
+    for index in _tables(table, "index"):
+        prefix = "UV_INDEX_" + re.sub(r"\W", "_", str(index.get("name"))).upper()
+        if password := os.environ.get(f"{prefix}_PASSWORD"):
+            yield index.get("url"), _basic(os.environ.get(f"{prefix}_USERNAME", ""), password)
+
+
+def _maven(table: Table) -> Iterator[tuple[Any, str]]:
+    places = _tables(table, "mirrors", "mirror") + _tables(table, "profiles", "profile", "*", "*")
+    for server in _tables(table, "servers", "server"):
+        user, password = (with_variables(str(server.get(k, ""))) for k in ("username", "password"))
+        for place in places:
+            if password and place.get("id") == server.get("id"):
+                yield place.get("url"), _basic(user, password)
