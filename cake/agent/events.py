@@ -98,6 +98,13 @@ class Connected(NamedTuple):
     reason: str
 
 
+class Published(NamedTuple):
+    """A command has started a server, which the user can open at `url`."""
+
+    port: int
+    url: str
+
+
 class SkillActivated(NamedTuple):
     session_id: str
     task_id: str
@@ -182,6 +189,7 @@ Event = (
     | GateEvent
     | HookRan
     | Connected
+    | Published
     | SkillActivated
     | TurnUsage
     | Compacted
@@ -209,6 +217,7 @@ RECORD_TYPES: dict[str, type[Event]] = {
     "answer": Answered,
     "hook_event": HookRan,
     "connection": Connected,
+    "published": Published,
     "skill_activated": SkillActivated,
     "turn_usage": TurnUsage,
     "compaction": Compacted,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from cake.agent.events import Connected, Emit, Notice
+from cake.agent.events import Connected, Emit, Notice, Published
 from cake.agent.snapshots import Snapshots
 from cake.agent.steps import StagedSteps
 from cake.config.project import Project
@@ -16,7 +16,13 @@ from cake.core.changes.staged.calls import StagedCalls
 from cake.core.changes.store.history import ChangeHistory
 from cake.core.changes.tracker import Tracker
 from cake.core.judge.digest import Digest
-from cake.core.sandbox.interface import Command, ConnectionAttempt, Finished, Sandbox
+from cake.core.sandbox.interface import (
+    Command,
+    ConnectionAttempt,
+    Finished,
+    PublishedServer,
+    Sandbox,
+)
 from cake.core.sandbox.launch import open_sandbox
 from cake.core.sandbox.policy import writable_roots
 from cake.presentation.control_files import repair_sentence
@@ -26,6 +32,7 @@ from cake.tools.seen import SeenContent
 from cake.tools.undo import UndoTool
 
 MAX_RECORDED_REFUSALS = 10_000
+MAX_NAMED_SERVERS = 5
 
 
 @dataclass(eq=False)
@@ -43,6 +50,8 @@ class TrackedSandbox:
     emit: Emit = lambda event: None
     readable: Sequence[Path] = ()
     has_agent: bool = False
+    publishes: bool = False
+    """Whether somebody is there to open the servers that commands start."""
     current: Sandbox = field(init=False, repr=False)
     """Do not keep it, since lowering ends it. `run` always reaches the current one."""
 
@@ -50,6 +59,7 @@ class TrackedSandbox:
         staged = self.settings.sandbox.mode != "bind"
         self.digest = Digest(self.run, staged=staged, ahead=self.has_agent)
         self._refusals = 0
+        self._new_servers: dict[int, PublishedServer] = {}
         self._seen = SeenContent()
 
     async def open(self, fork_of: str | None = None) -> Self:
@@ -78,6 +88,7 @@ class TrackedSandbox:
                 readable=[self.outputs.folder, *self.readable],
                 protected=self.protected,
                 on_connection=self._record,
+                on_server=self._on_server if self.publishes else None,
                 confirm=self.confirm,
                 progress=self.say,
             )
@@ -140,6 +151,16 @@ class TrackedSandbox:
             self.emit(Notice(sentence))
         return sentences
 
+    def new_servers(self) -> list[str]:
+        servers = sorted(self._new_servers.values(), key=lambda server: server.running)
+        self._new_servers.clear()
+        return [
+            f"Commands reach the server at localhost:{server.port}. The user opens {server.url}"
+            if server.running
+            else f"The server on port {server.port} has ended. The user had it at {server.url}"
+            for server in servers[-MAX_NAMED_SERVERS:]
+        ]
+
     async def clear_for_host(self) -> None:
         """Before a program runs outside the sandbox, where it would obey a planted control file."""
         await self.digest.idle()  # The sandbox puts its check off while anything runs in it.
@@ -155,6 +176,12 @@ class TrackedSandbox:
     async def _close(self, sandbox: Sandbox) -> None:
         for repaired in await sandbox.aclose():
             self.emit(Notice(repair_sentence(repaired)))
+
+    def _on_server(self, server: PublishedServer) -> None:
+        if server.running:
+            self.emit(Published(server.port, server.url))
+        if server.running or server.port in self._new_servers:
+            self._new_servers[server.port] = server
 
     def _record(self, made: ConnectionAttempt) -> None:
         # A refusal costs a command nothing, so a loop of them could fill the disk.

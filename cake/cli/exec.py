@@ -61,6 +61,7 @@ async def _exec(
     from cake.agent.resources import Operator
     from cake.agent.start import open_session
     from cake.cli.progress import announce_gaps, show_consequences
+    from cake.core.sandbox.network.addresses import is_local
     from cake.presentation.verdicts import verdict_line
 
     def show(event: Event) -> None:
@@ -89,7 +90,7 @@ async def _exec(
         return BLOCKED if output.refusal == "blocked" else CANNOT_JUDGE_OR_CONFINE
     for note in command.finished.notes:
         say(f"cake: {note}", "yellow")
-    if refused := command.finished.refused_hosts:
+    if refused := [host for host in command.finished.refused_hosts if not is_local(host)]:
         say(f"cake: for `cake exec`, that is{''.join(f' --host {host}' for host in refused)}")
     if command.finished.timed_out:
         say(f"cake: ended the command after {timeout:g} s", "red")

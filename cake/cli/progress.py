@@ -72,6 +72,8 @@ def show_consequences(event: events.Event) -> None:
             say(f"warning: {event.text}", "yellow")
         case events.Connected() if said := remark(event):
             _warn_once(said.text)
+        case events.Published() if said := remark(event):
+            say(said.text)
         case events.Changed():
             say("\n".join(changed_lines(event)))
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from cake.agent import events
 from cake.core.changes.results import Summary
 from cake.presentation.changes import summary_lines
-from cake.text import plural
+from cake.text import authority, plural
 
 
 class Remark(NamedTuple):
@@ -21,8 +21,10 @@ def remark(event: events.Event) -> Remark | None:
         case events.Streamed(kind="retry"):
             return Remark(f"The reply failed, retrying: {event.text}", True)
         case events.Connected(allowed=False):
-            where = f"{event.host}:{event.port}"
+            where = authority(event.host, event.port) if event.port else event.host
             return Remark(f"The sandbox refused a connection to {where}: {event.reason}", True)
+        case events.Published():
+            return Remark(f"The server on the sandbox's port {event.port} is at {event.url}")
         case events.SkillActivated():
             return Remark(f"Using the skill {event.name}.")
         case events.Compacted():

@@ -9,7 +9,7 @@ from cake.agent.context.skills import Skill
 from cake.config.options import Options
 from cake.config.paths import config_dir, config_home
 from cake.config.project import Project
-from cake.config.settings import Settings
+from cake.config.settings import SandboxSettings, Settings
 from cake.core.sandbox.interface import Sandbox
 from cake.core.trust.config import TrustedConfig
 from cake.errors import SetupError
@@ -63,10 +63,25 @@ async def prompt_context(
     return "\n\n".join(parts)
 
 
+def _network(sandbox: SandboxSettings, backend: str) -> str:
+    text = _NETWORK[sandbox.network]
+    if sandbox.network != "judged":
+        return text
+    if sandbox.allow_hosts:
+        text += f" These are open without asking: {', '.join(sandbox.allow_hosts)}."
+    if backend != "landlock":
+        text += (
+            " localhost is the sandbox's own: a port of the user's machine is there only if they"
+            " list it with its number."
+        )
+    return text
+
+
 def _environment(project: Project, settings: Settings, backend: str) -> str:
-    walls = f"{_WRITES[settings.sandbox.mode]} {_NETWORK[settings.sandbox.network]}"
+    network = _network(settings.sandbox, backend)
+    walls = f"{_WRITES[settings.sandbox.mode]} {network}"
     if settings.access == "read-only":
-        walls = f"The project is read-only. {_NETWORK[settings.sandbox.network]}"
+        walls = f"The project is read-only. {network}"
     elif backend == "none":
         walls = "The user has switched the sandbox off: commands act on the real machine."
     elif backend == "landlock":

@@ -36,6 +36,9 @@ class WriteTracking(Protocol):
 
     def after_write(self) -> None: ...
 
+    def new_servers(self) -> list[str]:
+        """A note for the model about each server that has come up since the last call."""
+
 
 @dataclass
 class Checked:
@@ -209,7 +212,7 @@ class Gate:
             call.notes += await self.sandbox.restore_control_files()
         result = {"result_type": kind, "text_result_for_llm": output.text}
         outcome = await self.caller.hooks.fire(event, **call.hook_fields, tool_result=result)
-        call.notes += _hook_notes(outcome.context)
+        call.notes += [*_hook_notes(outcome.context), *self.sandbox.new_servers()]
         if call.tool.writes:
             self.sandbox.after_write()
 

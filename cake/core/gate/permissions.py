@@ -21,6 +21,7 @@ from cake.core.gate.events import (
 from cake.core.gate.tool import JudgedCommand, Refusal
 from cake.core.judge.judge import Judge
 from cake.core.judge.verdict import Ruling
+from cake.core.sandbox.network.addresses import ApprovedHost, StandingHost, is_local
 from cake.errors import CakeError, ToolError
 from cake.providers.conversation import ToolCall, Usage
 from cake.store.rules import RememberedApproval, load_rules, save_rules
@@ -168,13 +169,16 @@ class Permissions:
         guidance = f"Judge warning: {ruling.message}\n\n" if ruling.verdict == "warn" else ""
         once = self._hosts_once.pop(judged.command, ())
         remembered = [host for rule in self.rules() if rule.command is None for host in rule.hosts]
-        return Permit((*granted, *remembered, *once), once, guidance)
+        approved = (*map(StandingHost, remembered), *map(ApprovedHost, once))
+        return Permit((*granted, *approved), once, guidance)
 
     async def offer_hosts(
         self, caller: Caller, call: ToolCall, command: str, permit: Permit, refused: Sequence[str]
     ) -> str:
         """Let the user open hosts that a command was refused. Returns words for the model."""
         reason = f"It tried to reach {', '.join(refused)}, which nobody had granted."
+        if local := [host for host in refused if is_local(host)]:
+            reason += f" Allowing {', '.join(local)} lets it use what runs there on this machine."
         # The next run needs again what this one was allowed once, or it would never get further.
         hosts = (*permit.hosts_once, *refused)
         if (answer := await self._ask(caller, call, "host", command, reason, hosts)) is None:
