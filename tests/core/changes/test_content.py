@@ -6,6 +6,7 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing, suppress
+from zlib import crc32
 
 import pytest
 
@@ -14,11 +15,13 @@ from cake.core.changes.roots import Roots
 from cake.core.changes.store import content, prune, scan
 from cake.core.changes.store.content import Packer, Store
 from cake.core.changes.store.history import ChangeHistory
+from cake.core.changes.store.records import changes_dir
 from cake.core.changes.store.snapshot import View, compare
 from cake.core.changes.store.writers import open_for_writing
 from cake.core.entries import Change
 from cake.errors import CakeError
 from cake.presentation.changes import recover
+from cake.store.files import private_dir
 from tests.core.changes.rig import Rig, sh, tree
 from tests.core.changes.test_properties import killed_at
 from tests.core.changes.test_storage import kill_once_committed, pack_bytes, stored
@@ -140,7 +143,7 @@ def test_damage_is_never_restored(plain, damage, kind):
 
 
 @DAMAGE
-@pytest.mark.parametrize("kind", ["packs/*", "packs/data-*", "index", "latest", "place"])
+@pytest.mark.parametrize("kind", ["packs/*", "packs/data-*", "index/*", "latest", "place"])
 def test_the_next_run_takes_a_fresh_copy_of_what_was_damaged(plain, monkeypatch, damage, kind):
     monkeypatch.setattr(scan, "COARSEST_TICK_NS", 0)
     plain.sh("mkdir d;" + random_file("d/small", 1000) + random_file("d/large", MB))
@@ -349,3 +352,24 @@ def test_files_that_a_program_can_write_are_found(plain):
         found = open_for_writing([*map(str, plain.root.iterdir()), f"{plain.root}/absent"])
     assert sorted(map(os.path.basename, found)) == ["alias", "mapped", "written"]
     assert all(name.endswith(f"(pid {program.pid})") for name in found.values())
+
+
+@FORKS
+def test_a_damaged_journal_is_named_once_and_stops_nothing(plain):
+    plain.sh("echo old > f")
+    plain.direct("echo run > f")
+    kill_once_committed(plain.review.undo)
+    overwrite(next(changes_dir().glob("journals/*")))
+    assert "may be half done" in recover()[0]
+    plain.review.undo()
+    assert plain.read("f") == "old\n"
+
+
+@pytest.mark.parametrize(("since", "content"), [("rm f", b"old\n"), ("echo new > f", None)])
+def test_a_hard_link_of_format_1_serves_until_it_is_written_to(plain, since, content):
+    plain.sh("echo old > f; touch -d 2020-01-01 f")
+    with Store(ChangeHistory.of(plain.project).folder) as store:
+        os.link(plain.root / "f", private_dir(store.folder) / "link-1")
+        entry = store.disk.entry(f"{plain.root}/f")._replace(ref=("link-1", crc32(b"old\n"), 4))
+        plain.sh(f"{since}; touch -d 2020-01-01 f")
+        assert store.read(entry, 100) == content

@@ -21,7 +21,13 @@ from cake.core.changes.store import place
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import ChangeHistory, Overlay
 from cake.core.changes.store.packs import LINK_PREFIX
-from cake.core.changes.store.records import changes_dir, names_in, read_record, write_record
+from cake.core.changes.store.records import (
+    Damaged,
+    changes_dir,
+    names_in,
+    read_record,
+    write_record,
+)
 from cake.core.changes.store.steps import Step
 from cake.core.disk import Disk
 from cake.core.entries import (
@@ -101,11 +107,11 @@ class Transaction:
         return self._finish(journal)
 
     def recover(self) -> Recovery | None:
-        if journal := read_record(self._open):
+        if journal := _read_journal(self._open):
             with Disk() as disk:
                 self._roll_back(disk, journal)
             return Recovery(journal["action"], journal["workspace"], finished=False)
-        if journal := read_record(self._committed):
+        if journal := _read_journal(self._committed):
             notes = self._finish(journal)
             return Recovery(journal["action"], journal["workspace"], finished=True, notes=notes)
         return None
@@ -146,6 +152,18 @@ class Transaction:
                 f"{describe(error)}. Mend that, and the next cake command finishes it"
             ) from error
         return notes
+
+
+def _read_journal(path: Path) -> dict[str, Any] | None:
+    try:
+        return read_record(path)
+    except Damaged as damage:
+        # Said once, since it would otherwise stop every later undo.
+        path.unlink()
+        raise CakeError(
+            f"{damage}. An interrupted undo or apply may be half done: run it again, and remove "
+            "the files named .cake-* that it left in the project"
+        ) from damage
 
 
 def _new_folders(effects: list[Change]) -> set[str]:

@@ -55,8 +55,8 @@ class Packs:
         self._needs: dict[str, list[str]] = {}
 
     def close(self) -> None:
-        self.index.close()
-        self._close_files()
+        while self._open:
+            os.close(self._open.popitem()[1])
 
     def read(self, ref: Blob | tuple[str, int, int]) -> bytes:
         """Format 1 has no checksums."""
@@ -84,7 +84,7 @@ class Packs:
         digest = digest_of(data)
         name = LIST_PREFIX + digest.hex()
         if self._bytes_at(name, 0, len(data)) != data:
-            self._close_files()
+            self.close()
             with open(os.open(self.folder / name, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                 file.write(data)
                 file.truncate()
@@ -108,7 +108,7 @@ class Packs:
         """Good until the next call."""
         if name not in self._open:
             if len(self._open) >= _OPEN_PACKS:
-                self._close_files()
+                self.close()
             self._open[name] = os.open(f"{self.folder}/{name}", os.O_RDONLY)
         return self._open[name]
 
@@ -128,10 +128,6 @@ class Packs:
                 return None
             raise
         return data if len(data) == size else None
-
-    def _close_files(self) -> None:
-        while self._open:
-            os.close(self._open.popitem()[1])
 
 
 class PackWriter:
@@ -157,9 +153,11 @@ class PackWriter:
                 self._file.close()
             complete = error_type is None
         finally:
-            self._packs.index.add(self._prefix, self._added.values() if complete else ())
-            for name in () if complete else self._names:
-                (self._packs.folder / name).unlink()
+            if complete:
+                self._packs.index.add(self._added.values())
+            else:
+                for name in self._names:
+                    (self._packs.folder / name).unlink()
 
     def add(self, data: bytes, source: tuple[int, int] | None = None) -> Blob:
         """`source` is the descriptor and the offset that `data` was read from."""

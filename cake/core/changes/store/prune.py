@@ -90,7 +90,7 @@ def _free(packs: Packs, needed: set[str]) -> None:
     for name in unused:
         (packs.folder / name).unlink()
     if unused:
-        packs.index.forget(unused)
+        packs.index.keep_only(needed)
     if partly_used and sys.platform == "linux":
         # Where a page cannot be read, the chunks in use are unknown, so they all stay.
         with suppress(Damaged, OSError, ValueError):
