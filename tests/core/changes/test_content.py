@@ -10,6 +10,7 @@ from zlib import crc32
 
 import pytest
 
+from cake.core.changes import progress
 from cake.core.changes.review import Review
 from cake.core.changes.roots import Roots
 from cake.core.changes.store import content, prune, scan
@@ -189,7 +190,9 @@ def test_a_quick_snapshot_puts_off_dependencies_and_large_files_only_once(plain,
     assert pack_bytes(plain) < 10_000
     history = ChangeHistory.of(plain.project)
     with Store(history.folder) as store:
-        whole = history.complete(store, quick, None)
+        monkeypatch.setattr(progress, "EVERY_SECONDS", 0)
+        whole = history.complete(store, quick, (heard := []).append)
+        assert heard[0].startswith("Copying dependencies")
         plain.sh("echo broken > node_modules/x/i.js")
         assert View(store, whole, {}).read(f"{plain.root}/node_modules/x/i.js") == b"patched\n"
     assert whole.left_out == (f"{plain.root}/__pycache__",)
