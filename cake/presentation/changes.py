@@ -60,8 +60,12 @@ _LINGERS = (
 )
 
 
-class Incomplete(CakeError):
-    """An undo or a redo left something. The message is its whole report."""
+class Incomplete(Conflict):
+    """An undo or a redo left `paths`, and did the rest. The message is its whole report."""
+
+    def __init__(self, report: str, paths: Sequence[str] = ()) -> None:
+        super().__init__(paths)
+        self.args = (report,)
 
 
 def summary_lines(summary: Summary, *, slash: bool = False) -> list[str]:
@@ -120,9 +124,15 @@ def revise(
         raise Conflict(conflict.paths, conflict.attempt, _way_out(conflict, slash)) from None
     except Stopped as stop:
         raise CakeError(_why_stopped(stop, slash)) from stop
+    return complete_lines(done, slash=slash)
+
+
+def complete_lines(done: Revised, *, slash: bool = False) -> list[str]:
+    """The report, which is raised if something was left."""
     lines = revised_lines(done, slash=slash)
     if not done.is_complete:
-        raise Incomplete("\n".join([f"the {action} is not complete.", *lines]))
+        paths = [path for part in (done, *done.earlier) for path in part.left_paths]
+        raise Incomplete("\n".join([f"the {done.attempt.action} is not complete.", *lines]), paths)
     return lines
 
 

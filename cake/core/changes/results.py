@@ -173,6 +173,8 @@ class Revised(NamedTuple):
     paths: Sequence[PathStatus] = ()
     left: Sequence[Note] = ()
     """What an undo or a redo could not do. It can be tried again."""
+    left_paths: Sequence[str] = ()
+    """All of them, since a note names only the first."""
     earlier: Sequence["Revised"] = ()
     """What the same request did to further prompts, in order."""
 

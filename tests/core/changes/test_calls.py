@@ -15,7 +15,7 @@ from cake.core.changes.apply.actions import take_back
 from cake.core.changes.results import Stopped
 from cake.core.changes.review import Review
 from cake.core.changes.roots import Roots
-from cake.core.changes.store.content import Store
+from cake.core.changes.store.content import Packer, Store
 from cake.core.changes.store.history import ChangeHistory
 from cake.core.changes.store.snapshot import compare
 from cake.core.changes.store.steps import CallStep, PathWrite
@@ -217,6 +217,22 @@ def test_a_damaged_record_is_not_passed_over(plain):
     assert plain.sh("ls") == "earlier\nlater\n"
     Review(plain.project, skip=True).undo()
     assert plain.sh("ls") == "later\n"
+
+
+def test_git_settings_go_back_key_by_key(rig):
+    prompt(rig, "git config pull.rebase true", ("other", "git config core.editor mine"))
+    rig.sh("git config alias.st status")
+    assert rig.review.undo().is_complete
+    settings = rig.sh("git config --local --list").split()
+    assert {"core.editor=mine", "alias.st=status"} <= set(settings)
+    assert "pull.rebase=true" not in settings
+
+
+def test_nothing_is_taken_that_could_not_be_brought_back(plain, monkeypatch):
+    prompt(plain, "echo run > f; echo run > g", ("uncertain", "echo mine >> f"))
+    monkeypatch.setattr(Packer, "has_room", lambda _, size: size < 6)
+    assert plain.review.undo().left_paths == ["f"]
+    assert plain.sh("ls") == "f\n"
 
 
 def sql(statement, ending="db.close()"):

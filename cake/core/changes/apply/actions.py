@@ -14,6 +14,7 @@ from cake.core.changes.changeset import ChangeSet, is_under, require_all, under,
 from cake.core.changes.progress import Progress, Show
 from cake.core.changes.results import Attempt, Note, Revised, RewindPoint, note, note_about
 from cake.core.changes.roots import Roots
+from cake.core.changes.staged.calls import revise_staged
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import ChangeHistory, Overlay, SessionChanges
 from cake.core.changes.store.records import Damaged
@@ -50,7 +51,7 @@ class Actions:
         rest = paths if len(chosen) < len(staged.changes) else None
         done = self._run(attempt, plan, step.made_by(plan.effects), staged.before, (staging, rest))
         self._tidy(session)
-        return done._replace(notes=[*done.notes, *done.left], left=())
+        return done._replace(notes=[*done.notes, *done.left], left=(), left_paths=())
 
     def discard(self, paths: list[str]) -> Revised:
         try:
@@ -74,6 +75,8 @@ class Actions:
         return Revised(Attempt("discard", session.id), counts)
 
     def undo(self, paths: list[str], commands: int | None, any_author: bool, skip: bool) -> Revised:
+        if commands and (done := revise_staged(self._sessions, paths, commands)):
+            return done
         chooser = Chooser(self._store, self._sessions, any_author, skip)
         choices = chooser.commands(commands, paths) if commands else chooser.prompt(paths)
         self._refuse_staged(choices[0].session if choices else None, paths)
@@ -109,6 +112,8 @@ class Actions:
 
     def redo(self, paths: list[str]) -> Revised:
         """With `paths`, each comes back from the latest undo that took it."""
+        if done := revise_staged(self._sessions, paths, None):
+            return done
         wanted: dict[tuple[int, int], list[str]] = {}
         undos = latest_undos(self._sessions)
         if not undos:
@@ -270,7 +275,8 @@ class Actions:
             *note_about("marked", map(shown, plan.marked)),
             *(note("set_aside", *map(shown, pair)) for pair in plan.set_aside.items()),
         ]
-        return Revised(attempt, counts, notes, paths=paths, left=_left(step.roots, plan))
+        left, stuck = _left(step.roots, plan), sorted(map(shown, plan.left))
+        return Revised(attempt, counts, notes, paths=paths, left=left, left_paths=stuck)
 
     def _tidy(self, session: SessionChanges) -> None:
         self._store.disk.close()

@@ -15,7 +15,9 @@ from cake.core.changes.store.content import Packer, Store
 from cake.core.changes.store.snapshot import View, compare
 from cake.core.changes.store.writers import open_for_writing
 from cake.core.changes.writes import carry_over, merged_file
-from cake.core.entries import Change, Entry, ancestors, is_dir, is_file, parent, within
+from cake.core.control_files.rules import ControlFileRules
+from cake.core.control_files.settings import SETTINGS_FILES
+from cake.core.entries import Change, Entry, ancestors, basename, is_dir, is_file, parent, within
 from cake.errors import CakeError
 
 if TYPE_CHECKING:
@@ -85,6 +87,8 @@ def make_plan(
             progress.advance()
             if change.path in git.decided:
                 continue
+            if planner.decide_settings(rules, work[change.path], trusted):
+                continue
             if change.path not in withheld:
                 planner.decide(work[change.path])
             elif not (change.is_folder or store.same(store.disk.entry(change.path), change.new)):
@@ -145,6 +149,27 @@ class _Planner:
         if is_file(current) and is_file(entry) and store.same_content(current, entry):
             entry = current._replace(mode=entry.mode)
         self._effects[path] = Change(path, current, entry)
+
+    def decide_settings(
+        self, rules: ControlFileRules, changes: Sequence[Change], trusted: Callable[[Change], bool]
+    ) -> bool:
+        """Git's settings change key by key, so the user's own stay. False for any other file."""
+        path = changes[0].path
+        if basename(path) not in SETTINGS_FILES:
+            return False
+        current = entry = self._store.disk.entry(path)
+        for made, change in enumerate(changes):
+            text = rules.merged_settings(change, entry, trusted=trusted(change))
+            if text is None or entry is None:
+                return False
+            is_whole = text == rules.merged_settings(change, entry, trusted=True)
+            entry = entry.holding(text)
+            if not is_whole:
+                self._left[path], self._made[path] = "withheld", made
+                break
+        if not self._store.same(current, entry):
+            self._effects[path] = Change(path, current, entry)
+        return True
 
     def _after(self, change: Change, current: Entry | None) -> Entry | Reason | None:
         store, (path, old, new) = self._store, change
