@@ -99,8 +99,11 @@ class Workspace:
     async def discard(self, *paths: str) -> list[str]:
         return await self._session.revise("discard", paths)
 
-    async def undo(self, *paths: str) -> list[str]:
-        return await self._session.revise("undo", paths)
+    async def undo(self, *paths: str, commands: int | None = None) -> list[str]:
+        return await self._session.revise("undo", paths, commands=commands)
+
+    async def redo(self, *paths: str) -> list[str]:
+        return await self._session.revise("redo", paths)
 
 
 @asynccontextmanager

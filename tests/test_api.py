@@ -26,6 +26,13 @@ async def test_judge_run_and_review(repo, model):
         await workspace.apply()
         assert (repo / "new.txt").read_bytes() == b"\xff\n"
         assert (await workspace.run(["cat", "new.txt"])).stdout == b"\xff\n"
+        await workspace.undo(commands=1)
+        await workspace.redo("new.txt")
+        (repo / "new.txt").write_text("mine")
+        with pytest.raises(api.Conflict) as caught:
+            await workspace.undo()
+        assert caught.value.paths == ["new.txt"]
+        (repo / "new.txt").write_bytes(b"\xff\n")
         await workspace.undo()
     assert not (repo / "new.txt").exists()
 

@@ -25,7 +25,14 @@ from cake.core.changes.review import Review
 from cake.core.gate.permissions import Permissions
 from cake.core.gate.tool import Output, Tool
 from cake.errors import CakeError
-from cake.presentation.changes import Incomplete, changes_json, revise, revised_lines, summary_lines
+from cake.presentation.changes import (
+    Incomplete,
+    changes_json,
+    complete_lines,
+    revise,
+    revised_lines,
+    summary_lines,
+)
 from cake.providers.conversation import Provider, ToolCall
 from cake.store.sessions import SessionInfo, find_session, list_sessions
 
@@ -232,10 +239,7 @@ class Session:
 
             async def in_place() -> list[str]:
                 done = await staged.unmounted(lambda: staged.calls.revise(chosen, count))
-                lines = revised_lines(done, slash=slash)
-                if not done.is_complete:
-                    raise Incomplete("\n".join(lines))
-                return lines
+                return complete_lines(done, slash=slash)
 
             return await self._uninterrupted(partial(self._reviewed, in_place))
         return await self.revise_with(

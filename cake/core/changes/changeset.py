@@ -1,5 +1,6 @@
 """A session's changes as a person thinks of them: files, and moves of branches."""
 
+import re
 from collections.abc import Collection, Sequence
 from functools import cached_property
 
@@ -17,6 +18,8 @@ from cake.core.control_files.rules import ChangedTree, ControlFileRules
 from cake.core.entries import Change, ancestors, is_dir, parent, within
 from cake.errors import CakeError
 from cake.text import some
+
+_SQLITE_SUFFIXES = ("-wal", "-shm", "-journal")
 
 
 class ChangeSet:
@@ -175,6 +178,12 @@ def is_under(path: str, tops: Collection[str]) -> bool:
 def under(changes: list[Change], paths: Collection[str]) -> list[Change]:
     tops = set(paths)
     return [change for change in changes if is_under(change.path, tops)]
+
+
+def database_files(path: str) -> list[str]:
+    """The files that SQLite would keep together with this one, the database first."""
+    database = re.sub(f"({'|'.join(_SQLITE_SUFFIXES)})$", "", path)
+    return [database, *(database + suffix for suffix in _SQLITE_SUFFIXES)]
 
 
 def require_all(roots: Roots, changes: list[Change], paths: Collection[str]) -> None:

@@ -3,12 +3,11 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cake.config.project import Project
 from cake.core.changes import recorder
-from cake.core.changes.apply.actions import Actions, latest_undos
-from cake.core.changes.apply.choose import by_call, only_others
+from cake.core.changes.apply.choose import by_call, latest_undos, only_others
 from cake.core.changes.apply.transaction import Transaction
 from cake.core.changes.changeset import ChangeSet, under
 from cake.core.changes.git.files import matter
@@ -21,6 +20,9 @@ from cake.core.changes.store.prune import prune
 from cake.core.changes.store.snapshot import View
 from cake.core.changes.writes import net_changes, not_undone, shown_paths
 from cake.errors import CakeError, SetupError, explained
+
+if TYPE_CHECKING:
+    from cake.core.changes.apply.actions import Actions
 
 Paths = Sequence[str | os.PathLike[str]]
 
@@ -127,7 +129,10 @@ class Review:
         """Undo each prompt that began then or later."""
         return self._act("undo", lambda actions: actions.rewind(time_ns))
 
-    def _act(self, verb: str, action: Callable[[Actions], Revised]) -> Revised:
+    def _act(self, verb: str, action: Callable[["Actions"], Revised]) -> Revised:
+        # It starts processes, which most reviews never need.
+        from cake.core.changes.apply.actions import Actions
+
         history = self._history
         with explained(verb), history.lock:
             recovery = Transaction(history).recover()

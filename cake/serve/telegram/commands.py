@@ -8,6 +8,7 @@ from cake.agent.events import Decision
 from cake.core.changes.review import Review
 from cake.errors import CakeError
 from cake.presentation import diff as render
+from cake.presentation.changes import undo_arguments
 from cake.serve.heartbeat import Heartbeat
 from cake.serve.schedules import Schedule, Schedules, local_timezone
 from cake.serve.telegram.chat import CODE_LENGTH, Chat
@@ -19,8 +20,8 @@ Send a task. What it changes waits for you to review it.
 /diff [PATH...] shows the changes
 /apply [PATH...] brings them into the project
 /discard [PATH...] drops them
-/undo [PATH...] takes back the last apply
-/redo takes back the last undo
+/undo [--commands N] [PATH...] takes back the last apply, or N commands
+/redo [PATH...] takes back the last undo
 /stop interrupts the task
 /new starts a new session
 /compact summarises this one
@@ -67,8 +68,11 @@ class ChatCommands(NamedTuple):
                 review = Review(chat.pool.project, chat.session().id)
                 return await asyncio.to_thread(_diff, review, split_paths(rest))
             case "apply" | "discard" | "undo" | "redo" as action:
-                pooled, paths = chat.session(), split_paths(rest)
-                return "\n".join(await chat.pool.revise(pooled, action, paths, slash=True))
+                paths, commands = undo_arguments(split_paths(rest))
+                lines = await chat.pool.revise(
+                    chat.session(), action, paths, slash=True, commands=commands
+                )
+                return "\n".join(lines)
             case "allow":
                 return await _answer("once", chat, rest)
             case "deny":

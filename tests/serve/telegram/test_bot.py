@@ -82,8 +82,9 @@ async def test_a_task_is_staged_and_reviewed_from_the_chat(telegram, repo, model
         await telegram.ask("/discard", "Discarded: 1 added")
         assert [path.name for path in repo.glob("*.txt")] == ["a b.txt"]
         await telegram.ask("/undo", "`/redo` takes this back")
-        await telegram.ask("/redo c.txt", "takes no paths")
-        await telegram.ask("/redo", "Redid")
+        await telegram.ask("/redo c.txt", "no undo took anything at c.txt")
+        await telegram.ask("/undo --commands x", "needs a number")
+        await telegram.ask("/redo 'a b.txt'", "Redid")
         assert (repo / "a b.txt").exists()
         with pytest.raises(UnknownSession):
             find_session(find_project(), LATEST)

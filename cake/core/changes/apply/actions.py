@@ -7,10 +7,24 @@ from functools import partial
 from typing import get_args
 
 from cake.core.changes import overlay, recorder, results
-from cake.core.changes.apply.choose import Choice, Chooser, newest_first, own_calls, refuse_running
-from cake.core.changes.apply.plan import Plan, Reason, database_files, make_plan
+from cake.core.changes.apply.choose import (
+    Choice,
+    Chooser,
+    latest_undos,
+    newest_first,
+    own_calls,
+    refuse_running,
+)
+from cake.core.changes.apply.plan import Plan, Reason, make_plan
 from cake.core.changes.apply.transaction import Transaction
-from cake.core.changes.changeset import ChangeSet, is_under, require_all, under, with_parents
+from cake.core.changes.changeset import (
+    ChangeSet,
+    database_files,
+    is_under,
+    require_all,
+    under,
+    with_parents,
+)
 from cake.core.changes.progress import Progress, Show
 from cake.core.changes.results import Attempt, Note, Revised, RewindPoint, note, note_about
 from cake.core.changes.roots import Roots
@@ -301,20 +315,6 @@ def take_back(
     done, step = Actions(history, store, [session], None).take(choice, skipped)
     named = note_about("maybe_the_users", shown_paths(store, step, skipped))
     return done._replace(left=[*done.left, *named]), step
-
-
-def latest_undos(
-    sessions: Sequence[SessionChanges],
-) -> dict[tuple[int, int], tuple[SessionChanges, Step, Undo]]:
-    """The undos that changed something, newest first."""
-    found = {
-        (undo.time, step.time): (session, step, undo)
-        for session, step in newest_first(sessions)
-        if isinstance(step, Step)
-        for undo in step.undos
-        if undo.effects
-    }
-    return {key: found[key] for key in sorted(found, reverse=True)}
 
 
 def _together(parts: Iterable[Revised]) -> Revised:

@@ -6,14 +6,19 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import count, groupby
 from typing import NamedTuple
 
-from cake.core.changes.apply.plan import database_files
-from cake.core.changes.changeset import ChangeSet, is_under, require_all, with_parents
+from cake.core.changes.changeset import (
+    ChangeSet,
+    database_files,
+    is_under,
+    require_all,
+    with_parents,
+)
 from cake.core.changes.git.files import matter
 from cake.core.changes.results import Stopped
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import SessionChanges
 from cake.core.changes.store.records import Damaged, names_in
-from cake.core.changes.store.steps import Step
+from cake.core.changes.store.steps import Step, Undo
 from cake.core.changes.writes import StepWrite, net_changes, not_undone, written_by
 from cake.errors import CakeError
 from cake.text import plural
@@ -158,6 +163,20 @@ def newest_first(
             except Damaged as damage:
                 step, when = damage, os.stat(file).st_mtime_ns
             heapq.heappush(queue, (-when, next(order), session, step, names))
+
+
+def latest_undos(
+    sessions: Sequence[SessionChanges],
+) -> dict[tuple[int, int], tuple[SessionChanges, Step, Undo]]:
+    """The undos that changed something, newest first."""
+    found = {
+        (undo.time, step.time): (session, step, undo)
+        for session, step in newest_first(sessions)
+        if isinstance(step, Step)
+        for undo in step.undos
+        if undo.effects
+    }
+    return {key: found[key] for key in sorted(found, reverse=True)}
 
 
 def refuse_running(session: SessionChanges, step: Step) -> None:

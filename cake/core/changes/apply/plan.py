@@ -1,14 +1,14 @@
 """Works out what making some changes to the host as it is now would do. It writes nothing."""
 
-import re
 import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import count
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from cake.core.changes.changeset import control_file_rules
+from cake.core.changes.changeset import control_file_rules, database_files
 from cake.core.changes.git import merge as gitmerge
 from cake.core.changes.git.files import is_noise, ref_at
+from cake.core.changes.git.plan import GitPlan, plan_git
 from cake.core.changes.progress import Progress
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.content import Packer, Store
@@ -20,15 +20,11 @@ from cake.core.control_files.settings import SETTINGS_FILES
 from cake.core.entries import Change, Entry, ancestors, basename, is_dir, is_file, parent, within
 from cake.errors import CakeError
 
-if TYPE_CHECKING:
-    from cake.core.changes.git.plan import GitPlan
-
 Reason = Literal["conflict", "built_on", "open", "no_room", "lost", "withheld"]
 Work = Mapping[str, Sequence[Change]]
 """For each path, the changes to make to it, in order."""
 
 _NEW_FOLDER = Entry(stat.S_IFDIR | 0o755, 0, 0, 0, 0, -1, -1, "")
-_SQLITE_SUFFIXES = ("-wal", "-shm", "-journal")
 
 
 class Plan(NamedTuple):
@@ -67,9 +63,6 @@ def make_plan(
     need more: for an undo, each write of the step and whether it is taken, and `known` changes
     that may hold pruned objects.
     """
-    # It starts processes, which a review never needs.
-    from cake.core.changes.git.plan import plan_git
-
     with Packer(store) as packer:
         planner = _Planner(store, roots, base, packer, keep_both)
         work = {**{change.path: [change] for change in _unlisted_files(store, work)}, **work}
@@ -94,12 +87,6 @@ def make_plan(
             elif not (change.is_folder or store.same(store.disk.entry(change.path), change.new)):
                 planner.leave(change.path, "withheld")
         return planner.finish(work)
-
-
-def database_files(path: str) -> list[str]:
-    """The files that SQLite would keep together with this one, the database first."""
-    database = re.sub(f"({'|'.join(_SQLITE_SUFFIXES)})$", "", path)
-    return [database, *(database + suffix for suffix in _SQLITE_SUFFIXES)]
 
 
 def _unlisted_files(store: Store, work: Work) -> Iterator[Change]:
@@ -207,7 +194,7 @@ class _Planner:
         self._set_aside[path] = aside
         return stays
 
-    def adopt(self, git: "GitPlan", work: Work) -> None:
+    def adopt(self, git: GitPlan, work: Work) -> None:
         self._effects |= git.effects
         stuck: dict[str, Reason] = dict.fromkeys(git.conflicts, "conflict")
         stuck |= dict.fromkeys(git.left, "built_on")
