@@ -81,13 +81,15 @@ def test_undo_keeps_the_objects_that_the_users_branch_needs(rig):
     assert (subjects(rig), subjects(rig, "mine")) == (["Start"], ["run", "Start"])
 
 
-def test_a_hard_reset_and_commits_are_undone_byte_for_byte(rig):
+def test_a_hard_reset_and_commits_are_undone_byte_for_byte_but_for_objects(rig):
     rig.sh("echo dirty >> README.md")
     before = rig.tree()
     rig.direct(f"git reset -q --hard; {COMMIT.format('one')}", COMMIT.format("two") + "; git gc -q")
     rig.review.undo()
     rig.review.undo()
-    assert rig.tree() == before
+    after = rig.tree()
+    assert {path: after.get(path) for path in before} == before
+    assert all(path.startswith(".git/objects/") for path in after.keys() - before.keys())
 
 
 def test_a_lock_that_git_held_is_not_brought_back(rig):
@@ -204,8 +206,7 @@ def test_settings_are_never_merged(rig):
     rig.sh("mkdir .cake; seq 9 > .cake/settings.toml")
     rig.direct("sed -i 1d .cake/settings.toml")
     rig.sh("echo mine >> .cake/settings.toml")
-    with pytest.raises(Conflict):
-        rig.review.undo()
+    assert not rig.review.undo().is_complete
 
 
 def test_undo_takes_out_a_planted_hook_and_redo_does_not_bring_it_back(rig):

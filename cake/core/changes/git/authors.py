@@ -8,7 +8,7 @@ import math
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from cake.core.changes.git import files as gitfiles
@@ -34,7 +34,16 @@ _READERS = frozenset(
     # These only wait for the git commands that they start.
     | {"_run_dashed_", "_run_git_alias_", "_run_shell_alias_"}
 )
-_REACH_OTHER_WORKTREES = frozenset({"worktree", "update-ref", "receive-pack", "reflog", "gc"})
+# These may run for minutes, and touch no checkout and no stash.
+_TRANSFERS = frozenset(
+    {"fetch", "gc", "index-pack", "maintenance", "pack-objects", "push", "remote-curl", "repack"}
+)
+_UNLOGGED = re.compile(
+    r"(?s)\benv\b\s*[-=:].*\bgit\b|\bgit\b.*\benv\b\s*[=:]|GIT_TRACE2|(?<!\w)\.git(/\w|;| &)"
+    r"|git2|dulwich|isomorphic-git|\b(jj|gix) "
+)
+"""Signs that a command writes to a repository without the log: `env -i git`, by hand, libgit2."""
+_REACH_OTHER_WORKTREES = frozenset({"worktree", "update-ref", "receive-pack", "reflog"})
 
 
 class GitAuthors:
@@ -87,34 +96,48 @@ class GitAuthors:
         if batch.is_repacking():
             self._repacked.add(git_dir)
         processes = self._processes_in(batch)
-        authors: dict[str, Author] = {}
-        for change, _ in batch.writes:
-            if self._is_marked(batch, change, processes):
-                authors[change.path] = "run"
-        unmarked = [w for w in batch.writes if w.change.path not in authors]
-        doubtful = batch.destructive([w.change for w in unmarked], git_dir in self._repacked)
+        marked = {c.path for c, _ in batch.writes if self._is_marked(batch, c, processes)}
+        unmarked = [change for change, _ in batch.writes if change.path not in marked]
         is_new = any(within(git_dir, folder) for folder in self._new)
-        may_clear = bool(unmarked and self.marks and not is_new and self._log_is_complete())
-        for change, author in unmarked:
-            if self._roots.is_control(change.path) and not batch.is_plain_pointer(change.path):
-                continue
-            if change.path in doubtful:
-                authors[change.path] = "uncertain"
-            elif may_clear:
-                authors[change.path] = "other"
-            elif author == "run" and self.marks and not is_new:
-                authors[change.path] = "uncertain"
-        return [w._replace(author=authors.get(w.change.path, w.author)) for w in batch.writes]
+        may_clear = bool(self.marks and not is_new and not _UNLOGGED.search(self._command or ""))
+        doubtful = batch.spoilt(unmarked, git_dir in self._repacked)
+        rewound = batch.rewound(unmarked)
+        own = gitfiles.git_dir_of(batch.before, self._roots.workspace) or ""
 
-    def _log_is_complete(self) -> bool:
-        """False for a command that speaks of git more often than the log does: `env -i git`."""
-        command = self._command or ""
-        named = len(re.findall(r"(?<![\w.-])git(?=\s)", command))
-        ran = sum(
-            not process.is_child and process.spans[0].start >= self._began
-            for process in self._log.processes.values()
+        def author_of(change: Change, otherwise: Author) -> Author:
+            path = change.path
+            owner = batch.worktree_of(path)
+            is_elsewhere = owner not in (None, own) and _common(own) == git_dir and not is_new
+            if path in marked:
+                return "uncertain" if self._hides_another(batch, change, processes) else "run"
+            # Such a write is never reverted, and would only be named for nothing.
+            if gitfiles.is_noise(batch.before.store, self._roots, change):
+                return "run"
+            if self._roots.is_control(path) and not batch.is_plain_pointer(path):
+                return otherwise
+            if path in doubtful or (path in rewound and not (is_elsewhere and may_clear)):
+                return "uncertain"
+            if may_clear or (is_elsewhere and batch.before.entry(f"{owner}/HEAD")):
+                return "other"
+            return "uncertain" if otherwise == "run" and self.marks and not is_new else otherwise
+
+        return [PathWrite(change, author_of(change, author)) for change, author in batch.writes]
+
+    def _hides_another(
+        self, batch: "_Batch", change: Change, processes: list[tuple[GitProcess, str]]
+    ) -> bool:
+        """Whether the ref's log shows that it also moved, unseen, when no git of the run's ran."""
+        inner, store = batch.inner(change.path), batch.before.store
+        if not gitfiles.holds_refs(inner):
+            return False
+        log = f"{batch.git_dir}/{gitfiles.log_of(inner)}"
+        was, now = (reflog.read(store, view.entry(log)) for view in (batch.before, batch.after))
+        spans = [span for process, _ in processes for span in process.spans]
+        return any(
+            self._looked <= (second := now[place].second) <= time.time()
+            and not any(start - 1 <= second <= end for start, end in spans)
+            for place in reflog.only_in(now, was)
         )
-        return named <= ran and not re.search(r"\.git\b|git2|dulwich|GIT_TRACE2", command)
 
     def _processes_in(self, batch: "_Batch") -> list[tuple[GitProcess, str]]:
         """Those that may have written, each with its own git directory if that is known."""
@@ -144,6 +167,8 @@ class GitAuthors:
         for process, own in processes:
             is_foreign = owner and own and owner != own and batch.git_dir in (own, _common(own))
             if is_foreign and process.command not in _REACH_OTHER_WORKTREES:
+                continue
+            if process.command in _TRANSFERS and (owner or change.path.endswith(STASH)):
                 continue
             for start, end in process.spans:
                 # A git that was killed with an earlier command has logged no end.
@@ -186,20 +211,25 @@ class _Batch:
         is_written = self.after.entry(path) is not None
         return self._checked_out.get(inner.removeprefix("logs/")) if is_written else None
 
-    def destructive(self, changes: list[Change], is_repacking: bool) -> set[str]:
-        """The paths among `changes` where something was taken away or spoilt."""
-        git_dir, paths = self.git_dir, {change.path for change in changes}
-        if not (changes and is_file(self.after.entry(f"{git_dir}/HEAD"))):
-            return paths
+    def spoilt(self, changes: list[Change], is_repacking: bool) -> set[str]:
+        """The paths among `changes` where something was lost, or git would not have written so."""
+        if not is_file(self.after.entry(f"{self.git_dir}/HEAD")):
+            return {change.path for change in changes}
         found = {change.path for change in changes if self._spoils(change, is_repacking)}
-        if files := [inner for inner in map(self.inner, paths) if gitfiles.holds_refs(inner)]:
+        return found | self._files_of(changes, self._is_irregular)
+
+    def rewound(self, changes: list[Change]) -> set[str]:
+        return self._files_of(changes, self._goes_back)
+
+    def _files_of(self, changes: list[Change], test: Callable[[Move], bool]) -> set[str]:
+        """The files of the refs whose moves pass the test."""
+        git_dir, names = self.git_dir, set()
+        if files := [name for c in changes if gitfiles.holds_refs(name := self.inner(c.path))]:
             repacked = Refs(self.before, git_dir).repacked_in(Refs(self.after, git_dir))
-            for move in gitfiles.moves_in(git_dir, files, self.before, self.after):
-                if self._goes_back(move):
-                    names = [move.name, gitfiles.log_of(move.name)]
-                    names += ["packed-refs"] if move.name in repacked else []
-                    found.update(f"{git_dir}/{name}" for name in names)
-        return found & paths
+            for move in filter(test, gitfiles.moves_in(git_dir, files, self.before, self.after)):
+                names |= {move.name, gitfiles.log_of(move.name)}
+                names |= {"packed-refs"} if move.name in repacked else set()
+        return {f"{git_dir}/{name}" for name in names}
 
     def _spoils(self, change: Change, is_repacking: bool) -> bool:
         path, old, new = change
@@ -213,20 +243,24 @@ class _Batch:
             content = self._store.read(new, gitindex.MAX_INDEX_BYTES) or b""
             return not content.startswith(b"DIRC")
         if kind == "log":
-            was, now = (reflog.parse(self._store.read(s, reflog.MAX_LOG_BYTES)) for s in (old, new))
+            was, now = (reflog.read(self._store, side) for side in (old, new))
             is_expiry = is_repacking and inner != gitfiles.log_of(STASH)
             return not is_expiry and bool(reflog.only_in(was, now))
         if kind in ("ref", "reftable") and not new:
             return basename(path) == "tables.list"
         return not new or not new.size
 
+    def _is_irregular(self, move: Move) -> bool:
+        """Deleted, or written by hand: git adds to a ref's log before it moves the ref."""
+        if not is_object_id(move.new):
+            return not gitfiles.target_of(move.new)
+        log = self._store.disk.entry(f"{self.git_dir}/{gitfiles.log_of(move.name)}")
+        lines = reflog.read(self._store, log)
+        return bool(lines) and all(line.new != move.new.encode() for line in lines)
+
     def _goes_back(self, move: Move) -> bool:
         _, name, old, new = move
-        if not old or gitfiles.target_of(new) or (name == STASH and new):
-            return False
-        if not is_object_id(new):
-            return True
-        if gitfiles.is_head(name) or not is_object_id(old):
+        if gitfiles.is_head(name) or name == STASH or not (is_object_id(old) and is_object_id(new)):
             return False
         with scratch_repository(self._store, self.git_dir, len(new)) as scratch:
             return not ask_git(scratch, ["rev-list", "-1", new, f"^{old}"])

@@ -21,8 +21,7 @@ _EVENTS = (b'"start"', b'"cmd_name"', b'"def_repo"', b'"child_', b'"atexit"', b'
 
 
 class GitProcess:
-    def __init__(self, start: float, *, is_child: bool) -> None:
-        self.is_child = is_child
+    def __init__(self, start: float) -> None:
         self.command = ""
         self.worktree = ""
         """Empty in a bare repository, and outside any."""
@@ -65,7 +64,7 @@ class GitLog:
     def _add(self, event: dict[str, Any]) -> None:
         sid, time = str(event["sid"]), datetime.fromisoformat(event["time"]).timestamp()
         if event["event"] == "start":
-            self.processes[sid] = GitProcess(time, is_child="/" in sid)
+            self.processes[sid] = GitProcess(time)
         process = self.processes[sid]
         match event["event"]:
             case "cmd_name":

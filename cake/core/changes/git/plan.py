@@ -164,7 +164,7 @@ class _Repository:
         files = self._refs.logs(paths)
         for path, entry in files.items():
             sides = entry, self._live.entry(path)
-            new, now = (reflog.parse(self._store.read(s, reflog.MAX_LOG_BYTES)) for s in sides)
+            new, now = (reflog.read(self._store, side) for side in sides)
             self._needed.update(os.fsdecode(one) for line in {*new} - {*now} for one in line[:2])
         return files
 

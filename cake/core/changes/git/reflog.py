@@ -1,8 +1,12 @@
 """Edits a reflog entry by entry. The stash is one: its log is the only record of older entries."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
+
+from cake.core.changes.store.content import Store
+from cake.core.entries import Entry
 
 MAX_LOG_BYTES = 64 << 20
 
@@ -17,9 +21,15 @@ class LogLine(NamedTuple):
         """Git rewrites `old` when it drops the entry before."""
         return self.new, self.rest
 
+    @property
+    def second(self) -> int:
+        found = re.search(rb"> (\d{1,12}) ", self.rest)
+        return int(found[1]) if found else 0
 
-def parse(data: bytes | None) -> list[LogLine]:
-    rows = (line.split(b" ", 2) for line in (data or b"").split(b"\n"))
+
+def read(store: Store, entry: Entry | None) -> list[LogLine]:
+    data = store.read(entry, MAX_LOG_BYTES) or b""
+    rows = (line.split(b" ", 2) for line in data.split(b"\n"))
     return [LogLine(*row) for row in rows if len(row) == 3]
 
 

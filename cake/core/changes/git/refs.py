@@ -116,7 +116,7 @@ class RefPlan:
         return lines[: next(places, len(lines)) + 1]
 
     def _lines(self, entry: Entry | None) -> list[reflog.LogLine]:
-        return reflog.parse(self._timeline.store.read(entry, reflog.MAX_LOG_BYTES))
+        return reflog.read(self._timeline.store, entry)
 
     def _log_of(self, name: str) -> str:
         return f"{self._git_dir}/{gitfiles.log_of(name)}"
