@@ -81,8 +81,14 @@ class HiddenPaths:
             os.close(self._held.popitem()[1])
 
     def _refresh(self) -> None:
+        if not os.access(self._workspace, os.R_OK | os.X_OK):
+            raise SandboxError(
+                f"cannot search {self._workspace} for what [sandbox] hide names; "
+                "run `chmod u+rx` on it"
+            )
         found = (trace(Path(path)).end for path in (*self._in_project(), *self._elsewhere()))
-        paths = outermost(filter(self._can_be_hidden, found))
+        # What was hidden stays so, even if a command removes the link that led to it.
+        paths = outermost(filter(self._can_be_hidden, (*found, *self.paths)))
         if len(paths) > _MOST_PATHS:
             raise SandboxError(
                 f"[sandbox] hide matches more than {_MOST_PATHS} paths; name their folders instead"
@@ -111,11 +117,15 @@ class HiddenPaths:
             elif top or pattern.rstrip("/") in system or _WILDCARD.search(rest.partition("/")[0]):
                 continue
             yield from glob.glob(f"{top}/{rest}", recursive=True, include_hidden=True)
+            yield from _locked_on_the_way(
+                Path(Path.home() if top else "/", _fixed_start(f"/{rest}"))
+            )
 
     def _in_project(self) -> Iterator[str]:
         starts = {_fixed_start(pattern) for pattern in self._local}
         folders = [str(path) for path in outermost(self._workspace / start for start in starts)]
         for start in list(folders):
+            yield from _locked_on_the_way(Path(start))
             if start != str(self._workspace) and self._matches(start, os.path.isdir(start)):
                 folders.remove(start)
                 yield start
@@ -135,6 +145,8 @@ class HiddenPaths:
             changed = os.stat(folder).st_ctime_ns
             if (known := self._listings.get(folder)) and known[0] == changed:
                 return known[1:]
+            if _is_locked(folder):
+                return [folder], []
             with os.scandir(folder) as entries:
                 for entry in entries:
                     if entry.name == ".git":
@@ -145,8 +157,7 @@ class HiddenPaths:
                     elif entry.is_dir(follow_symlinks=False):
                         below.append(entry.path)
         except PermissionError:
-            # A command could open it again, so what cannot be searched is hidden whole.
-            return [folder], []
+            return [folder], []  # Its files may still be opened by name.
         except OSError:
             return [], []
         # The clock of file times is coarse: a change in the same tick would go unnoticed.
@@ -202,6 +213,16 @@ class HiddenPaths:
             )
         names = os.fsdecode(listing.stdout).split("\0")
         return [name for name in names if f"{name}/".startswith(folders)]
+
+
+def _is_locked(folder: Path | str) -> bool:
+    """A command can close a folder to cake's search and open it again, so it is hidden whole."""
+    closed = os.path.isdir(folder) and not os.access(folder, os.R_OK | os.X_OK)
+    return closed and os.stat(folder).st_uid == os.geteuid()
+
+
+def _locked_on_the_way(path: Path) -> list[str]:
+    return [] if os.path.lexists(path) else list(map(str, filter(_is_locked, path.parents)))
 
 
 def _fixed_start(pattern: str) -> str:

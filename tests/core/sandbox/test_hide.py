@@ -110,3 +110,19 @@ def test_hidden_files_outlast_diff_apply_and_undo(repo, user, mode):
     user.cake("undo")
     assert plain.exists() and all(file.read_text() == "hunter2" for file in files)
     assert git(repo, "status", "-s") == "?? work/\n"
+
+
+@pytest.mark.parametrize(("pattern", "mode"), [("*.pem", 0o600), ("/a/b/x.pem", 0)])
+async def test_a_closed_folder_does_not_shield_a_match(native, repo, pattern, mode):
+    write(repo / "a/b/x.pem", "hunter2")
+    (repo / "a").chmod(mode)
+    await native.open(hide=[pattern])
+    await native.fails("chmod 700 a; grep hunter2 a/b/x.pem")
+    (repo / "a").chmod(0o700)
+
+
+async def test_a_links_target_stays_hidden_when_the_link_goes(native, repo):
+    (repo / "a.pem").symlink_to(write(repo / "target", "hunter2"))
+    await native.open(hide=["*.pem"])
+    await native.ok("rm a.pem; touch b.pem")
+    await native.fails(SEARCH)

@@ -94,14 +94,14 @@ def pre_commit_files(caches: Sequence[WarmCache], store: Path | None) -> dict[st
 
     with closing(sqlite3.connect(":memory:")) as theirs:
         try:
-            theirs.deserialize(index) if index else None
+            if index:
+                theirs.deserialize(index)
             rows = theirs.execute("SELECT repo, ref, path FROM repos").fetchall()
         except sqlite3.Error:
             rows = []
     with closing(sqlite3.connect(":memory:", isolation_level=None)) as ours:
         ours.execute("CREATE TABLE repos (repo TEXT, ref TEXT, path TEXT, PRIMARY KEY (repo, ref))")
         for repo, ref, path in rows:
-            public = without_credentials(repo) == repo or repo.startswith("ssh://git@")
-            if public and Path(path) in clones:
+            if without_credentials(repo) == repo and Path(path) in clones:
                 ours.execute("INSERT OR IGNORE INTO repos VALUES (?, ?, ?)", (repo, ref, path))
         return {_PRE_COMMIT_INDEX: os.fsdecode(ours.serialize()), _PRE_COMMIT_STAMP: stamp}

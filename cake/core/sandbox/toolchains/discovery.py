@@ -166,18 +166,23 @@ class Toolchains:
             )
             if any(store and store.end == route.end.parent for store in stores):
                 self._add_root(route.end)
-        self._add_base_of(venv)
+        pythons = self._add_base_of(venv)
         for_uv = venv.name in (".venv", Path(os.environ.get("UV_PROJECT_ENVIRONMENT", "")).name)
         if for_uv and _is_program(venv / "bin/python"):
-            self.pythons.append(trace(venv / "bin/python"))
+            self.pythons += map(trace, pythons)
 
-    def _add_base_of(self, venv: Path) -> None:
-        self._add_named_python(venv / "bin/python")
+    def _add_base_of(self, venv: Path) -> list[Path]:
+        """Returns the interpreters that `venv` names, which differ if it holds a copy."""
+        pythons = [venv / "bin/python"]
         settings = os.fsdecode(read_small(venv / "pyvenv.cfg", 8192))
         if home := re.search(r"^\ufeff?home *= *(/[^\r\n\0]*)", settings, re.MULTILINE):
             folder = home[1].strip()
-            for name in matching(folder, "python*")[:1]:
-                self._add_named_python(Path(folder, name))
+            # A search of a folder as large as /usr/bin is slow, so the usual name comes first.
+            names = matching(folder, "python3") or matching(folder, "python*")
+            pythons += [Path(folder, name) for name in names[:1]]
+        for python in pythons:
+            self._add_named_python(python)
+        return pythons
 
     def _add_named_python(self, program: Path) -> None:
         """The model may have written this name, so it opens a real Python and nothing else."""

@@ -18,6 +18,7 @@ from cake.core.sandbox.toolchains.registries import (
     Registry,
     logins,
     registries_in,
+    with_variables,
     without_credentials,
 )
 from cake.errors import SetupError
@@ -62,7 +63,7 @@ _MOVES = {
     ("maven", "local-repository"): "MAVEN_REPOSITORY",
 }
 _CERTIFICATE_KEYS = ("cert", "cafile", "http.cainfo", "https-ca-file-path")
-_GO_RUNS_A_PROGRAM = re.compile(r"--?(toolexec|exec|vettool)=\S*")
+_GO_RUNS_A_PROGRAM = re.compile(r"""(["'])?--?(toolexec|exec|vettool)=(?(1).*?\1|\S*)""")
 _MISE_OPTIONS = re.compile(r"\.(postinstall|install-env|.*token.*|.*password.*)(\.|$)")
 _COPIED_LIST = ".installed/copied"
 
@@ -178,11 +179,15 @@ class PackageSettings:
             return str(route.end)
         if key == "goflags":
             return _GO_RUNS_A_PROGRAM.sub("", text).strip()
-        for registry in registries_in(tool, text):
+        # A variable inside a URL may be a token. One that is the whole URL can be cleaned.
+        if re.fullmatch(r"\$\{[^}]*\}", text) and "://" in with_variables(text):
+            text = with_variables(text)
+        for registry in registries_in(tool, with_variables(text)):
             if registry.authorization or (tool, registry.url) not in self._registries:
                 self._registries[tool, registry.url] = registry
-        # npm stops at a variable that is not set, and such a one is as likely to hold a token.
-        return None if "${" in (text := without_credentials(text)) else text
+        text = without_credentials(text)
+        # These stop at a variable that is not set.
+        return None if tool in ("npm", "yarn") and "${" in text else text
 
 
 def _keys(tool: str) -> list[str]:

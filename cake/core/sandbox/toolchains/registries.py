@@ -29,7 +29,13 @@ class Registry:
 
 def without_credentials(text: str) -> str:
     """`text` with the login and the query taken out of each URL in it."""
-    return _URL.sub(r"\g<scheme>\g<rest>", text)
+
+    def cleaned(url: re.Match[str]) -> str:
+        # `ssh://git@` names an account and no secret, and caches are filed under the whole URL.
+        account = url["scheme"].endswith("ssh://") and url["login"] and ":" not in url["login"]
+        return url["scheme"] + (f"{url['login']}@" if account else "") + url["rest"]
+
+    return _URL.sub(cleaned, text)
 
 
 def registries_in(tool: str, text: str) -> Iterator[Registry]:

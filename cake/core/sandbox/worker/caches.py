@@ -33,6 +33,12 @@ def make_whiteouts(folder: str, omitted: list[str]) -> None:
             os.mknod(path, stat.S_IFCHR)
 
 
+def unlock(work: str) -> None:
+    """The kernel closes the folders that a mount makes here, and the user could not delete them."""
+    for name in ("work", "work/incompat", "work/incompat/volatile"):
+        os.chmod(f"{work}/{name}", 0o700)
+
+
 def make_upper(folder: str) -> tuple[str, str]:
     """The upper and the work folder."""
     upper, work = f"{folder}/upper", f"{folder}/work"

@@ -151,7 +151,7 @@ def _warm_cache(target: str, source: str, slot: str, name: str, omitted: list[st
             upper, work = caches.make_upper(folder)
             # Without `volatile`, each unmount would wait for the whole disk to be synced.
             _overlay(target, [f"{memory}/omitted", source, upper, work], ",volatile")
-            os.chmod(f"{work}/work", 0o700)  # Or the user could not delete it.
+            caches.unlock(work)
             return
 
 

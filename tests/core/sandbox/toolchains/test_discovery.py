@@ -24,9 +24,9 @@ def unpack_python(prefix):
     return prefix / "bin/python3"
 
 
-def uv_project(folder, python):
+def uv_project(folder, python, flags=""):
     write(folder / "pyproject.toml", '[project]\nname = "a"\nversion = "1"\n')
-    on_host(f"{python} -m venv --without-pip .venv", folder)
+    on_host(f"{python} -m venv --without-pip {flags} .venv", folder)
     return write(folder / ".venv/mine")
 
 
@@ -45,9 +45,10 @@ async def test_a_venv_runs_on_a_python_anywhere_in_the_home(native, repo, user, 
         await native.fails(f"cat {note}")
 
 
-async def test_uv_spares_a_venv_whose_python_is_not_shown(current_box, repo, user):
+@pytest.mark.parametrize("flags", ["--symlinks", "--copies"])
+async def test_uv_spares_a_venv_whose_python_is_not_shown(current_box, repo, user, flags):
     python = unpack_python(user.make_repo("other") / "py")
-    mine = uv_project(repo, python)
+    mine = uv_project(repo, python, flags)
     await current_box.open_with(uv := program("uv"))
     await current_box.fails(f"cat {python}")
     assert await current_box.ok(f"{uv} run -q --offline python -c 'print(1)'") == "1\n"

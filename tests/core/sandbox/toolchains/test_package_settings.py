@@ -142,3 +142,10 @@ async def test_a_named_certificate_is_readable_and_a_key_is_not(current_box, use
     write(user.home / ".config/pip/pip.conf", f"[global]\ncert = {key}\n")
     await current_box.ok(f"grep -q {bundle} ~/.npmrc; cat {bundle}")
     await current_box.fails(f"cat {key}")
+
+
+def test_variables_in_a_file_bring_urls_and_no_tokens(user, repo, monkeypatch):
+    monkeypatch.setenv("WHOLE", "https://me:hunter2@a.example/")
+    monkeypatch.setenv("PART", "hunter2")
+    write(user.home / ".npmrc", "registry=${WHOLE}\n@b:registry=https://b.example/${PART}/\n")
+    assert read(user, repo).files == {".npmrc": "registry=https://a.example/\n"}
