@@ -219,6 +219,16 @@ def test_a_damaged_record_is_not_passed_over(plain):
     assert plain.sh("ls") == "later\n"
 
 
+def test_files_come_back_although_the_snapshot_around_them_is_damaged(rig):
+    step = prompt(rig, "git rm -q README.md; git commit -qm Gone")
+    listing = step.before.roots[str(rig.root)].ref
+    with (history_of(rig).folder / "packs" / listing[0]).open("r+b") as pack:
+        pack.seek(listing[1])
+        pack.write(bytes(8))
+    assert rig.review.undo().left_paths == [".git"]
+    assert rig.read("README.md") == "# project\n"
+
+
 def test_git_settings_go_back_key_by_key(rig):
     prompt(rig, "git config pull.rebase true", ("other", "git config core.editor mine"))
     rig.sh("git config alias.st status")

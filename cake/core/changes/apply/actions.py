@@ -32,7 +32,7 @@ from cake.core.changes.staged.calls import revise_staged
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import ChangeHistory, Overlay, SessionChanges
 from cake.core.changes.store.records import Damaged
-from cake.core.changes.store.snapshot import View
+from cake.core.changes.store.snapshot import EMPTY, Snapshot, View
 from cake.core.changes.store.steps import Step, Undo
 from cake.core.changes.summary import count_changes, path_statuses
 from cake.core.changes.writes import StepWrite, not_undone, reversals, shown_paths, written_by
@@ -142,14 +142,18 @@ class Actions:
             wanted[next(iter(undos))] = []
         return _together(self._redo(*undos[key], wanted[key]) for key in undos if key in wanted)
 
-    def take(self, choice: Choice, skipped: Sequence[StepWrite] = ()) -> tuple[Revised, Step]:
+    def take(
+        self, choice: Choice, skipped: Sequence[StepWrite] = (), before: Snapshot | None = None
+    ) -> tuple[Revised, Step]:
         """Reverse the chosen writes, and note the `skipped` ones as tried."""
         store, (session, step, writes, label) = self._store, choice
         found = reversals(store, writes)
         work = {path: [reversal.change for reversal in each] for path, each in found.items()}
         every, first = not_undone(step), writes[0].place[0] if writes else 0
         earlier = {w.change.path: w.change.new for w in every if w.place[0] < first}
-        base = View(store, step.before, earlier | {path: c[0].old for path, c in work.items()})
+        base = View(
+            store, before or step.before, earlier | {path: c[0].old for path, c in work.items()}
+        )
         trusted, chosen = partial(self._is_users, step), {write.place for write in writes}
         undoing = [(write.change, write.place in chosen) for write in every]
         plan = make_plan(
@@ -169,7 +173,10 @@ class Actions:
         return self._run(Attempt("undo", session.id, label), plan, step, base), step
 
     def _undo(self, choice: Choice, paths: list[str]) -> Revised:
-        done, step = self.take(choice)
+        try:
+            done, step = self.take(choice)
+        except Damaged:
+            done, step = self._take_files_only(choice)
         undo = step.undos[-1]
         changed = {effect.path for effect in undo.effects}
         doubted = [w for w in choice.writes if w.author == "uncertain" and w.change.path in changed]
@@ -187,6 +194,16 @@ class Actions:
             *note_about("changed_by_others", written_by(self._store, [step], "other")),
         ]
         return done._replace(notes=notes)
+
+    def _take_files_only(self, choice: Choice) -> tuple[Revised, Step]:
+        """A file needs only its own copies, but a repository needs the snapshot around it."""
+        roots = choice.step.roots
+        in_git = [write for write in choice.writes if roots.git_dir(write.change.path)]
+        files = [write for write in choice.writes if not roots.git_dir(write.change.path)]
+        done, step = self.take(choice._replace(writes=files), in_git, EMPTY)
+        lost = sorted({roots.shown(roots.git_dir(w.change.path) or "") for w in in_git})
+        left = [*done.left, *note_about("lost", lost)]
+        return done._replace(left=left, left_paths=[*done.left_paths, *lost]), step
 
     def _redo(self, session: SessionChanges, step: Step, undo: Undo, paths: list[str]) -> Revised:
         # An earlier part of the same request may have changed the record.
