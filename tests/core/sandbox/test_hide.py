@@ -13,7 +13,8 @@ from cake.errors import SandboxError, SetupError
 from tests.support.sandbox import write
 from tests.support.user import git
 
-SEARCH = "grep -rs hunter2 . ~"
+# Without -q, one unreadable file makes grep fail whatever it found.
+SEARCH = "grep -rsq hunter2 . ~"
 
 
 async def test_hidden_paths_are_closed_and_the_rest_works(mounted_box, repo):

@@ -87,13 +87,13 @@ async def test_logs_and_git_configuration_stay_out(mounted_box, user, cache):
     ):
         write(user.home / later, "hunter2")
     await mounted_box.ok("cat ~/go/pkg/mod/cache/download/a")
-    await mounted_box.fails("grep -rs hunter2 ~")
+    await mounted_box.fails("grep -rsq hunter2 ~")
 
 
 async def test_a_cache_behind_a_planted_link_is_not_shown(native, repo, user, monkeypatch):
     (repo / "cache").symlink_to(write(user.home / "private/_cacache/a", "hunter2").parent.parent)
     monkeypatch.setenv("npm_config_cache", str(repo / "cache"))
-    await native.fails("grep -rs hunter2 ~")
+    await native.fails("grep -rsq hunter2 ~")
 
 
 @pytest.mark.parametrize("name", ["~/.npm", "~/.npm/_cacache/entry"])

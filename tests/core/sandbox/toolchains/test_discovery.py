@@ -102,7 +102,7 @@ async def test_conda_environments_run_without_their_credentials(native, user):
             write(root / name, "hunter2")
     for root in roots:
         assert await native.ok(f"{root}/bin/tool; cat {root}/.condarc") == "library"
-    await native.fails("grep -rs hunter2 ~")
+    await native.fails("grep -rsq hunter2 ~")
 
 
 async def test_another_project_on_path_shows_only_that_folder(native, user, monkeypatch):
@@ -139,7 +139,7 @@ async def test_mise_picks_the_same_versions(current_box, repo, user, monkeypatch
     await current_box.open(network="none")
     script = "export MISE_OFFLINE=1; for d in . a b; do (cd $d; node); done"
     assert await current_box.ok(script) == "1.0.0\n2.0.0\n3.0.0\n"
-    await current_box.fails("grep -rs hunter2 ~/.config")
+    await current_box.fails("grep -rsq hunter2 ~/.config")
 
 
 async def test_version_files_above_the_project_apply_until_they_go(native, user, monkeypatch):
