@@ -73,6 +73,8 @@ class _Repository:
         self._store, self._git_dir, self._live = timeline.store, timeline.git_dir, timeline.live
         self._refs = RefPlan(timeline)
         self._files: dict[str, Entry | None] = {}
+        self._context: set[str] = set()
+        """Effects even if unchanged, or taking the effects back would misread the refs."""
         self._kept: list[str] = []
         self._needed: set[str] = set()
         self._may_need_any = False
@@ -114,8 +116,7 @@ class _Repository:
         (plan.left if timeline.backwards else plan.conflicts).extend(sorted(self._kept))
         for path, entry in self._files.items():
             current = self._live.entry(path)
-            # Unchanged packed refs are an effect too, or taking this back would misread a ref.
-            if not self._store.same(current, entry) or timeline.inner(path) == "packed-refs":
+            if not self._store.same(current, entry) or path in self._context:
                 plan.effects[path] = Change(path, current, entry)
                 plan.decided.add(path)
 
@@ -132,11 +133,15 @@ class _Repository:
                 del refs.wanted[name]
                 refs.blocked.discard(name)
         folders = gitfiles.worktree_folders(self._store, git_dir) - (self.going - staying)
-        refs.respect_checkouts(sorted(timeline.inner(f"{folder}/HEAD") for folder in folders))
+        heads = sorted(timeline.inner(f"{folder}/HEAD") for folder in folders)
+        refs.respect_checkouts(heads)
         self._kept += [f"{git_dir}/{name}" for name in refs.blocked]
         if kinds.keys() & {"ref", "log"}:
             self._files |= refs.files(kinds.get("ref", ())) | self._logs(kinds.get("log", []))
-            self._needed.update(v for name, v in refs.wanted.items() if v != refs.now[name])
+            moved = [name for name, value in refs.wanted.items() if value != refs.now[name]]
+            self._needed.update(refs[name] for name in moved)
+            self._context = {f"{git_dir}/{name}" for name in (*moved, *heads, "packed-refs")}
+            self._files = {path: self._live.entry(path) for path in self._context} | self._files
         has_own_refs = self._revise_reftable(kinds.get("reftable", []))
         for path in kinds.get("index", ()):
             if has_own_refs:
@@ -267,7 +272,9 @@ class _Repository:
             self._need_staged(target.entry(f"{folder}/index"), None)
 
     def _contents(self, folder: str) -> Iterable[Change]:
-        return compare(self._store, [Change(folder, self._live.entry(folder), None)])
+        """What goes with a folder: not its settings, say, if a command could not delete those."""
+        everything = compare(self._store, [Change(folder, self._live.entry(folder), None)])
+        return (change for change in everything if not self.timeline.target.entry(change.path))
 
     def _is_used(self, folder: str, going: set[str]) -> bool:
         timeline, refs = self.timeline, self._refs
