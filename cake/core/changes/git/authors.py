@@ -21,7 +21,7 @@ from cake.core.changes.git.scratch import ask_git, scratch_repository
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.snapshot import EMPTY, View
 from cake.core.changes.store.steps import Author, PathWrite
-from cake.core.entries import Change, basename, is_file, parent, within
+from cake.core.entries import Change, basename, is_dir, is_file, parent, within
 
 TICK_SECONDS = 0.01
 """How far the clock that stamps files may be behind the one that git reads."""
@@ -117,6 +117,9 @@ class GitAuthors:
                 return otherwise
             if path in doubtful or (path in rewound and not (is_elsewhere and may_clear)):
                 return "uncertain"
+            # Such as `info/exclude`, which people and programs write without git.
+            if kind_of(batch.inner(path)) == "other" and not (owner or change.is_folder):
+                return otherwise
             if may_clear or (is_elsewhere and batch.before.entry(f"{owner}/HEAD")):
                 return "other"
             return "uncertain" if otherwise == "run" and self.marks and not is_new else otherwise
@@ -234,6 +237,10 @@ class _Batch:
     def _spoils(self, change: Change, is_repacking: bool) -> bool:
         path, old, new = change
         kind = kind_of(inner := self.inner(path))
+        if old and new and old.mode != new.mode:
+            return old.kind != new.kind or self._store.same_content(old, new)
+        if is_dir(old) and not new:
+            return inner in ("refs", "refs/heads", "refs/tags", "objects", "objects/pack")
         if not is_file(old) or kind in ("lock", "scratch", "progress"):
             return False
         if kind == "objects":

@@ -35,6 +35,9 @@ def test_what_the_users_git_adds_is_theirs(rig, script):
         "rm .git/packed-refs",
         "truncate -s 0 .git/index",
         "rm -f .git/objects/pack/*",
+        "rm -r .git/refs",
+        "chmod +x .git/HEAD",
+        "echo one >> .git/info/exclude",
     ],
 )
 def test_a_loss_is_never_cleared_for_want_of_a_mark(rig, script):
