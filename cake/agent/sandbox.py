@@ -24,8 +24,8 @@ from cake.core.sandbox.interface import (
     Sandbox,
 )
 from cake.core.sandbox.launch import open_sandbox
-from cake.core.sandbox.policy import writable_roots
-from cake.presentation.control_files import repair_sentence
+from cake.core.sandbox.policy import closed_git_folders, dropped_grants, writable_roots
+from cake.presentation.control_files import closed_git_folder_sentence, repair_sentence
 from cake.tools.builtin import builtin_tools
 from cake.tools.outputs import OutputStore
 from cake.tools.seen import SeenContent
@@ -79,6 +79,11 @@ class TrackedSandbox:
             stack.push_async_callback(asyncio.to_thread, tracker.close)
             snapshots = Snapshots(tracker, writable=settings.access != "read-only")
             stack.push_async_callback(snapshots.settle)
+            for path in dropped_grants(project, settings):
+                self.warn(f"the grant on {path} is ignored, since cake keeps its own files there")
+            if settings.access != "danger-full-access":
+                for path, key in closed_git_folders(project, settings).items():
+                    self.warn(closed_git_folder_sentence(path, key))
             for warning in tracker.warnings:
                 self.warn(warning)
             sandbox = await open_sandbox(

@@ -11,10 +11,12 @@ from cake.cli.flags import FOLDER, json_flag
 from cake.cli.terminal import confirm, say
 from cake.config.options import Options
 from cake.config.project import find_project
+from cake.core.control_files import held
 from cake.core.trust import record
 from cake.core.trust.programs import Hook
 from cake.core.trust.scan import TrustScan
 from cake.errors import SetupError
+from cake.presentation.held import held_review
 from cake.presentation.trust import review
 from cake.text import one_line
 
@@ -24,7 +26,10 @@ from cake.text import one_line
 @click.option("--check", is_flag=True, help="Only show; exit 3 if approval is needed.")
 @click.option("--revoke", is_flag=True, help="Withdraw every approval for this project.")
 @click.option("--toolbox", type=FOLDER, multiple=True, help="Also review this toolbox folder.")
-def trust_command(yes: bool, check: bool, revoke: bool, toolbox: tuple[Path, ...]) -> None:
+@click.option("--git", is_flag=True, help="Review git settings and hooks that commands changed.")
+def trust_command(
+    yes: bool, check: bool, revoke: bool, toolbox: tuple[Path, ...], git: bool
+) -> None:
     """Review and approve this project's .cake folder.
 
     On a terminal it asks first. In a script, running it is the approval.
@@ -32,6 +37,9 @@ def trust_command(yes: bool, check: bool, revoke: bool, toolbox: tuple[Path, ...
     if yes + check + revoke > 1 or (revoke and toolbox):
         raise SetupError("give one of --yes, --check and --revoke; --revoke takes no --toolbox")
     project = find_project()
+    if git:
+        _trust_git(project.root, yes=yes, check=check, revoke=revoke)
+        return
     root = one_line(str(project.root))
     if revoke:
         revoked = record.revoke(project)
@@ -50,6 +58,23 @@ def trust_command(yes: bool, check: bool, revoke: bool, toolbox: tuple[Path, ...
         raise SetupError(f"{root} is not trusted")
     record.approve(scan.files, changes)
     click.echo(f"{root} is trusted until one of these files changes.")
+
+
+def _trust_git(workspace: Path, *, yes: bool, check: bool, revoke: bool) -> None:
+    if revoke:
+        held.record_path(workspace).unlink(missing_ok=True)
+        click.echo("The sandbox has your own git settings and hooks again.")
+        return
+    changes = held.pending_changes(workspace)
+    if not changes.names(workspace):
+        click.echo("The sandbox has the same git settings and hooks as you.")
+        return
+    click.echo(held_review(changes, workspace))
+    question = "Let your own git obey these, outside the sandbox?"
+    if check or (not yes and sys.stdin.isatty() and not confirm(question)):
+        raise SetupError("these hold in the sandbox only; `cake trust --git --revoke` drops them")
+    held.approve(workspace, changes)
+    click.echo("Your own git has these now.")
 
 
 @click.group("hooks")

@@ -3,9 +3,10 @@
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 from cake.core.control_files.repair import Repaired
-from cake.text import one_line, plural
+from cake.text import one_line, plural, some
 
 
 def repair_sentence(repaired: Repaired) -> str:
@@ -13,7 +14,7 @@ def repair_sentence(repaired: Repaired) -> str:
     match repaired.action:
         case "taken out" if repaired.keys:
             return (
-                f"A command may have changed {one_line(', '.join(repaired.keys), 200)} in {name}, "
+                f"A command may have changed {some(repaired.keys)} in {name}, "
                 "which can make git run code outside the sandbox. The other keys stay, "
                 f"and that change was taken out and kept in {place}."
             )
@@ -21,6 +22,16 @@ def repair_sentence(repaired: Repaired) -> str:
             return (
                 f"{name} can make git or cake run code outside the sandbox, "
                 f"so the change to it was taken out and kept in {place}."
+            )
+        case "held":
+            return (
+                f"The change to {some(repaired.keys)} holds inside the sandbox only. Git on the "
+                "host keeps what it had until the user agrees, with `cake trust --git`."
+            )
+        case "offer":
+            return (
+                f"Your own git does not have the change to {some(repaired.keys)}. "
+                "To review and take it: cake trust --git"
             )
         case "put back":
             return f"{name} is protected, and was put back."
@@ -37,6 +48,13 @@ def repair_sentence(repaired: Repaired) -> str:
                 "The container was restarted: the project and staged changes are intact, "
                 "but background processes and /tmp are gone."
             )
+
+
+def closed_git_folder_sentence(path: Path, setting: str) -> str:
+    return (
+        f"git may fail in the sandbox: this repository names {one_line(str(path))}, but nothing "
+        f"there shows that the two belong together. If they do, add it to `[sandbox] {setting}`"
+    )
 
 
 def print_repairs(repairs: Iterable[Repaired]) -> None:

@@ -3,7 +3,7 @@
 import os
 import stat
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -78,6 +78,7 @@ class ApprovedState:
         self._original = self._approved.keys() - self._transient
         self._elsewhere: ControlFiles = {}
         self._plain_pointers: set[Path] = set()
+        self._lent: Sequence[Path] = ()
         self.has_work = bool(self._roots or self._watched)
         self.revision = 0
         """Grows whenever the approved state may have changed."""
@@ -100,7 +101,8 @@ class ApprovedState:
         found, before, repairs = self.read_watched(), dict(self._approved), []
         if suspect:
             paths = {path for path in {*found, *before} if not self._is_out_of_reach(path)}
-            due = paths - self._transient if busy else paths
+            in_use = self._transient | {path for path in paths if inside(path, self._lent)}
+            due = paths - in_use if busy else paths
             repairs = self._repair(due, found, self._approved)
             found = {path: found[path] for path in found.keys() - paths}
             found |= {path: self._approved[path] for path in self._approved.keys() & paths}
@@ -128,6 +130,21 @@ class ApprovedState:
                 self._approved |= {path: later[path]} if path in later else {}
                 self.revision += 1
         self._note_users_edits(before)
+
+    def accept_text(self, path: Path, old: bytes, new: bytes) -> None:
+        """Approves an edit that cake made itself."""
+        if (file := self._approved.get(path)) and file.content == old:
+            self._approved[path] = file._replace(entry=file.entry.holding(new))
+            self.revision += 1
+
+    def set_lent(self, places: Sequence[Path]) -> None:
+        """A running command may write these, which no mount covers meanwhile."""
+        self._lent = places
+        self.mounts.unbroken -= {*places}
+        self.revision += 1
+
+    def approved_at(self, places: Sequence[Path]) -> ControlFiles:
+        return {path: file for path, file in self._approved.items() if inside(path, places)}
 
     def search(self) -> ControlFiles:
         """The control files in all the rest of the tree. It is slow, so give it a thread."""
@@ -270,7 +287,7 @@ class ApprovedState:
         """Whether a missing file comes back. Git's own files go with their repository."""
         git_dirs = (*self._policy.git_dirs, self._policy.workspace / ".git")
         gone = [folder for folder in git_dirs if not os.path.lexists(folder / "HEAD")]
-        by_the_user = inside(path, self.mounts.inodes)
+        by_the_user = inside(path, self.mounts.inodes) and not inside(path, self._lent)
         return not (path in self._transient or inside(path.parent, gone) or by_the_user)
 
 

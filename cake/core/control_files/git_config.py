@@ -1,10 +1,11 @@
-"""Git's directories, its options, and what they would make it run.
+"""Git's options, and what they would make it run.
 
 All of git's configuration is read here, by asking git, so quoting and escapes mean what they mean
 to git. What a run may have written goes through `HostGit.parse`, which follows no include.
 """
 
 import os
+import re
 import shlex
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,6 +20,8 @@ from cake.store.files import private_dir
 
 _TIME_LIMIT = 10
 _MAX_EDITS = 20
+# A partial clone would otherwise fetch an object that it is asked about.
+_OFFLINE = {"GIT_ALLOW_PROTOCOL": "", "GIT_NO_LAZY_FETCH": "1"}
 _COMMAND_OPTIONS = (
     *("alias.*", "core.askpass", "core.editor", "core.fsmonitor", "core.pager", "core.sshcommand"),
     *("credential.*helper", "diff.*.textconv", "diff.external", "*.command", "filter.*", "pager.*"),
@@ -46,53 +49,13 @@ def values_of(name: str, options: Iterable[Option]) -> list[str]:
     return [option.value for option in options if option.name == name]
 
 
-def pointer(file: Path, base: Path) -> Path | None:
-    """Where a `.git`, `gitdir` or `commondir` file leads."""
-    text = os.fsdecode(read_small(file, 4096)).removeprefix("gitdir: ").rstrip("\r\n")
-    return trace(base / text).end if text and "\0" not in text else None
-
-
-def outside_git_dir(workspace: Path) -> Path | None:
-    """The repository of a linked worktree or a submodule, where that lies outside `workspace`.
-
-    The `.git` file may be the model's work, so it counts only if the repository points back.
-    """
-    own = pointer(workspace / ".git", workspace)
-    if own is None or inside(own, [workspace]):
-        return None
-    if own.parent.name == "worktrees" and pointer(own / "gitdir", own) == workspace / ".git":
-        common = own.parent.parent
-        return common if os.path.isdir(common / "objects") else None
-    if "modules" not in own.parts:
-        return None
-    options = HostGit([workspace, own]).parse(read_small(own / "config")) or []
-    back = values_of("core.worktree", options)[-1:]
-    return own if back == [os.path.relpath(workspace, own)] else None
-
-
-def git_dirs(workspace: Path) -> list[Path]:
-    """The workspace's git directory, with those of its worktrees and submodules."""
-    inner = pointer(workspace / ".git", workspace) or trace(workspace / ".git").end
-    top = inner if inside(inner, [workspace]) else outside_git_dir(workspace)
-    if top is None or not os.path.isdir(top):
-        return []
-    found = [top]
-    for folder in found:
-        for group in ("worktrees", "modules"):
-            found += _repositories_in(folder / group)
-    return found
-
-
-def _repositories_in(folder: Path) -> Iterator[Path]:
-    if not os.path.islink(folder):
-        for parent, folders, files in os.walk(folder):
-            if "HEAD" in files:
-                folders.clear()
-                yield Path(parent)
+def names_a_program(value: str) -> bool:
+    """`ext::` and other remote helpers are programs, and a URL may pass for an option."""
+    return bool(re.match(r"-|[\w+.-]*::", value))
 
 
 class HostGit:
-    """Git on the host, used only to read and edit configuration, which runs nothing."""
+    """Git on the host, used only for what runs nothing, such as reading configuration."""
 
     def __init__(self, writable: Sequence[Path]) -> None:
         self.program = None
@@ -142,6 +105,10 @@ class HostGit:
                 return edited
         return os.fsencode(config_text(pairs + added))
 
+    def has_a_commit(self, git_dir: Path, names: Sequence[bytes]) -> bool:
+        asking = ("--git-dir", git_dir, "cat-file", "--batch-check")
+        return b" commit " in (self._run(Path("/"), *asking, text=b"\n".join(names)) or b"")
+
     def _list(self, folder: Path, *arguments: str | Path, text: bytes = b"") -> bytes | None:
         listing = ("config", "-lz", "--show-scope", "--show-origin")
         return self._run(folder, *listing, *arguments, text=text)
@@ -156,7 +123,7 @@ class HostGit:
             done = subprocess.run(
                 [self.program, *arguments],
                 cwd=folder,
-                env={name: os.environ[name] for name in kept if name in os.environ},
+                env={name: os.environ[name] for name in kept if name in os.environ} | _OFFLINE,
                 input=text,
                 capture_output=True,
                 timeout=_TIME_LIMIT,
@@ -233,8 +200,7 @@ def identity_files(
     grants = defaults("grants")
     wanted = grants["git_options"] + (grants["git_signing_options"] if signing else [])
     ignore = config_home() / "git/ignore"
-    # Tracking would have to be written to the repository's configuration, which is read-only.
-    kept = [("core.excludesfile", "~/.gitignore-global"), ("branch.autosetupmerge", "false")]
+    kept = [("core.excludesfile", "~/.gitignore-global")]
     for scope, _, name, value in options:
         if scope not in ("system", "global"):
             continue

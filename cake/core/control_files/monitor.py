@@ -3,11 +3,14 @@
 import asyncio
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from cake.core.control_files.approved import ApprovedState
+from cake.core.control_files.copies import GitCopies
 from cake.core.control_files.crash_cleanup import CrashCleanup
+from cake.core.control_files.held import as_hooks
 from cake.core.control_files.repair import Repaired
 from cake.core.control_files.search import ControlFiles
 from cake.core.control_files.stillness import Turns, turns_taken
@@ -28,6 +31,11 @@ class ControlFileMonitor:
     def __init__(self, policy: Policy, *, mounted: bool) -> None:
         self._state = ApprovedState(policy, mounted=mounted)
         self.mounts = self._state.mounts
+        plan = policy.git_copies
+        self._copies = plan and GitCopies(policy, plan, self._state.accept_text)
+        self.lent: Sequence[Path] = ()
+        """Hook files that a running git may replace, so their mounts must not be renewed yet."""
+        self._borrowers = 0
         self.process: int | None = None
         """The host's id of the process that all those in the sandbox descend from."""
         self._last_look: tuple[Turns, ControlFiles] | None = None
@@ -58,16 +66,23 @@ class ControlFileMonitor:
         self._unsearched = True
         if not self._calls:
             self._check()
+        elif self._copies:
+            self._copies.step()
+
+    def host_git_environment(self) -> dict[str, str]:
+        """After `ready`, the variables under which git runs no program of a command's choosing."""
+        return self._copies.host_environment() if self._copies else {}
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, argv: Sequence[str] = ()) -> Iterator[None]:
         """Surrounds whatever can write, after `ready`."""
         self._calls += 1
         self._suspect = self._unsearched = True
         self._update_cleanup()
         self._look_later(PAUSE_BETWEEN_LOOKS)
         try:
-            yield
+            with self._lending(argv):
+                yield
         finally:
             self._calls -= 1
             self._step_ended()
@@ -83,6 +98,8 @@ class ControlFileMonitor:
     def report(self) -> list[Repaired]:
         if self._baseline.done() and not self._closed:
             self._check()
+            if self._copies and (news := self._copies.take_news()):
+                self._repairs.append(Repaired("held", keys=news))
         repairs, self._repairs = self._repairs, []
         return repairs
 
@@ -97,9 +114,38 @@ class ControlFileMonitor:
             if self._unsearched:
                 self._repairs += self._state.review(self._state.search())
             self.mounts.close()
+            if self._copies:
+                self._copies.close()
+                if self._copies.changed and (names := self._copies.names):
+                    self._repairs.append(Repaired("offer", keys=names))
             if self._cleanup:
                 self._cleanup.dismiss()
         return self.report()
+
+    @contextmanager
+    def _lending(self, argv: Sequence[str]) -> Iterator[None]:
+        copies, state = self._copies, self._state
+        if not copies or not (places := copies.places_to_lend(argv)):
+            yield
+            return
+        if not self._borrowers:
+            self._set_lent(places)  # First, so that the clean-up after a crash knows.
+            copies.lend(as_hooks(state.approved_at(places)))
+        self._borrowers += 1
+        try:
+            yield
+        finally:
+            self._borrowers -= 1
+            if not self._borrowers:
+                copies.take_back(as_hooks(state.approved_at(places)))
+                self._last_look = None
+                self._repairs += state.check(suspect=True, busy=self._calls > 1)
+                self._set_lent(())
+
+    def _set_lent(self, places: Sequence[Path]) -> None:
+        self.lent, self._last_look = places, None
+        self._state.set_lent(places)
+        self._update_cleanup()
 
     def _prepare(self) -> None:
         self._state.approve(self._timed_search())
@@ -139,6 +185,8 @@ class ControlFileMonitor:
             self._last_look = None  # A repair is no edit of the user's.
         self._repairs += self._state.check(suspect=self._suspect, busy=bool(self._calls))
         self._suspect = self._background or bool(self._calls)
+        if self._copies:
+            self._copies.step()
         self._update_cleanup()
 
     def _update_cleanup(self) -> None:

@@ -21,7 +21,9 @@ _LONGEST_PATH = 500
 class Repaired(NamedTuple):
     """What cake did about a change to a control file, or to keep them protected."""
 
-    action: Literal["taken out", "put back", "failed", "more", "container restarted"]
+    action: Literal[
+        "taken out", "put back", "failed", "more", "container restarted", "held", "offer"
+    ]
     path: str = ""
     """Relative to the workspace if it is inside it."""
     kept_in: Path | None = None
@@ -30,7 +32,10 @@ class Repaired(NamedTuple):
     others: int = 0
     """How many files a `more` stands for."""
     keys: Sequence[str] = ()
-    """The keys that were taken out of git's settings, where the rest of the file stayed."""
+    """The keys that were taken out of git's settings, where the rest of the file stayed.
+
+    For `held` and `offer`, the keys and hooks that are changed inside the sandbox only.
+    """
 
 
 class Repair:
@@ -99,7 +104,7 @@ class Repair:
 
     def _put_back(self, path: Path, file: ControlFile) -> None:
         with suppress(OSError):
-            _create(path, file)
+            create_control_file(path, file)
             if not is_dir(file.entry):
                 self._done.setdefault(path, Repaired("put back", self._name(path)))
 
@@ -126,7 +131,7 @@ def _move(path: Path, file: ControlFile, place: Path) -> None:
         disk.unlink(aside)
 
 
-def _create(path: Path, file: ControlFile) -> None:
+def create_control_file(path: Path, file: ControlFile) -> None:
     with Disk() as disk:
         for folder in map(str, path.parents[-2::-1]):
             if not disk.entry(folder):

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Protocol
 
 from cake.config.paths import trace
-from cake.core.control_files import git_config
+from cake.core.control_files import git_config, layout
 from cake.core.control_files.git_config import HostGit, Option
 from cake.core.control_files.settings import SETTINGS_FILES, by_name, merge_settings
 from cake.core.disk import Disk
@@ -306,8 +306,7 @@ class ControlFileRules:
     def _runs_nothing(self, option: Option, git_dir: str) -> bool:
         if option.name == "core.worktree":
             return self._target(git_dir, option.value) is not None
-        # `ext::` and other remote helpers are programs.
-        is_program = re.match(r"-|[\w+.-]*::", option.value)
+        is_program = git_config.names_a_program(option.value)
         return not is_program and matches(option.name, defaults("grants")["git_repository_options"])
 
     def _names_plain_repository(self, folder: str, text: bytes) -> bool:
@@ -404,7 +403,8 @@ class ControlFileRules:
     def _named_by_settings(self) -> list[str]:
         """Hook folders and included files that the user's git settings name, present or not."""
         workspace = Path(self._workspace)
-        options = self._git.options(workspace, git_config.git_dirs(workspace))
+        git_dirs = layout.git_dirs(workspace, [Path(root) for root in self._roots])
+        options = self._git.options(workspace, git_dirs)
         named = list(git_config.reached_by(options, workspace))
         # A run can write where a link leads, or put a folder in the link's place.
         places = {*map(os.path.normpath, named), *(str(trace(path).end) for path in named)}

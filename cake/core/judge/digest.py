@@ -106,6 +106,7 @@ class Digest:
             env=_ENVIRONMENT,
             keep=MAX_STATUS_BYTES,
             merge_stderr=False,
+            host_git=True,
         )
         try:
             finished = await self._run(status)

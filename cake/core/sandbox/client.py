@@ -6,7 +6,7 @@ import itertools
 import os
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -41,6 +41,8 @@ class WorkerStreams(NamedTuple):
     writer: asyncio.StreamWriter
     stop: Callable[[], Awaitable[None]]
     """Returns once the worker and all that it started have ended."""
+    pid: int | None = None
+    """The host's id of the process that all of those descend from."""
 
 
 class WorkerReply(NamedTuple):
@@ -205,7 +207,10 @@ class WorkerSandbox:
 
     async def run(self, command: Command) -> Finished:
         last = bytearray()
-        async with self._writing() as channel:
+        async with self._writing(() if command.host_git else command.argv) as channel:
+            if command.host_git and self._monitor:
+                env = {**command.env, **self._monitor.host_git_environment()}
+                command = command._replace(env=env)
             if network := self._network:
                 with network.grant(command) as (grant, fields):
                     fields["env"] = {**grant.environment(self._port), **command.env}
@@ -326,16 +331,16 @@ class WorkerSandbox:
             raise failure(error.errno, text, path) from None
 
     @asynccontextmanager
-    async def _writing(self) -> AsyncIterator[Channel]:
+    async def _writing(self, argv: Sequence[str] = ()) -> AsyncIterator[Channel]:
         channel = await self._worker()
         if not self._monitor:
             yield channel
             return
         await self._monitor.ready()
-        if (mounts := self._monitor.mounts).to_renew:
+        if (mounts := self._monitor.mounts).to_renew and not self._monitor.lent:
             reply = await channel.wait(channel.request(wire.REMOUNT, {})[1], _SECONDS_TO_ANSWER)
             mounts.renewed(worked="root" in self._setup and channel.field(reply, "mounted", bool))
-        with self._monitor.watching():
+        with self._monitor.watching(argv):
             try:
                 yield channel
             finally:
@@ -353,7 +358,10 @@ class WorkerSandbox:
             if self._channel and not self._channel.lost:
                 return self._channel
             await self._retire()
-            channel = self._channel = Channel(await self._connect(), self._on_event)
+            line = await self._connect()
+            channel = self._channel = Channel(line, self._on_event)
+            if self._monitor:
+                self._monitor.process = line.pid
             self._network = DirectNetwork(self._proxy, channel.send) if self._proxy else None
             if self._network and self._own_network:
                 self._setup["network"] = self._network.setup()
@@ -416,4 +424,4 @@ async def _connect() -> WorkerStreams:
             await asyncio.sleep(0.001)
         process.kill()
 
-    return WorkerStreams(reader, writer, stop)
+    return WorkerStreams(reader, writer, stop, process.pid)

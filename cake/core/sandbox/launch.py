@@ -62,7 +62,7 @@ async def open_sandbox(
             readable=readable,
             protected=protected,
             hide=hiding.paths if hiding else (),
-        )
+        ).on(backend)
         if hiding:
             hiding.check([project.root, *policy.writable])
         covered = hiding.covered(policy) if hiding else policy
@@ -97,6 +97,7 @@ async def _open(
         except WallError as error:
             refusal = native.namespace_refusal(error)
         landlock_only.obtain_consent(refusal, settings.sandbox, confirm)
+        policy = policy.on("landlock")
     elif settings.sandbox.strict:
         raise SandboxError("--sandbox-strict refuses Landlock alone; drop one of the two")
     # Not under the data folder: the path of a socket in it must fit in 108 bytes.

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,6 +13,8 @@ from cake.config.project import Project
 from cake.config.settings import Settings
 from cake.core.changes.roots import Layer
 from cake.core.control_files import git_config as git
+from cake.core.control_files import layout
+from cake.core.control_files.copy_plan import CopyPlan, plan_copies
 from cake.core.sandbox import installation
 from cake.core.sandbox.defaults import defaults
 from cake.core.sandbox.environment import confined_environment
@@ -69,6 +71,8 @@ class Policy:
     control: Sequence[Path]
     """Paths in `writable` that the host would run or obey. They need not exist, or be real."""
     git_dirs: Sequence[Path]
+    git_copies: CopyPlan | None = None
+    """The part of `control` that commands get a version of their own of."""
     installation: Sequence[Path]
     """The parts of cake itself that lie in `writable`."""
 
@@ -78,6 +82,26 @@ class Policy:
         present = [path for path in self.control if os.path.exists(path) and not trace(path).links]
         present = [path for path in present if not inside(path, self.hide)]
         return outermost([*present, *self.installation])
+
+    @property
+    def copy_mounts(self) -> dict[Path, Path]:
+        """The folder with the copy that takes the place of each of these `read_only_mounts`."""
+        return {
+            path: copy
+            for path, copy in (self.git_copies.copies if self.git_copies else {}).items()
+            if not any(inside(secret, [path]) for secret in self.hidden)
+        }
+
+    def on(self, backend: str) -> "Policy":
+        """Only the native backend can give git settings that it may write."""
+        if backend == "native" or not (plan := self.git_copies):
+            return self
+        untracked = git.config_text([("branch.autosetupmerge", "false")])
+        return replace(
+            self,
+            git_copies=plan.for_docker() if backend == "docker" else plan.without_mounts(),
+            home_files={**self.home_files, ".gitconfig": self.home_files[".gitconfig"] + untracked},
+        )
 
     @property
     def cache_store(self) -> Path | None:
@@ -105,6 +129,28 @@ def writable_roots(project: Project, settings: Settings) -> list[Path]:
     return outermost(path for path in _working_paths(project, settings) if os.path.isdir(path))
 
 
+def dropped_grants(project: Project, settings: Settings) -> list[Path]:
+    """Grants on cake's own folders, through which a run could change its records and its walls."""
+    own = [trace(folder).end for folder in (data_dir(), cache_dir(), config_dir())]
+    grants = [*settings.directories, *settings.sandbox.writable, *settings.sandbox.read_only]
+    ends = {path: trace(Path(os.path.abspath(os.path.expanduser(path)))).end for path in grants}
+    return [
+        path for path, end in ends.items() if inside(end, own) and not inside(end, [project.root])
+    ]
+
+
+def closed_git_folders(project: Project, settings: Settings) -> dict[Path, str]:
+    """What the repository names outside and the sandbox lacks, with the setting that opens each."""
+    working = _working_paths(project, settings)
+    named = layout.named_git_dir(project.root)
+    if os.path.isdir(named) and not inside(named, working):
+        return {named: "writable"}
+    granted = [route.end for route in _existing(settings.sandbox.read_only)]
+    found = layout.alternates(layout.git_dirs(project.root, working)[:1], working)
+    closed = [trace(path).end for path, is_shown in found.items() if not is_shown]
+    return {path: "read_only" for path in closed if not inside(path, granted)}
+
+
 def build_policy(
     project: Project,
     settings: Settings,
@@ -120,8 +166,9 @@ def build_policy(
     state.append(trace(config_dir()))
     working = outermost(_working_paths(project, settings))
     writable = [] if settings.access == "read-only" else working
-    asked = _follow_grants([*settings.directories, *settings.sandbox.writable], working)
-    shown = _follow_grants(settings.sandbox.read_only, working)
+    grants = [*settings.directories, *settings.sandbox.writable]
+    asked = _follow_grants(_kept(grants, project, settings), working)
+    shown = _follow_grants(_kept(settings.sandbox.read_only, project, settings), working)
     shown += [route for route in _existing(readable) if not planted_link(route, working)]
     sockets = _follow_grants(settings.sandbox.sockets, working)
     system = _existing(defaults("grants")["system"])
@@ -147,15 +194,22 @@ def build_policy(
     shown += [route for route in tools.certificates if not inside(route.end, hidden)]
     emptied = [path for path in tools.credentials if path not in named]
     hidden += emptied
+    git_dirs = layout.git_dirs(project.root, working)
+    borrowed = [trace(path) for path, ok in layout.alternates(git_dirs, working).items() if ok]
+    shown += [route for route in borrowed if not inside(route.end, hidden)]
     routes = [*system, *asked, *shown, *sockets, trace(Path.home())]
+    routes += [layout.way_to_git_dir(project.root)] if git_dirs else []
 
     host_git = git.HostGit(working)
-    git_dirs = git.git_dirs(project.root)
     options = host_git.options(project.root, git_dirs)
     own = _existing(installation.own_folders())
-    control = [*protected, *_control_paths(project, git_dirs, options, host_git)]
-    control += [config_dir().absolute(), *git.global_files(), *_found_by_name(project, writable)]
-    control += [link for route in (*own, *state) for link in route.links]
+    hooks = _hook_paths(project, git_dirs, options, host_git)
+    fixed = [*protected, *_cake_paths(project), config_dir().absolute(), *git.global_files()]
+    fixed += _found_by_name(project, writable)
+    fixed += [link for route in (*own, *state) for link in route.links]
+    control = [*fixed, *hooks, *_git_paths(project, git_dirs)]
+    control = _with_targets(control, project.root, writable)
+    closed = [*fixed, *hidden, *hide, *(route.end for route in own)]
     _refuse_unstaged(settings, writable, layers)
     return Policy(
         access=settings.access,
@@ -182,7 +236,14 @@ def build_policy(
         emptied=emptied,
         caches=tools.caches,
         pythons=tools.pythons,
-        control=_with_targets(control, project.root, writable),
+        control=control,
+        git_copies=plan_copies(
+            settings.sandbox.mode,
+            control,
+            _with_targets(hooks, project.root, writable),
+            _with_targets(closed, project.root, writable),
+            git_dirs,
+        ),
         git_dirs=[folder for folder in git_dirs if inside(folder, writable)],
         installation=outermost(route.end for route in own if inside(route.end, writable)),
     )
@@ -194,11 +255,16 @@ def _working_paths(project: Project, settings: Settings) -> list[Path]:
             f"the workspace {project.root} holds your home directory, so nothing of yours would "
             "be out of reach; start cake in a project's folder"
         )
-    paths = [project.root, *filter(None, [git.outside_git_dir(project.root)])]
-    grants = [*settings.directories, *settings.sandbox.writable]
+    paths = [project.root, *filter(None, [layout.outside_git_dir(project.root)])]
+    grants = _kept([*settings.directories, *settings.sandbox.writable], project, settings)
     # One grant can hold the link that another is named through.
     everything = paths + [route.end for route in _existing(grants)]
     return paths + [route.end for route in _follow_grants(grants, everything)]
+
+
+def _kept(grants: Iterable[Path], project: Project, settings: Settings) -> list[Path]:
+    dropped = dropped_grants(project, settings)
+    return [path for path in grants if path not in dropped]
 
 
 def _refuse_unstaged(settings: Settings, writable: Sequence[Path], layers: Sequence[Layer]) -> None:
@@ -228,19 +294,24 @@ def _follow_grants(paths: Iterable[Path], writable: Sequence[Path]) -> list[Reso
     return routes
 
 
-def _control_paths(
+def _cake_paths(project: Project) -> list[Path]:
+    folders = {project.root / ".cake", project.cwd / ".cake"}
+    return [path for folder in folders for path in (folder, *_links_in(folder))]
+
+
+def _git_paths(project: Project, git_dirs: list[Path]) -> list[Path]:
+    dot_git = project.root / ".git"
+    paths = [dot_git] if os.path.isfile(dot_git) else [dot_git / name for name in _GIT_CONTROL]
+    return paths + [folder / name for folder in git_dirs for name in _GIT_CONTROL]
+
+
+def _hook_paths(
     project: Project, git_dirs: list[Path], options: list[git.Option], host_git: git.HostGit
 ) -> list[Path]:
-    paths = [project.root / ".cake", project.cwd / ".cake"]
-    dot_git = project.root / ".git"
-    paths += [dot_git] if os.path.isfile(dot_git) else [dot_git / name for name in _GIT_CONTROL]
-    paths += git.reached_by(options, project.root)
+    paths = list(git.reached_by(options, project.root))
     for folder in git_dirs:
-        paths += [folder / name for name in _GIT_CONTROL]
-        paths += git.reached_by_hooks(folder / "hooks", project.root)
+        paths += [folder / "hooks", *git.reached_by_hooks(folder / "hooks", project.root)]
         paths += git.reached_by_submodule(folder, host_git)
-    for folder in {project.root / ".cake", project.cwd / ".cake"}:
-        paths += _links_in(folder)
     return paths
 
 

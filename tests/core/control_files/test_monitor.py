@@ -204,8 +204,7 @@ async def test_the_users_edit_between_commands_stays_and_is_protected(current_bo
     await current_box.ok("true")
     said = map(repair_sentence, await current_box.sandbox.restore_control_files())
     assert [sentence for sentence in said if "container was restarted" not in sentence] == []
-    done = await current_box.run("echo '[a]b' >> .git/config")
-    assert done.exit_code or current_box.backend != "native"
+    await current_box.run("echo '[a]b' >> .git/config")
     await current_box.run("rm -r .cake")
     await current_box.close()
     assert git(repo, "config", "--get-regexp", "^a") == "alias.mine !true\n"

@@ -22,6 +22,7 @@ DEVICE_LINKS = {
     "/dev/ptmx": "pts/ptmx",
 }
 _PRIVATE = (Path("/tmp"), Path("/var/tmp"), Path("/run"), Path("/dev/shm"))
+_COPIES = Path("/dev/.cake-git")
 SHOWN = ("read", "write")
 _NAMESPACE_STEPS = ("unshare", "write ", "/proc/self/", "mount", "pivot_root", "open_tree")
 
@@ -49,6 +50,13 @@ def namespace_refusal(error: WallError) -> str:
 
 def worker_setup(policy: Policy) -> Fields:
     mounts = planned_mounts(policy)
+    copies = {}
+    for number, (path, folder) in enumerate(policy.copy_mounts.items()):
+        copies[path] = place = _COPIES / str(number)
+        mounts[place] = ("write", str(folder))
+        if policy.git_copies and path in policy.git_copies.settings:
+            copies[path] = place.with_suffix(".link")
+            mounts[copies[path]] = ("link", str(place / path.name))
     rights = {"read": "read", "proc": "read", "frame": None, "mask": None, "link": None}
     paths = [("list", "/"), *(("socket", str(path)) for path in policy.sockets)]
     paths += [
@@ -70,7 +78,8 @@ def worker_setup(policy: Policy) -> Fields:
             "caches": {str(c.target): (c.name, c.omitted, c.portable) for c in policy.caches},
             "cache_store": str(policy.cache_store or ""),
             "pinned": list(map(str, pinned)),
-            "read_only": list(map(str, policy.read_only_mounts)),
+            "read_only": [str(path) for path in policy.read_only_mounts if path not in copies],
+            "copies": [(str(source), str(path)) for path, source in copies.items()],
         },
         "landlock": {"abi": NEWEST_ABI, "paths": paths, "close_network": False},
     }

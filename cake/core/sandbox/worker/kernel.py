@@ -51,9 +51,9 @@ def memory_file(name: str) -> int:
     return call("memfd_create", name, _MFD_CLOEXEC)
 
 
-def open_path(path: str) -> int:
+def open_path(path: str, flags: int = 0) -> int:
     """A handle on `path`, refused if a link has been swapped in since the policy was made."""
-    how = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC, 0, _RESOLVE_NO_SYMLINKS)
+    how = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC | flags, 0, _RESOLVE_NO_SYMLINKS)
     return call("openat2", _AT_FDCWD, path, how, len(how), about=path)
 
 
@@ -63,9 +63,12 @@ def restrict_mount(fd: int, attributes: int, *, recursive: bool) -> None:
     call("mount_setattr", fd, b"", flags, change, len(change))
 
 
-def bind(source: str, target: str, attributes: int) -> None:
-    """Show `source` at `target`, with its submounts, never for a moment without `attributes`."""
-    origin, place = open_path(source), open_path(target)
+def bind(source: str, target: str, attributes: int, *, link: bool = False) -> None:
+    """Show `source` at `target`, with its submounts, never for a moment without `attributes`.
+
+    With `link`, a source that is a link is mounted as that link.
+    """
+    origin, place = open_path(source, os.O_NOFOLLOW if link else 0), open_path(target)
     flags = _OPEN_TREE_CLONE | os.O_CLOEXEC | _AT_EMPTY_PATH | _AT_RECURSIVE
     tree = call("open_tree", origin, b"", flags, about=source)
     restrict_mount(tree, attributes, recursive=True)

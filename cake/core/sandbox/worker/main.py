@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from . import files, kernel, mounts, wire
+from .copies import protect_control_files
 from .jobs import Jobs
 from .loopback import Loopback, prepare_namespace, replace_name_files
 from .relay import Relay
@@ -53,11 +54,10 @@ class _Server:
             mounts.enter_namespaces(own_network=root["own_network"])
         if root and network:
             prepare_namespace(network)
-        self._supervisor = split_off_supervisor(
-            incoming, root["read_only"] if root else [], setup.get("scratch")
-        )
+        self._supervisor = split_off_supervisor(incoming, root, setup.get("scratch"))
         if root:
             mounts.build_root(root)
+            protect_control_files(root)
         if root and network:
             replace_name_files(network)
         self.port = None

@@ -8,14 +8,16 @@ import time
 from collections.abc import Container
 from contextlib import suppress
 
-from . import kernel, mounts, sockets
+from . import kernel, sockets
+from .copies import protect_control_files
+from .wire import Fields
 
 
-def split_off_supervisor(incoming: int, read_only: list[str], scratch: str | None) -> socket.socket:
+def split_off_supervisor(incoming: int, root: Fields | None, scratch: str | None) -> socket.socket:
     """Fork, and return in the child only.
 
     The parent stays out of the commands' reach. It ends them all when cake or the worker goes,
-    and it keeps the privilege to renew the mounts over `read_only`.
+    and it keeps the privilege to renew the mounts over the control files of `root`.
     """
     kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # PID 1 is deaf to signals it does not handle.
@@ -37,7 +39,8 @@ def split_off_supervisor(incoming: int, read_only: list[str], scratch: str | Non
         watch.register(ours, select.POLLIN)
         while incoming not in dict(watch.poll()) and ours.recv(1):
             try:
-                mounts.mount_read_only(read_only)
+                if root:
+                    protect_control_files(root)
             except OSError:
                 ours.send(b"n")
             else:

@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
@@ -167,14 +167,14 @@ class DockerSandbox(WorkerSandbox):
         return line
 
     @asynccontextmanager
-    async def _writing(self) -> AsyncIterator[Channel]:
+    async def _writing(self, argv: Sequence[str] = ()) -> AsyncIterator[Channel]:
         if self._monitor and self._channel and not self._closed:
             await self._monitor.ready()
             # Replacing a file takes its read-only mount away; only a new container gets another.
             if (mounts := self._monitor.mounts).to_renew:
                 self._channel.abandon("had to be replaced")
                 mounts.renewed(worked=True)
-        async with super()._writing() as channel:
+        async with super()._writing(argv) as channel:
             yield channel
 
     async def _killed_for_memory(self) -> bool:

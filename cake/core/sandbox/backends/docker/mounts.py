@@ -135,9 +135,13 @@ class Mounts:
         self._plan = planned_mounts(replace(policy, system=()))
         for path, (kind, source) in self._plan.items():
             self._place(kind, path, source)
+        copies = policy.copy_mounts
         for path in filter(self._comes_from_host, policy.read_only_mounts):
-            self._bind(path, path)
-            self.read_only.append(path)
+            if copy := copies.get(path):
+                self._bind(copy, path, writable=True)
+            else:
+                self._bind(path, path)
+                self.read_only.append(path)
         for number, folder in enumerate(filter(os.path.isdir, policy.pinned)):
             # An overlay renames no folder of the host's in any case.
             if not self._layer_of(folder):

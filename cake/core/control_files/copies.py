@@ -1,0 +1,250 @@
+"""Keeps a session's copies of git's settings and hooks in step with the host and the record."""
+
+import fcntl
+import os
+import re
+import stat
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from cake.core.control_files import held
+from cake.core.control_files.copy_plan import CopyPlan
+from cake.core.control_files.git_config import HostGit, Values
+from cake.core.control_files.held import HeldChanges, HeldKey, HookFile, Hooks
+from cake.core.control_files.rules import MAX_BYTES
+from cake.core.control_files.settings import by_name, differences
+from cake.core.disk import Disk
+from cake.core.sandbox.defaults import matches
+from cake.core.sandbox.paths import inside, read_small
+from cake.core.sandbox.policy import Policy
+from cake.errors import CakeError, SandboxError, explained
+from cake.store.files import private_dir
+
+_REWRITES_FILES = re.compile(
+    r"\b(git|gh)\b.*\s(am|bisect|checkout|cherry-pick|merge|pull|rebase|reset|restore|revert|stash"
+    r"|switch)\b"
+)
+_READS_HOOKS = re.compile(r"\b(git|gh|pre-commit|lefthook)\b")
+_BEYOND_OVERRIDING = ("include*", "core.worktree", "core.bare")
+_MAX_SEARCHED = 10_000
+
+
+class GitCopies:
+    """`on_carried` hears of each write to the host's settings, with the text before and after."""
+
+    def __init__(
+        self, policy: Policy, plan: CopyPlan, on_carried: Callable[[Path, bytes, bytes], None]
+    ) -> None:
+        self._policy, self._plan, self._on_carried = policy, plan, on_carried
+        self._copies = plan.copies
+        self._record = held.record_path(policy.workspace)
+        self._held, self._record_stamp = HeldChanges(), _stamps(Path(os.devnull))
+        self._stamps: dict[Path, object] = {}
+        # For each covered path, what the host had and what the copy got at the last step.
+        self._settings: dict[Path, tuple[bytes, bytes]] = {}
+        self._hooks: dict[Path, tuple[Hooks, Hooks]] = {}
+        self._lent: Hooks = {}
+        self._news: dict[str, None] = {}
+        self.changed = False
+        """Whether this session has added to what is held."""
+        with explained("copy git's settings", SandboxError):
+            self._claim = _claim(plan.folder)
+            for copy in self._copies.values():
+                private_dir(copy)
+            self._step()
+
+    @property
+    def names(self) -> list[str]:
+        return self._held.names(self._policy.workspace)
+
+    def take_news(self) -> list[str]:
+        news, self._news = self._news, {}
+        return [name for name in self.names if name in news] if news else []
+
+    def step(self) -> None:
+        """Holds what commands changed, and shows them what the user changed."""
+        with suppress(OSError, CakeError):  # The walls do not depend on it, and it is tried again.
+            self._step()
+
+    def places_to_lend(self, argv: Sequence[str]) -> Sequence[Path]:
+        """The hook files that this command needs in its own hands."""
+        places = self._plan.hook_files
+        is_held = any(inside(Path(path), places) for path in self._held.hooks)
+        needs = _READS_HOOKS if is_held else _REWRITES_FILES
+        return places if places and needs.search(" ".join(argv)[:_MAX_SEARCHED]) else ()
+
+    def lend(self, host: Hooks) -> None:
+        """Puts the inside's version of each hook file in place, which also removes its mount."""
+        self._lent = self._seen_of(host)
+        with suppress(OSError):
+            held.write_hooks(host.keys() | self._lent.keys(), self._lent)
+
+    def take_back(self, host: Hooks) -> None:
+        """If this fails, the monitor's own check puts the host's version back."""
+        found: Hooks = {}
+        for place in self._plan.hook_files:
+            found |= held.read_hooks(place)
+        with suppress(OSError, CakeError):
+            before = self._held.model_copy(deep=True)
+            self._held.note_hooks(host, self._lent, found)
+            self._seen_of(host)
+            self._save(before)
+            held.write_hooks(_differing(host, found), host)
+
+    def host_environment(self) -> dict[str, str]:
+        """Variables under which `git status` runs no program that only a copy names."""
+        overrides = {"core.hookspath": os.devnull}
+        for keys in self._held.settings.values():
+            for name, key in keys.items():
+                if matches(name, _BEYOND_OVERRIDING):
+                    raise SandboxError(f"{name} is set inside the sandbox only")
+                if name.startswith("filter."):
+                    overrides[name] = key.base[-1] if key.base else ""
+        variables = {"GIT_CONFIG_COUNT": str(len(overrides))}
+        for number, (name, value) in enumerate(overrides.items()):
+            variables |= {f"GIT_CONFIG_KEY_{number}": name, f"GIT_CONFIG_VALUE_{number}": value}
+        return variables
+
+    def close(self) -> None:
+        with suppress(OSError), Disk() as disk:
+            disk.remove_tree(str(self._plan.folder))
+        os.close(self._claim)
+
+    def _step(self) -> None:
+        if (stamp := _stamps(self._record)) != self._record_stamp:
+            self._held = HeldChanges.load(self._record) or HeldChanges()
+            self._record_stamp, self._stamps = stamp, {}
+        # Stamps come first, so that what changes during the reading is looked at again.
+        stamps = {path: (_stamps(path), _stamps(copy)) for path, copy in self._copies.items()}
+        due = [path for path in stamps if stamps[path] != self._stamps.get(path)]
+        if not due:
+            return
+        before = self._held.model_copy(deep=True)
+        try:
+            for path in due:
+                step = self._step_settings if path in self._plan.settings else self._step_hooks
+                step(path, self._copies[path])
+                self._stamps[path] = stamps[path]
+        finally:
+            self._save(before)
+
+    def _step_settings(self, file: Path, folder: Path) -> None:
+        host, found = read_small(file, MAX_BYTES), read_small(folder / file.name, MAX_BYTES)
+        base, given = self._settings.get(file, (host, found))
+        if found != given and (options := self._git.parse(found)):
+            known = self._values(base)
+            changed = differences(self._values(given), by_name(options))
+            self._held.settings.setdefault(str(file), {}).update(
+                {name: HeldKey(known.get(name, []), values) for name, values in changed.items()}
+            )
+        wanted = host
+        if str(file) in self._held.settings:
+            host, keys = self._carry(file, host)
+            is_current = by_name(self._git.parse(found) or []) == {
+                name: values for name, values in (self._values(host) | keys).items() if values
+            }
+            wanted = found if is_current else self._git.edit(host, keys) or host
+        if wanted != found or not found:
+            copy = folder / file.name
+            held.write_hooks([copy], {copy: HookFile(0o100600, wanted.decode("latin-1"))})
+        self._settings[file] = host, wanted
+
+    def _carry(self, file: Path, host: bytes) -> tuple[bytes, Values]:
+        """The host's text once it has the routine keys, and the keys that are still held."""
+        values = self._values(host)
+        keys = self._held.settle_keys(file, values)
+        routine = held.routine_keys(self._git, file, self._policy.workspace, values, keys)
+        if routine and self._plan.mode == "bind":
+            with suppress(FileExistsError):  # The user's git has the lock.
+                old, host = held.write_settings(self._git, file, routine)
+                self._on_carried(file, old, host)
+                keys = self._held.settle_keys(file, self._values(host))
+        return host, keys
+
+    def _step_hooks(self, place: Path, copy: Path) -> None:
+        host = held.read_hooks(place)
+        found = {place / path.relative_to(copy): f for path, f in held.read_hooks(copy).items()}
+        if inside(place, self._policy.git_dirs):
+            host, found = (
+                {path: file for path, file in side.items() if path.suffix != ".sample"}
+                for side in (host, found)
+            )
+        self._held.note_hooks(*self._hooks.get(place, (host, found)), found)
+        wanted = self._held.settle_hooks(place, host)
+        held.write_hooks(
+            [copy / path.relative_to(place) for path in _differing(wanted, found)],
+            {copy / path.relative_to(place): file for path, file in wanted.items()},
+        )
+        self._hooks[place] = host, wanted
+
+    def _seen_of(self, host: Hooks) -> Hooks:
+        seen: Hooks = {}
+        for place in self._plan.hook_files:
+            there = {path: file for path, file in host.items() if inside(path, [place])}
+            seen |= self._held.settle_hooks(place, there)
+        return seen
+
+    def _save(self, before: HeldChanges) -> None:
+        if self._held == before:
+            return
+        keys = {
+            file: {n: key for n, key in keys.items() if key != before.settings.get(file, {}).get(n)}
+            for file, keys in self._held.settings.items()
+        }
+        hooks = {p: hook for p, hook in self._held.hooks.items() if hook != before.hooks.get(p)}
+        news = HeldChanges(settings=keys, hooks=hooks).names(self._policy.workspace)
+        self._news |= dict.fromkeys(news)
+        if self._plan.mode != "ephemeral":
+            self.changed |= bool(news)
+            self._held.save(self._record)
+            self._record_stamp = _stamps(self._record)
+
+    def _values(self, text: bytes) -> Values:
+        return by_name(self._git.parse(text) or [])
+
+    @cached_property
+    def _git(self) -> HostGit:
+        return HostGit(self._policy.writable)
+
+
+def _differing(one: Hooks, other: Hooks) -> list[Path]:
+    return [path for path in one.keys() | other.keys() if one.get(path) != other.get(path)]
+
+
+def _stamps(place: Path, limit: int = 2000) -> list[object]:
+    """Changes with the file at `place`, or with anything in that folder."""
+    stamps: list[object] = []
+    pending = [str(place)]
+    for path in pending:
+        with suppress(OSError):
+            status = os.lstat(path)
+            stamps.append((path, status.st_ino, status.st_size, status.st_ctime_ns))
+            if stat.S_ISDIR(status.st_mode) and len(pending) < limit:
+                pending += (f"{path}/{n}" for n in os.listdir(path) if not n.endswith(".sample"))
+    return stamps
+
+
+def _claim(folder: Path) -> int:
+    """Makes the session's folder and locks it, and removes those of sessions that were killed."""
+    parent = os.open(private_dir(folder.parent), os.O_RDONLY)
+    try:
+        fcntl.flock(parent, fcntl.LOCK_EX)
+        for other in folder.parent.iterdir():
+            with suppress(OSError), Disk() as disk:
+                os.close(_lock(other))
+                disk.remove_tree(str(other))
+        return _lock(private_dir(folder))
+    finally:
+        os.close(parent)
+
+
+def _lock(folder: Path) -> int:
+    fd = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
