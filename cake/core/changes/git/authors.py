@@ -25,6 +25,8 @@ from cake.core.entries import Change, basename, is_dir, is_file, parent, within
 
 TICK_SECONDS = 0.01
 """How far the clock that stamps files may be behind the one that git reads."""
+STALE_SECONDS = 30
+"""A git that has logged no end, and began this long before the command, counts as killed."""
 
 _READERS = frozenset(
     {"blame", "cat-file", "check-attr", "check-ignore", "config", "describe", "diff", "diff-files"}
@@ -174,8 +176,7 @@ class GitAuthors:
             if process.command in _TRANSFERS and (owner or change.path.endswith(STASH)):
                 continue
             for start, end in process.spans:
-                # A git that was killed with an earlier command has logged no end.
-                is_stale = end == math.inf and start < self._began
+                is_stale = end == math.inf and start < self._began - STALE_SECONDS
                 if start - TICK_SECONDS <= last and first <= end and not is_stale:
                     return True
         return False

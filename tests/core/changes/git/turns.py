@@ -54,7 +54,7 @@ def during(rig, *turns, command="make"):
         session.touch()
     found = {"run": set(), "uncertain": set(), "other": set()}
     for change, author in writes:
-        if (inner := roots.in_git(change.path)) and not change.is_folder:
+        if (inner := roots.in_git(change.path)) and not (change.is_folder and change.new):
             found[author].add(inner)
     return found
 
