@@ -149,7 +149,9 @@ class Pool:
         try:
             async with pooled.lock:
                 if pooled.handle is None:
-                    self._attach(pooled, await self._open(pooled.limits, resume=pooled.id))
+                    began_as = (next(read_records(pooled.id)) or {}).get("kind")
+                    kind: Kind = "unattended" if began_as == "unattended" else "task"
+                    self._attach(pooled, await self._open(pooled.limits, kind, resume=pooled.id))
             assert pooled.handle is not None
             yield pooled.handle
         finally:

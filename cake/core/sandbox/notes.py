@@ -114,9 +114,9 @@ class WallNotes:
         return {
             "none": "The sandbox has no network. The user can pass `--sandbox-network judged`.",
             "judged": (
-                "The sandbox reaches the network only through its HTTP proxy, and only the hosts "
-                "named in the call's `hosts`. For other traffic the user can pass "
-                "`--sandbox-network host`."
+                "The sandbox reaches only the hosts named in the call's `hosts` or in `[sandbox] "
+                "allow_hosts`, over TCP, and bare addresses may need its HTTP proxy. For other "
+                "traffic the user can pass `--sandbox-network host`."
             ),
         }.get(self._policy.network)
 

@@ -255,5 +255,7 @@ def _closed_ports(report: Fields, command: str, output: bytes) -> set[Endpoint]:
 
 
 def _would_answer(listening: set[Endpoint], address: str, port: int) -> bool:
+    if address == "localhost":
+        return any(_would_answer(listening, each, port) for each in _LOCALHOST)
     wildcards = ("::",) if ":" in address else ("::", "0.0.0.0")
     return any((each, port) in listening for each in (address, *wildcards))

@@ -73,6 +73,7 @@ class Publisher:
                 continue
             with client:
                 owner = await asyncio.to_thread(sockets.find_client, "tcp", origin, place)
-                if owner and owner[0] == os.geteuid():
+                # Root could enter the sandbox anyway.
+                if owner and owner[0] in (os.geteuid(), 0):
                     client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     connect(client.dup(), self._inside[port], port)

@@ -133,7 +133,8 @@ class Loopback:
         self._read_handshakes()
         command = self._running.pop(subreaper)
         self._release(command.login)
-        self._scan(thorough=subreaper in self.subreapers() or bool(command.refused))
+        if (alive := self.subreapers()) or self._servers:
+            self._scan(thorough=subreaper in alive or bool(command.refused))
         served = command.accepted | {port for _, port in self._servers}
         refused = [place for place in command.refused if place[1] not in served]
         if refused or (not self._watchers and self._something_failed()):

@@ -7,9 +7,12 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from cake.agent import events
 from cake.core.sandbox.network import names
 from cake.core.sandbox.network.addresses import ApprovedHost, StandingHost
+from tests.support.agent import answer_with, heard, session_with
 from tests.support.internet import PUBLIC
+from tests.support.model import bash
 
 BODY = os.urandom(1 << 20)
 
@@ -77,18 +80,18 @@ async def test_a_listed_port_is_plain_tcp_by_each_of_its_names(
 
 
 async def test_a_server_that_has_finished_speaking_still_hears(native, greeter, repo):
-    heard = asyncio.Future()
+    received = asyncio.Future()
 
     async def serve(reader, writer):
         writer.write_eof()
-        heard.set_result(await reader.read())
+        received.set_result(await reader.read())
         writer.close()
 
     port = await greeter(serve=serve)
     (repo / "body").write_bytes(BODY)
     await native.open(allow_hosts=[f"127.0.0.1:{port}"])
     await native.ok(f"exec 3<>/dev/tcp/127.0.0.1/{port}; cat <&3; cat body >&3")
-    assert await heard == BODY
+    assert await received == BODY
 
 
 async def test_an_unlisted_port_is_closed_and_the_note_is_given_only_where_it_is_true(
@@ -152,6 +155,21 @@ async def test_only_the_users_answer_opens_a_local_port(both, greeter):
     assert await both.ok(RESUME) == "welcome\n"
 
 
+@pytest.mark.parametrize(
+    ("decision", "reached"),
+    [("deny", [0, 0, 0]), ("once", [0, 1, 0]), ("session", [0, 1, 1]), ("project", [0, 1, 1])],
+)
+async def test_the_user_is_asked_about_a_local_port(repo, model, greeter, decision, reached):
+    port = await greeter()
+    model.script(*[bash(greet("localhost", port), hosts=["127.0.0.1"])] * 3)
+    async with session_with(patience=None) as session:
+        answer_with(session, decision)
+        await session.prompt("Go.")
+    assert heard(session, events.Question)[0].hosts == [f"127.0.0.1:{port}"]
+    assert [result.count("welcome") for result in model.results] == reached
+    assert "will not help" not in model.results[0]
+
+
 async def test_a_granted_name_is_relayed_for_its_command_alone(both, greeter, internet):
     port = await greeter()
     script, hosts = greet("docs.test", port), [f"docs.test:{port}"]
@@ -204,12 +222,12 @@ async def test_a_relay_obeys_the_address_rules(native, greeter, internet):
 
 
 async def test_low_ports_are_relayed_without_a_capability(both, internet):
-    heard = []
+    attempts = []
     internet.dead.add(PUBLIC)
-    await both.open(call={"on_connection": heard.append})
+    await both.open(call={"on_connection": attempts.append})
     script = f"{greet('docs.test', 22)}; {greet('docs.test', 443)}; grep CapEff /proc/self/status"
     assert (await both.ok(script, hosts=["docs.test"])).split() == ["CapEff:", "0" * 16]
-    assert [(each.port, each.allowed) for each in heard] == [(22, True), (443, True)]
+    assert [(each.port, each.allowed) for each in attempts] == [(22, True), (443, True)]
 
 
 async def test_a_listed_address_is_served_on_the_sandboxs_own_loopback(native):

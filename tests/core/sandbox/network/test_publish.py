@@ -13,17 +13,19 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 
 from cake.core.sandbox.network import publish
+from cake.core.sandbox.worker import sockets
+from tests.serve.helpers import obey_prompts, run, serving
 from tests.support.model import bash, call
 from tests.support.sandbox import until
 from tests.support.user import require
 
 ECHO = """
-import socket, sys
+import contextlib, socket, sys
 address = sys.argv[1]
 family = socket.AF_INET6 if ":" in address else socket.AF_INET
 server = socket.create_server((address, int(sys.argv[2])), family=family)
 while True:
-    with server.accept()[0] as client:
+    with server.accept()[0] as client, contextlib.suppress(OSError):
         client.sendall(b"welcome\\n")
         client.sendall(client.makefile("rb").read())
 """
@@ -106,6 +108,26 @@ async def test_another_user_gets_no_answer(native, monkeypatch):
     if me := os.geteuid():  # Only root can be somebody else.
         monkeypatch.setattr(publish.os, "geteuid", lambda: me + 1)
     assert await first_line(**{} if me else {"user": 65534}) == b""
+
+
+def test_a_client_that_has_hung_up_does_not_pass_for_root():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        with socket.create_connection(server.getsockname()) as client:
+            ends = client.getsockname(), client.getpeername()
+            assert sockets.find_client("tcp", *ends)[0] == os.geteuid()
+        assert sockets.find_client("tcp", *ends) is None
+
+
+@pytest.mark.parametrize("kind", ["task", "unattended"])
+async def test_an_unattended_session_publishes_nothing_even_once_reopened(repo, model, kind):
+    obey_prompts(model)
+    prompt = run(f"python3 echo.py 127.0.0.1 18001 & {wait_for(18001)}")
+    async with serving() as server:
+        pooled = await server.pool.create(server.pool.unattended(None, None), kind)
+        await (await server.pool.start(pooled, prompt))
+    async with serving() as server:
+        await (await server.pool.start(server.pool.find(pooled.id), prompt))
+    assert ["http://127." in result for result in model.results] == [kind == "task"] * 2
 
 
 async def test_nothing_is_published_without_a_network(native):
