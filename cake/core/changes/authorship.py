@@ -1,140 +1,258 @@
-"""Tells what others change during a prompt from what the run changes.
+"""Says who made a write, from what the sandbox was doing at that moment.
 
-The kernel says what was written, not by whom. So a change is someone else's only if it came while
-nothing of the session could write, and every doubt makes it the run's.
+The kernel reports what was written, not by whom. A write is someone else's only on evidence, and
+evidence that a command could dodge clears nothing but a save.
 """
 
 import os
-from collections.abc import Iterator
-from itertools import chain, islice
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
-from cake.core.changes.apply.plan import merged
-from cake.core.changes.git.files import is_index, is_noise, is_object
-from cake.core.changes.git.merge import is_dispensable
-from cake.core.changes.store.content import Packer, Store
-from cake.core.changes.store.scan import Regenerable
-from cake.core.changes.store.snapshot import Snapshot, View, compare
-from cake.core.changes.store.steps import Author, CallStep, PathWrite, Step
-from cake.core.changes.watch import Inotify
-from cake.core.entries import Change, Entry, ancestors, is_dir, is_file, restorable, within
+from cake.core.changes import watch
+from cake.core.changes.peers import Peers
+from cake.core.changes.roots import Roots
+from cake.core.changes.store.content import Store
+from cake.core.changes.store.steps import Author
+from cake.core.changes.store.writers import open_for_writing
+from cake.core.changes.usage import Usage, counts_dirty_pages
+from cake.core.entries import Change, basename, is_dir, is_file, parent, within
 
-MAX_RUN_PATHS = 500
-"""Looked at after one command, which bounds what this adds to its cost."""
-MAX_RUN_BYTES = 8 << 20
-MAX_OTHER_PATHS = 20_000
-MAX_HELD_BYTES = 64 << 20
+CLEAN_AFTER_NS = 120 * 10**9
+"""The kernel writes a dirty page out after about half a minute."""
+SAVE_NS = 10**9
+"""The longest that an editor is taken to need between the parts of one save."""
+HOLDERS_NS = 2 * 10**9
+_EDITORS_FILE = re.compile(r".*(~|\.sw[a-px]|\.kate-swp|___jb_\w+)|\.#.*|#.*#|4913|\.cake-\w+-\d+")
+
+
+class Writers(Protocol):
+    """What a sandbox tells of its processes."""
+
+    @property
+    def lingers(self) -> bool: ...
+
+    @property
+    def top_pid(self) -> int | None: ...
+
+    @property
+    def sealed(self) -> Sequence[os.PathLike[str]]: ...
+
+
+@dataclass(eq=False)
+class WritingCall:
+    call_id: str
+    caller: str
+    label: str
+    time: int
+    command: str | None = None
+    """Set if only processes in the sandbox write for it. Otherwise no measurement says anything."""
+    files: set[str] = field(default_factory=set)
+    """What it wrote as a file tool."""
+
+
+class Moment(NamedTuple):
+    """What could write when an event happened."""
+
+    calls: tuple[WritingCall, ...] = ()
+    lingers: bool = False
+    usage: Mapping[int, Usage] = {}
+    """Of each sandbox in the project by its top process, from before the event."""
+    earlier: Mapping[int, Usage] = {}
+    """The sample before that one."""
+
+    @property
+    def could_write(self) -> bool:
+        return bool(self.calls) or self.lingers
+
+
+@dataclass(slots=True)
+class Heard:
+    """The events on one path since it was last looked at."""
+
+    moment: Moment
+    mask: int = 0
+    is_fresh: bool = False
+    """The file was created, here or under the name that it was renamed from."""
+    is_open: bool = False
+    source: str | None = None
+    is_mixed: bool = False
+    """Heard both while the run could write and while it could not."""
+
+
+def joint(one: Author | None, other: Author) -> Author:
+    """The author of two writes that were not seen apart."""
+    return other if one in (None, other) else "uncertain"
 
 
 class Authorship:
-    def __init__(self) -> None:
-        self.inotify = Inotify()
-        self._now: dict[str, Entry | None] = {}
-        """What each path that was written holds."""
-        self._unknown: set[str] = set()
-        """Written, with all below them, but not looked at."""
-        self._without_run: dict[str, Entry | None] = {}
-        """What each path that others changed would hold if the run had done nothing."""
-        self._contested: set[str] = set()
-        self._held = 0
+    def __init__(self, roots: Roots, peers: Peers) -> None:
+        self.sandbox: Writers | None = None
+        self.unsealed: set[str] = set()
+        """Replacing a file takes its read-only mount away until the next call."""
+        self._roots, self._peers = roots, peers
+        self._counting: dict[int, bool] = {}
+        self._holders: dict[str, tuple[int, set[int]]] = {}
+        self._made_by_others: dict[str, int] = {}
+        self._others_wrote = 0
 
-    @property
-    def is_blank(self) -> bool:
-        return not (self._now or self._unknown or self.inotify.is_deaf)
+    def judge(
+        self, store: Store, batch: Sequence[tuple[Change, Heard]], usage: Mapping[int, Usage]
+    ) -> dict[str, Author]:
+        """`usage` was sampled after the new content was read."""
+        self._peers.listen()
+        authors = {c.path: self._author(store, c, heard, usage) for c, heard in batch}
+        for change, heard in batch:
+            if authors[change.path] == "other" and heard.moment.could_write and change.new:
+                self._others_wrote = max(self._others_wrote, change.new.ctime)
+                if not change.old:
+                    self._made_by_others[change.path] = change.new.ctime
+        if self._others_wrote:
+            self._complete_saves(batch, authors, usage)
+        return authors
 
-    def look(self, store: Store, step: Step, paths: dict[str, bool], *, by_run: bool) -> None:
-        """Take in `paths`, which were all written by the run or all by others."""
-        before = View(store, step.before, {})
-        paths_left = MAX_RUN_PATHS if by_run else MAX_OTHER_PATHS
-        most_held = min(MAX_HELD_BYTES, self._held + MAX_RUN_BYTES) if by_run else MAX_HELD_BYTES
-        for top, whole in paths.items():
-            if not self._unknown.isdisjoint((top, *ancestors(top))):
-                self._contested.update(() if by_run else [top])
-                continue
-            below = self._below(before, top) if whole else ()
-            found = list(islice(chain([top], below), paths_left + 1))
-            if len(found) > paths_left:
-                self._unknown.add(top)
-                continue
-            paths_left -= len(found)
-            for path in found:
-                is_needed = not (by_run and is_object(step.roots.in_git(path) or ""))
-                now = self._read(store, path, most_held - self._held if is_needed else -1)
-                if not by_run:
-                    self._credit(store, step, path, now)
-                if (last := self._now.get(path)) and isinstance(last.ref, bytes):
-                    self._held -= last.size
-                self._now[path] = now
+    def is_held_outside(self, path: str) -> bool:
+        return bool(self._holders.get(path, (0, set()))[1])
 
-    def divide(self, store: Store, step: Step, after: Snapshot) -> Step:
-        """The step with each change either the run's, from where others left off, or theirs."""
-        roots, changes = step.roots, {change.path: change for change in step.changes or ()}
-        others, end = set(), View(store, after, {})
-        with Packer(store) as packer:
-            for path, old in self._without_run.items():
-                if store.same(old, new := restorable(end.entry(path))):
-                    others.add(path)
-                # An older copy is better than none.
-                elif not (old and old.ref is None and path in changes and changes[path].old):
-                    changes[path] = Change(path, packer.keep(old), packer.keep(new))
-        # Their commit may rest on an object that the run happened to write first.
-        used = {roots.git_dir(path) for path in (*self._without_run, *self._contested)}
-        others.update(
-            path
-            for path, old, _ in changes.values()
-            if not old and is_object(roots.in_git(path) or "") and roots.git_dir(path) in used
+    def _author(
+        self, store: Store, change: Change, heard: Heard, usage: Mapping[int, Usage]
+    ) -> Author:
+        path, moment = change.path, heard.moment
+        if files := {file for call in moment.calls for file in call.files}:
+            if any(within(file, path) for file in files):
+                return "run"
+            if not moment.lingers and all(call.files for call in moment.calls):
+                return "other"
+        if self._peers.wrote(path, change.new) or not moment.could_write or self._is_sealed(path):
+            return "other"
+        top = self.sandbox and self.sandbox.top_pid
+        then, now = moment.usage.get(top or 0), usage.get(top or 0)
+        dirtied = None
+        if then and now and not heard.is_mixed:
+            if now.is_idle_since(then):
+                return "other"
+            dirtied = now.dirtied_since(then)
+            if dirtied == 0 and self._is_others_save(store, change, heard, then, now):
+                return "other"
+        holders = self._holders_of(path, now) if heard.is_open and now else set()
+        if now and holders and holders <= now.cpu.keys():
+            return "run"
+        if now and holders and holders.isdisjoint(now.cpu) and self._is_only_theirs(change, heard):
+            return "other"
+        if heard.is_mixed or self.is_held_outside(path) or _peer_wrote(top, moment, usage):
+            return "uncertain"
+        if moment.calls:
+            return "run"
+        # Beside a background process the user is usually at work, so this takes evidence.
+        return (
+            "run" if dirtied and is_file(change.new) and dirtied >= change.new.size else "uncertain"
         )
-        authors: dict[str, Author] = {
-            path: "uncertain" for path in self._contested if not _is_routine(roots.in_git(path))
-        }
-        authors.update(dict.fromkeys(others, "other"))
-        ordered = sorted(changes.values())
-        writes = [PathWrite(change, authors.get(change.path, "run")) for change in ordered]
-        return step._replace(changes=ordered, calls=[CallStep("", "", "", step.time, writes)])
 
-    def _credit(self, store: Store, step: Step, path: str, theirs: Entry | None) -> None:
-        """Carry someone else's edit over to the tree without the run's changes."""
-        base = View(store, step.before, self._without_run).entry(path)
-        edit = Change(path, self._now.get(path, base), theirs)
-        if store.same(edit.old, theirs) or is_noise(store, step.roots, edit):
-            return
-        if store.same(edit.old, base) or is_dispensable(step.roots.in_git(path) or ""):
-            self._without_run[path] = theirs
-        elif store.same(base, theirs) or step.roots.is_control(path) or edit.is_folder:
-            # Such as the sandbox taking out what the run planted.
-            return
-        elif both := merged(store, step.roots, Change(path, edit.old, base), theirs):
-            self._without_run[path] = both
-        else:
-            self._contested.add(path)
+    def _is_sealed(self, path: str) -> bool:
+        for sealed in map(os.fspath, self.sandbox.sealed if self.sandbox else ()):
+            if within(path, sealed) and sealed not in self.unsealed:
+                self.unsealed.update({path} & {sealed})
+                return True
+        return False
 
-    def _below(self, before: View, top: str) -> Iterator[str]:
-        """What a folder holds now or held before. Those that it holds now are watched."""
-        store = before.store
-        pending, regenerable = [top], Regenerable(store)
-        while pending:
-            folder = pending.pop()
-            if is_dir(store.disk.entry(folder)) and folder not in regenerable:
-                with store.disk.reading_folder(folder) as fd:
-                    self.inotify.watch(folder, fd)
-                    paths = [f"{folder}/{name}" for name in os.listdir(fd)]
-                pending += paths
-                yield from paths
-        if (old := before.entry(top)) and isinstance(old.ref, tuple):
-            yield from (change.path for change in compare(store, [Change(top, old, None)]))
-        if top in self._now:
-            yield from (path for path in self._now if within(path, top))
+    def _is_others_save(
+        self, store: Store, change: Change, heard: Heard, then: Usage, now: Usage
+    ) -> bool:
+        """Whether content arrived that a sandbox which dirtied no page cannot have written."""
+        path, old, new = change
+        if not (is_file(new) and heard.mask & watch.MODIFY) or heard.is_open:
+            return False
+        # A hole dirties no page, and neither does shortening a file.
+        start = store.start_of(new)
+        if (
+            self._roots.is_control(path)
+            or not start.strip(b"\0")
+            or new.mtime < then.time - SAVE_NS
+        ):
+            return False
+        if not self._counts(store, path):
+            return False
+        if heard.is_fresh:
+            return True
+        if not is_file(old) or old.inode != new.inode or not old.ref:
+            return False
+        if new.size <= old.size and store.start_of(old).startswith(start):
+            return False
+        # Writing to a page that is dirty already shows only in the bytes written.
+        if now.written - then.written < max(1, new.size - old.size):
+            return True
+        earlier = next((u for u in heard.moment.earlier.values() if u.cpu.keys() & now.cpu), None)
+        is_settled = earlier is not None and now.dirtied_since(earlier) == 0
+        return is_settled and old.ctime < then.time - CLEAN_AFTER_NS
 
-    def _read(self, store: Store, path: str, limit: int) -> Entry | None:
-        entry = restorable(store.disk.entry(path))
-        if not is_file(entry):
-            return entry and (entry._replace(ref="") if is_dir(entry) else entry)
-        content = store.read(entry, limit)
-        if content is None or len(content) != entry.size:
-            return entry._replace(ref=None)
-        self._held += entry.size
-        return entry._replace(ref=content)
+    def _is_only_theirs(self, change: Change, heard: Heard) -> bool:
+        """Nobody closed the file, so whoever wrote still holds it. `truncate(2)` opens nothing."""
+        path, old, new = change
+        has_grown = is_file(new) and new.size >= max(1, old.size if old else 0)
+        is_same_file = not old or (new is not None and old.stamp[::3] == new.stamp[::3])
+        is_plain = has_grown and is_same_file and not self._roots.is_control(path)
+        return is_plain and not heard.mask & watch.CLOSE_WRITE
+
+    def _holders_of(self, path: str, now: Usage) -> set[int]:
+        """The processes that hold the file open for writing. The search is slow, so it is rare."""
+        if inside := {pid for pid in now.cpu if _holds(pid, path)}:
+            return inside
+        if now.time > self._holders.get(path, (0, set()))[0] + HOLDERS_NS:
+            found = re.findall(r"\(pid (\d+)\)$", open_for_writing([path]).get(path, ""))
+            self._holders[path] = now.time, set(map(int, found)) - now.cpu.keys()
+        return self._holders[path][1]
+
+    def _counts(self, store: Store, path: str) -> bool:
+        with suppress(OSError):
+            folder = store.disk.folder(parent(path))
+            if (device := os.fstat(folder).st_dev) not in self._counting:
+                self._counting[device] = counts_dirty_pages(folder)
+            return self._counting[device]
+        return False
+
+    def _complete_saves(
+        self,
+        batch: Sequence[tuple[Change, Heard]],
+        authors: dict[str, Author],
+        usage: Mapping[int, Usage],
+    ) -> None:
+        """A save brings folders, backups and renames with it, which alone would prove nothing."""
+        saved = {c.path for c, _ in batch if c.new and authors[c.path] == "other"}
+        top = (self.sandbox and self.sandbox.top_pid) or 0
+        for (path, old, new), heard in sorted(batch, key=lambda pair: pair[0].path, reverse=True):
+            then, now = heard.moment.usage.get(top), usage.get(top)
+            if authors[path] == "other" or not (then and now) or now.dirtied_since(then) != 0:
+                continue
+            source = heard.source or ""
+            is_draft = self._made_by_others.get(source, 0) > now.time - SAVE_NS
+            is_editors = bool(_EDITORS_FILE.fullmatch(basename(path)))
+            if self._roots.is_control(path):
+                continue
+            if is_draft and is_file(new):
+                authors.update(dict.fromkeys({path, source} & authors.keys(), "other"))
+            elif is_editors and (source in saved or path in self._made_by_others or not old):
+                authors[path] = "other" if not source or source in saved else authors[path]
+            elif is_dir(new) and not old and any(within(each, path) for each in saved):
+                authors[path] = "other"
+            elif self._others_wrote > then.time - SAVE_NS:
+                authors[path] = "uncertain"
 
 
-def _is_routine(inner: str | None) -> bool:
-    """An editor's `git status` rewrites the index all day, which must not stop an undo."""
-    return bool(inner and (is_index(inner) or is_dispensable(inner) or inner.endswith(".lock")))
+def _peer_wrote(top: int | None, moment: Moment, usage: Mapping[int, Usage]) -> bool:
+    """Whether another session's sandbox may have written at the same moment."""
+    return any(
+        not now.is_idle_since(then) and now.dirtied_since(then) != 0
+        for pid, then in moment.usage.items()
+        if pid != top and (now := usage.get(pid))
+    )
+
+
+def _holds(pid: int, path: str) -> bool:
+    with suppress(OSError):
+        for fd in os.listdir(f"/proc/{pid}/fd"):
+            with suppress(OSError):
+                if os.readlink(f"/proc/{pid}/fd/{fd}") == path:
+                    return True
+    return False

@@ -3,31 +3,46 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from cake.core.changes import overlay
-from cake.core.changes.authorship import Authorship
+from cake.core.changes.authorship import Authorship, Moment, WritingCall, joint
 from cake.core.changes.changeset import ChangeSet
+from cake.core.changes.git.authors import GitAuthors
 from cake.core.changes.git.files import matter
+from cake.core.changes.observer import KnownTree, Observer
+from cake.core.changes.peers import Peers
 from cake.core.changes.progress import Show
-from cake.core.changes.results import Summary
+from cake.core.changes.results import Revised, Summary
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import ChangeHistory, SessionChanges
 from cake.core.changes.store.records import Damaged, names_in
-from cake.core.changes.store.snapshot import Snapshot, compare
-from cake.core.changes.store.steps import CallStep, Step
+from cake.core.changes.store.snapshot import Snapshot, compose
+from cake.core.changes.store.steps import Author, PathWrite, Step
+from cake.core.changes.store.writers import open_for_writing
 from cake.core.changes.summary import summarize
-from cake.core.entries import Change, is_dir
-from cake.errors import SetupError
+from cake.core.changes.usage import Usage, UsageMeter
+from cake.core.changes.watch import Watcher
+from cake.core.entries import Change, is_dir, is_file
+from cake.errors import CakeError
 
 HEARTBEAT_SECONDS = 1
 GRACE_NS = 10 * 10**9
+SETTLE_SECONDS = 0.01
+"""A pause this long ends a batch of events, so that the parts of one save are judged together."""
+MAX_SETTLES = 4
+FIRST_SAMPLE_SECONDS, LAST_SAMPLE_SECONDS = 0.02, 0.25
+"""How old the sample may be that a write is measured against. A quick command costs none."""
 
 
 class Recorder:
-    """The caller of `begin` and `finish` holds the project's lock."""
+    """Watches from a prompt's start, and after its end while a process lingers or a call may come.
+
+    Whoever needs both takes `_lock` before the project's lock.
+    """
 
     def __init__(
         self,
@@ -37,170 +52,407 @@ class Recorder:
         progress: Show,
         lingers: Callable[[], bool] | None,
     ) -> None:
-        self.step: Step | None = None
         self.origin: Snapshot | None = None
+        self.git = GitAuthors(roots)
+        self._peers = Peers(history, session.id)
+        self.authorship = Authorship(roots, self._peers)
         self._history, self._session, self._roots = history, session, roots
         self._progress, self._lingers = progress, lingers
-        self._authorship: Authorship | None = None
-        self._writers = 0
-        self._may_have_written = False
-        self._ran_nothing = False
-        self._left_running: Snapshot | None = None
-        self._ended = threading.Event()
+        self._lock = threading.RLock()
+        self._meter = UsageMeter()
+        self._calls: tuple[WritingCall, ...] = ()
+        self._watcher: Watcher[Moment] | None = None
+        self._observer: Observer | None = None
+        self._tree: KnownTree | None = None
+        self._ran = False
+        self._could_write = False
+        """Whether anything of the run could write since the watcher's reports were last checked."""
+        self._wrote_unscanned = False
+        self._last: Step | None = None
+        self._latest_call: WritingCall | None = None
+        self._paused_busy = False
+        self._stopped = threading.Event()
 
-    def begin(self, store: Store, label: str) -> None:
+    @property
+    def step(self) -> Step | None:
+        """That of the running prompt."""
+        tree = self._tree
+        return tree.step if tree and tree.is_logged else None
+
+    @property
+    def is_watching(self) -> bool:
+        return self._tree is not None
+
+    def begin(self, label: str, *, may_skip_scan: bool) -> None:
         history, session = self._history, self._session
-        self._may_have_written, self._ran_nothing = False, bool(self._lingers)
-        # In two steps, since another thread may start to write in between.
-        if self._is_busy():
-            self._may_have_written, self._ran_nothing = True, False
-        self._authorship = Authorship() if self._lingers and sys.platform == "linux" else None
-        try:
-            watch = self._authorship.inotify.watch if self._authorship else None
-            before = history.snapshot(store, self._roots, self._progress, watch=watch)
-            _require_room(before)
-            session.claim()
-            self.record_pause(store, before)
-            if not self.origin or not all((store.folder / n).exists() for n in self.origin.copies):
-                self.origin = before
-            step = session.new_step(label, self._roots, before, self.origin)
-            step.save()
-            session.touch()
-        except BaseException:
-            self.end()
-            raise
-        self.step, self._ended = step, threading.Event()
-        threading.Thread(target=self._heartbeat, args=(self._ended,), daemon=True).start()
+        with self._lock, history.lock, Store(history.folder) as store:
+            settle_killed(history, store, self._progress)
+            try:
+                before = self._starting_point(store, may_skip_scan)
+                session.claim()
+                origin = self.origin
+                if not origin or not all((store.folder / n).exists() for n in origin.copies):
+                    origin = self.origin = before
+                step = session.new_step(label, self._roots, before, origin)
+                step.save()
+                session.touch()
+            except BaseException:
+                self._stop()
+                raise
+            self._tree, self._ran = KnownTree(step, is_logged=True), bool(self._calls)
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        if not self._may_have_written:
-            self._look()
-        self._writers += 1
-        self._may_have_written, self._ran_nothing = True, False
+    def complete(self) -> None:
+        """Copy what the snapshot put off."""
+        history = self._history
+        with self._lock, history.lock, Store(history.folder) as store:
+            if tree := self._tree:
+                before = history.complete(store, tree.step.before, self._progress, self._watch)
+                tree.step = tree.step._replace(before=before)
+                tree.step.save()
+
+    def start_call(self, call: WritingCall) -> None:
+        """Quick. Call `catch_up` first if `is_behind`."""
+        self._calls, self._ran = (*self._calls, call), True
+        self._latest_call = call
+        self.authorship.unsealed.clear()
+        if call.command is not None:
+            self.git.begin(call.command)
+        self.note_writers()
+        if watcher := self._watcher:
+            with suppress(OSError):
+                self._peers.join(self._top_pid)
+                # Even a quick command must be told from the other session's.
+                if self._peers.sandboxes():
+                    self._renew_sample(watcher)
+
+    def end_call(self, call: WritingCall) -> None:
+        """Quick. Call `catch_up` next if `is_behind`."""
+        self._calls = tuple(other for other in self._calls if other is not call)
+        self.note_writers()
+
+    def note_file(self, path: str) -> None:
+        for call in self._calls:
+            if call.command is None:
+                call.files.add(path)
+
+    def note_writers(self) -> None:
+        moment = Moment(self._calls, bool(self._lingers and self._lingers()))
+        self._could_write |= moment.could_write
+        self._wrote_unscanned |= moment.could_write
+        if watcher := self._watcher:
+            watcher.retag(moment)
+            if moment.could_write:
+                watcher.news.set()
+
+    def is_behind(self) -> bool:
+        if not self._lock.acquire(blocking=False):
+            return True
         try:
-            yield
+            tree, watcher, observer = self._tree, self._watcher, self._observer
+            if not (tree and watcher and observer):
+                return False
+            has_work = bool(tree.unsaved or observer.postponed or observer.lost)
+            return has_work or watcher.inotify.is_deaf or watcher.has_events()
         finally:
-            self._writers -= 1
-            self.end_turn()
+            self._lock.release()
 
-    def end_turn(self) -> None:
-        if self.step and not self._is_busy():
-            self._look()
-            self._may_have_written = False
+    def catch_up(self) -> None:
+        """What fails here is found again by the scan at the end of the prompt."""
+        with self._lock, self._tolerating(), Store(self._history.folder) as store:
+            if self._tree:
+                self._catch_up(store, self._tree)
 
     def is_untouched(self) -> bool:
-        self._look()
-        return bool(
-            self.step and self._authorship and self._authorship.is_blank and not self._is_busy()
-        )
+        step = self.step
+        is_blank = step is not None and not self.is_behind() and not step.calls
+        return is_blank and bool(self._watcher and not self._watcher.tag.could_write)
 
     def relabel(self, label: str) -> None:
-        if self.step:
-            self.step = self.step._replace(label=label)
-            self.step.save()
+        with self._lock:
+            if tree := self._tree:
+                tree.step = tree.step._replace(label=label)
+                tree.step.save()
 
-    def finish(self, store: Store, step: Step) -> Summary:
+    def take_back(self, undo: Callable[[Store, Step], tuple[Revised, Step]]) -> Revised:
+        with self._lock, Store(self._history.folder) as store:
+            if not (tree := self._tree) or not tree.is_logged:
+                raise CakeError("nothing was undone: no call has written in this task")
+            self._catch_up(store, tree)
+            with self._history.lock:
+                done, step = undo(store, tree.step)
+            if len(step.undos) > len(tree.step.undos):
+                tree.learn_undo(store, step)
+            return done
+
+    def finish(self, *, may_skip_scan: bool) -> Summary:
+        """End the prompt, or the wait for another call."""
         history, session = self._history, self._session
-        # Asked first, since a process may write behind the scan and end before it does.
-        is_busy = self._is_busy()
-        self._look()
-        step, after = measure(history, store, step, self._progress)
-        if self._ran_nothing:
-            step = _left_to_others(step)
-        elif self._authorship:
-            step = self._authorship.divide(store, step, after)
-        conclude(history, store, step)
-        session.marker.unlink()
-        summary = summarize(ChangeSet.made_in(store, session.id, [step]))
-        self._left_running = after if is_busy else None
-        return summary._replace(lingers=is_busy)
+        with self._lock, Store(history.folder) as store:
+            if not (tree := self._tree):
+                return Summary()
+            try:
+                # Asked first, since a process may write behind the scan and end before it does.
+                is_busy = bool(self._calls or (self._lingers and self._lingers()))
+                goes_on = bool(self._watcher) and (is_busy or may_skip_scan)
+                self._catch_up(store, tree, is_last=True)
+                with history.lock:
+                    if not (may_skip_scan and self._watcher):
+                        self._scan(store, tree, is_last=True)
+                    step = self._conclude(store, tree)
+                    if tree.is_logged:
+                        session.marker.unlink()
+                    if goes_on:
+                        self._tree = self._pause(tree.snapshot(store))
+                summary = summarize(ChangeSet.made_in(store, session.id, [step]))
+                return summary._replace(lingers=is_busy)
+            finally:
+                session.lock.release()
+                if self._tree is tree:
+                    self._stop()
 
-    def end(self) -> None:
-        if self._authorship:
-            self._authorship.inotify.close()
-        self.step = self._authorship = None
-        self._ended.set()
+    def close(self) -> None:
+        with self._lock:
+            self._stop()
+
+    @property
+    def _top_pid(self) -> int | None:
+        return self.authorship.sandbox.top_pid if self.authorship.sandbox else None
+
+    def _watch(self, path: str, fd: int) -> None:
+        if self._watcher:
+            self._watcher.inotify.watch(path, fd)
+
+    def _starting_point(self, store: Store, may_skip_scan: bool) -> Snapshot:
+        if pause := self._tree:
+            with suppress(Damaged):
+                self._take_in(store, pause, is_last=True)
+                is_heard = not (self._is_deaf() or (self._observer and self._observer.lost))
+                if not is_heard or (self._wrote_unscanned and not may_skip_scan):
+                    self._scan(store, pause, is_last=is_heard)
+                self._conclude(store, pause)
+                if may_skip_scan and is_heard and pause.is_whole:
+                    return pause.snapshot(store)
+        elif self._lingers:
+            watcher = self._watcher = Watcher(Moment())
+            self._observer = Observer(watcher, self.authorship, self.git, self._sample)
+            self._peers.join(self._top_pid)
+            self.note_writers()
+        if not pause:
+            self._stopped = threading.Event()
+            threading.Thread(target=self._attend, args=(self._stopped,), daemon=True).start()
+        return self._history.snapshot(
+            store, self._roots, self._progress, watch=self._watch, quick=True
+        )
+
+    def _pause(self, now: Snapshot) -> KnownTree:
+        self._ran = False
+        return KnownTree(
+            self._session.new_step("between prompts", self._roots, now, self.origin or now)
+        )
+
+    def _stop(self) -> None:
+        self._stopped.set()
+        if self._watcher:
+            self._watcher.close()
+            self._watcher.news.set()
+        self._tree = self._watcher = self._observer = None
+        self._peers.leave()
         self._session.lock.release()
 
-    def record_pause(self, store: Store, now: Snapshot | None = None) -> None:
-        """Between prompts, a background process cannot be told from the user at work."""
-        then, self._left_running = self._left_running, None
-        if then and self.origin:
-            with suppress(Damaged):
-                now = now or self._history.snapshot(store, self._roots, self._progress, then)
-                step = self._session.new_step("between prompts", self._roots, then, self.origin)
-                step = with_changes(store, step, now)
-                conclude(self._history, store, _left_to_others(step))
-                self._session.touch()
+    def _is_deaf(self) -> bool:
+        return bool(self._watcher and self._watcher.inotify.is_deaf)
 
-    def _is_busy(self) -> bool:
-        return bool(self._writers or (self._lingers and self._lingers()))
+    def _take_in(self, store: Store, tree: KnownTree, *, is_last: bool) -> set[str]:
+        paths: set[str] = set()
+        if observer := self._observer:
+            paths = observer.look(store, tree)
+            observer.read_postponed(store, tree, all_of_them=is_last)
+            observer.save(store, tree)
+        return paths
 
-    def _look(self) -> None:
-        step, authorship = self.step, self._authorship
-        if step and authorship and (paths := authorship.inotify.heard()):
-            try:
-                with Store(self._history.folder) as store:
-                    authorship.look(
-                        store, step, paths, by_run=self._may_have_written or self._is_busy()
-                    )
-            except (OSError, Damaged):
-                # With part of the story missing, all that follows is the run's.
-                authorship.inotify.close()
+    def _catch_up(self, store: Store, tree: KnownTree, *, is_last: bool = False) -> None:
+        self._take_in(store, tree, is_last=is_last)
+        if self._is_deaf() or (self._observer and self._observer.lost):
+            with self._history.lock:
+                self._scan(store, tree, is_last=False)
+        if self._watcher:
+            self._could_write = self._watcher.tag.could_write
+            self._latest_call = self._calls[-1] if self._calls else None
 
-    def _heartbeat(self, ended: threading.Event) -> None:
-        while not ended.wait(HEARTBEAT_SECONDS):
+    def _scan(self, store: Store, tree: KnownTree, *, is_last: bool) -> None:
+        """Add what the watcher missed. The caller holds the project's lock."""
+        watcher, observer = self._watcher, self._observer
+        author: Author = "uncertain" if self._wrote_unscanned else "other"
+        if not (watcher and observer):
+            author = "run"
+        elif not is_last:
+            # Where there is no watcher to be had, every call would be uncertain.
+            by_run: Author = "uncertain" if sys.platform == "linux" else "run"
+            author = joint(observer.lost, by_run) if self._could_write else observer.lost or "other"
+            observer.lost, watcher.inotify.is_deaf = None, watcher.inotify.fd < 0
+        self._wrote_unscanned = bool(watcher and watcher.tag.could_write)
+        since = tree.snapshot(store) if tree.now else tree.step.before
+        after = self._history.snapshot(store, self._roots, self._progress, since, self._watch)
+        newer = self._take_in(store, tree, is_last=True)
+        missed = [change for change in tree.missed(store, after) if change.path not in newer]
+        call = None if is_last or author == "other" else self._latest_call
+        writes = _attributed(tree, missed, author)
+        tree.add(call or WritingCall("", "", "", time.time_ns()), writes)
+        tree.save(store)
+
+    def _conclude(self, store: Store, tree: KnownTree) -> Step:
+        history, session = self._history, self._session
+        step = tree.step._replace(changes=tree.net_changes(store))
+        if tree.is_logged:
+            is_idle = (
+                bool(self._watcher) and not self._ran and not step.written_by("run", "uncertain")
+            )
+            self._last = step = step._replace(idle=is_idle)
+            conclude(history, store, step)
+        elif step.changes and (step.written_by("run", "uncertain") or self._paused_busy):
+            step = _between_prompts(store, step, self._last, lingered=self._paused_busy)
+            conclude(history, store, step)
+            session.touch()
+        self._paused_busy = bool(self._watcher and self._watcher.tag.lingers)
+        return step
+
+    def _sample(self) -> Mapping[int, Usage]:
+        top = self._top_pid
+        if not top or any(call.command is None for call in self._calls):
+            return {}
+        samples = {pid: self._meter.sample(pid) for pid in (top, *self._peers.sandboxes())}
+        return {pid: usage for pid, usage in samples.items() if usage}
+
+    def _renew_sample(self, watcher: Watcher[Moment]) -> None:
+        moment = watcher.tag
+        usage = self._sample()
+        with watcher.lock:
+            if watcher.tag is moment:
+                watcher.retag(moment._replace(usage=usage, earlier=moment.usage))
+
+    def _attend(self, stopped: threading.Event) -> None:
+        """Looks at writes as they happen, and shows that the run is alive."""
+        watcher, wait, beat = self._watcher, FIRST_SAMPLE_SECONDS, time.monotonic()
+        news = watcher.news if watcher else stopped
+        while not stopped.is_set():
+            is_busy = bool(watcher and watcher.tag.could_write)
+            if news.wait(wait if is_busy else HEARTBEAT_SECONDS):
+                wait = FIRST_SAMPLE_SECONDS
+                if watcher:
+                    self._look_soon(watcher, stopped)
+            elif watcher and is_busy:
+                wait = min(wait * 2, LAST_SAMPLE_SECONDS)
+                self._renew_sample(watcher)
+            if time.monotonic() > beat + HEARTBEAT_SECONDS:
+                beat = time.monotonic()
+                self._heartbeat()
+
+    def _look_soon(self, watcher: Watcher[Moment], stopped: threading.Event) -> None:
+        for _ in range(MAX_SETTLES):
+            watcher.news.clear()
+            if not watcher.queued_bytes or stopped.wait(SETTLE_SECONDS):
+                return
+            if not watcher.news.is_set():
+                break
+        with self._lock, self._tolerating(), Store(self._history.folder) as store:
+            if self._tree and self._observer and not stopped.is_set():
+                self._observer.look(store, self._tree)
+        if watcher.tag.could_write:
+            self._renew_sample(watcher)
+
+    def _heartbeat(self) -> None:
+        if self.step:
             with suppress(OSError):
                 os.utime(self._session.marker)
+            with self._lock, self._tolerating(), Store(self._history.folder) as store:
+                if self._tree and self._observer:
+                    self._observer.save(store, self._tree)
+
+    @contextmanager
+    def _tolerating(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, CakeError):
+            if self._observer:
+                self._observer.lost = (
+                    "uncertain" if self._could_write else self._observer.lost or "other"
+                )
 
 
-def _left_to_others(step: Step) -> Step:
-    return step._replace(calls=[CallStep.of(step.changes or (), "other")])
+def _attributed(tree: KnownTree, missed: list[Change], author: Author) -> list[PathWrite]:
+    """The watcher never hears of a file's other names, or of a mapping that stays open."""
+    if author == "run" or not missed:
+        return [PathWrite(change, author) for change in missed]
+    by_inode = {e.inode: tree.authors.get(path) for path, e in tree.now.items() if is_file(e)}
+    rewritten = [path for path, old, new in missed if old and new and old.inode == new.inode]
+    held = open_for_writing(rewritten)
+    writes = []
+    for change in missed:
+        path, old, new = change
+        is_twin = old and new and old.inode == new.inode and path not in tree.now
+        twin = by_inode.get(new.inode) if new and is_twin else None
+        writes.append(PathWrite(change, twin or ("other" if path in held else author)))
+    return writes
 
 
-def _require_room(snapshot: Snapshot) -> None:
-    for path in snapshot.not_kept:
-        if os.path.isfile(path) and os.access(path, os.R_OK):
-            raise SetupError(
-                f"there is no room for a copy of {path}, so a run could not be undone. Free some "
-                "space, set CAKE_DATA_DIR to a folder on the project's own file system, or use "
-                "--sandbox-mode overlay"
+def _between_prompts(store: Store, step: Step, last: Step | None, *, lingered: bool) -> Step:
+    """A background process's work joins the prompt before it. Any doubt now is the user's."""
+    if lingered:
+        calls = [
+            call._replace(
+                writes=[w if w.author == "run" else w._replace(author="other") for w in call.writes]
             )
+            for call in step.calls
+        ]
+        step = step._replace(calls=calls)
+    if not step.written_by("run", "uncertain"):
+        return step._replace(idle=True)
+    last = last and Step.load(last.file)
+    if not last or last.undos or last.running or last.file == step.file:
+        return step
+    changes = compose(store, [last.changes or (), step.changes or ()])
+    return last._replace(calls=[*last.calls, *step.calls], changes=changes, idle=False)
 
 
 def measure(
-    history: ChangeHistory, store: Store, step: Step, progress: Show
+    history: ChangeHistory, store: Store, step: Step, progress: Show, until: int | None = None
 ) -> tuple[Step, Snapshot]:
-    """The step with everything that has changed since it began, and the tree as it is now."""
+    """A step that has not ended, with what its log lacks, and the tree as it is now.
+
+    What was written after `until` is not the run's.
+    """
     after = history.snapshot(store, step.roots, progress, step.before)
-    return with_changes(store, step, after), after
+    tree = KnownTree(step)
+    for undo in step.undos:
+        for effect in undo.effects:
+            if store.same(tree.view(store).entry(effect.path), effect.old):
+                tree.learn([effect])
 
+    def author(change: Change) -> Author:
+        new = change.new
+        return "other" if until and new and not is_dir(new) and new.ctime > until else "uncertain"
 
-def with_changes(store: Store, step: Step, after: Snapshot) -> Step:
-    pairs = (Change(path, old, after.roots[path]) for path, old in step.before.roots.items())
-    changes = sorted(compare(store, pairs))
-    return step._replace(changes=changes, calls=[CallStep.of(changes, "run")])
+    writes = [PathWrite(change, author(change)) for change in tree.missed(store, after)]
+    tree.add(WritingCall("", "", "", time.time_ns()), writes)
+    tree.save(store)
+    return tree.step._replace(changes=tree.net_changes(store)), after
 
 
 def conclude(history: ChangeHistory, store: Store, step: Step) -> None:
-    if matter(store, step.roots, step.changes or ()):
+    """Calls that cancel each other out are kept too, since one of them can be undone alone."""
+    writes = [write.change for call in step.calls for write in call.writes if call.call_id]
+    has_steps = sum(bool(call.call_id) for call in step.calls) > 1 and matter(
+        store, step.roots, writes
+    )
+    if has_steps or step.undos or matter(store, step.roots, step.changes or ()):
         history.flush(step.packs)
         step.save()
     else:
-        step.file.unlink(missing_ok=True)
+        step.remove()
 
 
 def marked(history: ChangeHistory) -> list[SessionChanges]:
     return [history.session(name) for name in names_in(history.folder / "running")]
-
-
-def note_other_writer(history: ChangeHistory) -> bool:
-    """Tell each prompt that is writing to the host that it is not alone. True if there is one."""
-    writers = [s for s in marked(history) if not s.overlay_dir.exists() and s.lock.is_held()]
-    for session in writers:
-        session.marker.write_text("shared")
-    return bool(writers)
 
 
 def settle_killed(history: ChangeHistory, store: Store, progress: Show) -> None:
@@ -211,9 +463,10 @@ def settle_killed(history: ChangeHistory, store: Store, progress: Show) -> None:
         # One session's damaged record must not stop the others; reviewing it reports the damage.
         with suppress(Damaged):
             step = next(session.steps(), None)
-            if step and step.changes is None:
-                step, _ = measure(history, store, step, progress)
-                conclude(history, store, _cut_short(session, step))
+            if step and step.running:
+                until = session.marker.stat().st_mtime_ns + GRACE_NS
+                step, _ = measure(history, store, step, progress, until)
+                conclude(history, store, step._replace(interrupted=True))
             tidy(store, session)
         session.marker.unlink(missing_ok=True)
 
@@ -227,17 +480,3 @@ def tidy(store: Store, session: SessionChanges) -> None:
             overlay.remove(store, session.overlay_dir)
             if not names_in(session.folder / "steps"):
                 store.disk.remove_tree(str(session.folder))
-
-
-def _cut_short(session: SessionChanges, step: Step) -> Step:
-    marker = session.marker.stat()
-    others = frozenset(
-        path
-        for path, _, new in step.changes or ()
-        if new and not is_dir(new) and new.ctime > marker.st_mtime_ns + GRACE_NS
-    )
-    calls = [
-        CallStep.of((c for c in step.changes or () if c.path not in others), "run"),
-        CallStep.of((c for c in step.changes or () if c.path in others), "other"),
-    ]
-    return step._replace(interrupted=True, calls=calls)

@@ -1,31 +1,38 @@
 """Makes one session's writes reversible: by staging them, or by a snapshot before each prompt.
 
-Every call but `writing` and `end_turn` blocks, so an event loop makes them in a thread.
+Its calls block, so an event loop makes them in a thread, and uses the recorder's quick ones itself.
 """
 
 import os
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cake.config.options import Mode
 from cake.config.project import Project
 from cake.core.changes import overlay
+from cake.core.changes.apply import actions
+from cake.core.changes.authorship import WritingCall
 from cake.core.changes.changeset import ChangeSet
+from cake.core.changes.peers import announce
 from cake.core.changes.progress import Show
 from cake.core.changes.recorder import Recorder, settle_killed, tidy
-from cake.core.changes.results import Summary
+from cake.core.changes.results import CallAccount, Revised, Summary
 from cake.core.changes.roots import Layer, Roots
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import ChangeHistory, Overlay
 from cake.core.changes.store.prune import prune_if_due
-from cake.core.changes.store.records import changes_dir
-from cake.core.changes.store.snapshot import EMPTY
-from cake.core.changes.summary import summarize
+from cake.core.changes.store.records import Damaged, changes_dir
+from cake.core.changes.store.snapshot import EMPTY, View
+from cake.core.changes.store.steps import CallStep
+from cake.core.changes.summary import account_of, summarize
 from cake.core.entries import within
 from cake.errors import CakeError, SetupError, describe, explained
 from cake.text import one_line
+
+_SNAPSHOT = "take the snapshot that makes this run reversible"
 
 
 class Tracker:
@@ -51,7 +58,7 @@ class Tracker:
         self._roots = Roots.of(project.root, roots)
         self._progress = progress
         self._overlay: Overlay | None = None
-        self._recorder = Recorder(self._history, self._session, self._roots, progress, lingers)
+        self.recorder = Recorder(self._history, self._session, self._roots, progress, lingers)
         self._pending: int | None = None
         with explained("prepare to track changes", SetupError):
             if mode != "bind" and sys.platform != "linux":
@@ -70,60 +77,114 @@ class Tracker:
             elif source:
                 self.warnings.append("the forked session's staged changes are not in this one")
 
-    def begin(self, prompt: str) -> None:
-        """Take the snapshot for one prompt. Nothing may be written before this returns."""
+    def begin(self, prompt: str, *, quick: bool = False, may_skip_scan: bool = False) -> None:
+        """Take the snapshot for one prompt. Nothing may be written before this returns.
+
+        With `quick`, not before `complete` does. With `may_skip_scan`, the watcher's word is enough.
+        """
         if not self._roots.paths or (self._overlay and self._overlay.ephemeral):
             return
-        history, action = self._history, "take the snapshot that makes this run reversible"
-        if self.is_untouched():
-            with explained(action, SetupError):
-                self._recorder.relabel(one_line(prompt, 60))
-            return
-        if self._recorder.step:
-            self.finish()
-        with explained(action, SetupError), history.lock, Store(history.folder) as store:
-            settle_killed(history, store, self._progress)
+        history, label = self._history, one_line(prompt, 60)
+        with explained(_SNAPSHOT, SetupError):
             if self._overlay:
-                before = history.snapshot(store, self._roots, self._progress)
-                self._overlay = overlay.rebased(store, self._overlay, before)
-                self._overlay.save()
+                with history.lock, Store(history.folder) as store:
+                    settle_killed(history, store, self._progress)
+                    before = history.snapshot(store, self._roots, self._progress)
+                    self._overlay = overlay.rebased(store, self._overlay, before)
+                    self._overlay.save()
+            elif self.is_untouched():
+                self.recorder.relabel(label)
             else:
-                self._recorder.begin(store, one_line(prompt, 60))
+                if self.recorder.step:
+                    self.finish(may_skip_scan=may_skip_scan)
+                self.recorder.begin(label, may_skip_scan=may_skip_scan)
+        if not quick:
+            self.complete()
 
-    def writing(self) -> AbstractContextManager[None]:
+    @property
+    def is_complete(self) -> bool:
+        return not (self.recorder.step and self.recorder.step.before.deferred)
+
+    def complete(self) -> None:
+        """Copy the dependency folders and large files that a quick snapshot put off."""
+        if not self.is_complete:
+            with explained(_SNAPSHOT, SetupError):
+                self.recorder.complete()
+
+    def not_kept(self) -> list[str]:
+        """What undo could not bring back, as shown to people."""
+        step = self.recorder.step
+        return list(map(self._roots.shown, step.before.not_kept)) if step else []
+
+    @contextmanager
+    def writing(
+        self, call_id: str = "", caller: str = "", label: str = "", command: str | None = None
+    ) -> Iterator[None]:
         """Surrounds whatever can write."""
-        return self._recorder.writing()
+        self.recorder.catch_up()
+        self.recorder.start_call(
+            call := WritingCall(call_id, caller, label, time.time_ns(), command)
+        )
+        try:
+            yield
+        finally:
+            self.recorder.end_call(call)
+            self.recorder.catch_up()
 
-    def end_turn(self) -> None:
-        """Call this when `lingers` turns false, so that what follows is not the run's."""
-        self._recorder.end_turn()
+    def will_write(self, path: str, size: int) -> None:
+        """A file tool is about to."""
+        if not self._overlay:
+            self.recorder.note_file(path := os.path.realpath(path))
+            announce(self._history, {path: size}, but=self._session.id)
+
+    def call(self, call_id: str) -> CallStep | None:
+        """What a call of the running prompt wrote, if anything."""
+        step = self.recorder.step
+        parts = [call for call in step.calls if call.call_id == call_id] if step else []
+        writes = [write for part in parts if part.time == parts[-1].time for write in part.writes]
+        return parts[-1]._replace(writes=writes) if writes else None
+
+    def account(self, call_id: str) -> CallAccount:
+        step, call = self.recorder.step, self.call(call_id)
+        if not (step and call):
+            return CallAccount()
+        with Store(self.folder) as store:
+            return account_of(store, self._roots, call, View(store, step.before, {}))
+
+    def take_back(self, caller: str, steps: int) -> Revised:
+        """Undo the caller's latest calls in the running prompt."""
+        history, session = self._history, self._session
+        return self.recorder.take_back(
+            lambda store, step: actions.take_back(history, store, session, step, caller, steps)
+        )
+
+    @property
+    def folder(self) -> Path:
+        """That of the project's store."""
+        return self._history.folder
 
     def is_untouched(self) -> bool:
         """Whether nobody was heard to write since `begin`, whose snapshot can then serve again.
 
         `finish` is still due soon: some writes are never heard, and until then undo must wait.
         """
-        return self._recorder.is_untouched()
+        return self.recorder.is_untouched()
 
-    def finish(self) -> Summary:
+    def finish(self, *, may_skip_scan: bool = False) -> Summary:
+        """With `may_skip_scan`, the scan for what nobody heard is left to a later `finish`."""
         history, session = self._history, self._session
         try:
-            if self._overlay:
-                with Store(history.folder) as store:
-                    history.flush({*self._overlay.base.packs})
-                    session.touch()
-                    summary = summarize(ChangeSet.staged_in(store, session.id, self._overlay))
-                    self._pending = summary.changed
-                    return summary
-            if step := self._recorder.step:
-                with history.lock, Store(history.folder) as store:
-                    return self._recorder.finish(store, step)
-            return Summary()
-        except OSError as error:
-            return Summary(notes=[], error=one_line(describe(error)))
-        finally:
-            if self._recorder.step:
-                self._recorder.end()
+            if not self._overlay:
+                return self.recorder.finish(may_skip_scan=may_skip_scan)
+            with Store(history.folder) as store:
+                history.flush({*self._overlay.base.packs})
+                session.touch()
+                summary = summarize(ChangeSet.staged_in(store, session.id, self._overlay))
+                self._pending = summary.changed
+                return summary
+        except (OSError, Damaged) as error:
+            reason = describe(error) if isinstance(error, OSError) else str(error)
+            return Summary(notes=[], error=one_line(reason))
 
     def pending(self) -> int:
         """The number of staged paths when the last prompt ended."""
@@ -134,14 +195,14 @@ class Tracker:
 
     def close(self) -> None:
         """Call this once the overlay is unmounted."""
-        if self._recorder.step:
+        if self.recorder.is_watching:
             self.finish()
+            self.recorder.close()
         history, session = self._history, self._session
-        used, self._overlay = self._overlay or self._recorder.origin, None
+        used, self._overlay = self._overlay or self.recorder.origin, None
         if used:
             # Whatever fails here is tried again by the next run.
             with suppress(OSError, CakeError), history.lock, Store(history.folder) as store:
-                self._recorder.record_pause(store)
                 session.lock.release()
                 # The marker also leads the next run to a step that a full disk kept from ending.
                 step = next(session.steps(), None)

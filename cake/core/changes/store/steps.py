@@ -5,10 +5,10 @@ import struct
 import time
 import zlib
 from collections.abc import Container, Iterable, Iterator, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from cake.core.changes.results import Note, note, note_about
 from cake.core.changes.roots import Roots
 from cake.core.changes.store import records
 from cake.core.changes.store.snapshot import Snapshot
@@ -36,7 +36,6 @@ class CallStep(NamedTuple):
     time: int
     writes: list[PathWrite]
     """In order. A path may come more than once, with different authors."""
-    git: Any = None
 
     @staticmethod
     def of(changes: Iterable[Change], author: Author, label: str = "") -> "CallStep":
@@ -45,19 +44,19 @@ class CallStep(NamedTuple):
 
     def dump(self) -> tuple[Any, ...]:
         changes = dump_changes(write.change for write in self.writes)
-        return *self[:4], changes, [write.author for write in self.writes], self.git
+        return *self[:4], changes, [write.author for write in self.writes]
 
     @staticmethod
     def load(fields: tuple[Any, ...]) -> "CallStep":
-        call_id, caller, label, when, changes, authors, git = fields
+        call_id, caller, label, when, changes, authors = fields
         writes = list(map(PathWrite, load_changes(changes), authors))
-        return CallStep(call_id, caller, label, when, writes, git)
+        return CallStep(call_id, caller, label, when, writes)
 
 
 class Undo(NamedTuple):
     time: int
     taken: frozenset[tuple[int, int]]
-    """The index of a call and of one of its writes, or -1 for its git activity."""
+    """The index of a call and of one of its writes."""
     effects: list[Change]
     left: frozenset[tuple[int, int]] = frozenset()
     """What it tried to take, and could not."""
@@ -98,40 +97,13 @@ class Step(NamedTuple):
         )
 
     @property
-    def undone(self) -> set[str]:
-        places = (place for undo in self.undos for place in undo.taken)
-        return {self.calls[call].writes[index].change.path for call, index in places if index >= 0}
-
-    @property
     def log(self) -> Path:
         """Holds the calls until the step ends, so that a killed run keeps them."""
         return self.file.with_name(f".{self.file.name}.calls")
 
-    @property
-    def others(self) -> set[str]:
-        """The paths that only others wrote."""
-        return self.written_by("other") - self.written_by("run", "uncertain")
-
-    @property
-    def contested(self) -> set[str]:
-        return self.written_by("uncertain")
-
     def written_by(self, *authors: Author) -> set[str]:
         writes = (write for call in self.calls for write in call.writes)
         return {write.change.path for write in writes if write.author in authors}
-
-    def remaining(self, any_author: bool = False) -> list[Change]:
-        left = set(() if any_author else self.others) | self.undone
-        return [change for change in self.changes or () if change.path not in left]
-
-    @property
-    def caveats(self) -> list[Note]:
-        others = self.others - self.undone
-        named = {self.roots.shown(self.roots.git_dir(path) or path) for path in others}
-        return [
-            *([note("interrupted")] if self.interrupted else []),
-            *note_about("changed_by_others", sorted(named)),
-        ]
 
     @property
     def packs(self) -> set[str]:
@@ -189,9 +161,18 @@ class Step(NamedTuple):
         )
         if "calls" not in record:
             return _with_one_call(step, record)
-        calls = _logged(step.log) if step.running else map(CallStep.load, record["calls"])
+        calls = list(map(CallStep.load, record["calls"]))
+        if step.running:
+            calls = reduce(extended, _logged(step.log), calls)
         undos = (Undo(t, took, load_changes(rows), left) for t, took, rows, left in record["undos"])
-        return step._replace(calls=list(calls), undos=tuple(undos))
+        return step._replace(calls=calls, undos=tuple(undos))
+
+
+def extended(calls: Sequence[CallStep], part: CallStep) -> list[CallStep]:
+    """A long call is logged in parts."""
+    if calls and calls[-1][:4] == part[:4]:
+        return [*calls[:-1], part._replace(writes=calls[-1].writes + part.writes)]
+    return [*calls, part]
 
 
 def _logged(log: Path) -> Iterator[CallStep]:

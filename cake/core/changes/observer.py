@@ -1,0 +1,294 @@
+"""Turns what the watcher hears into a step's calls: each write with its content and its author."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import groupby
+
+from cake.core.changes import watch
+from cake.core.changes.authorship import Authorship, Heard, Moment, WritingCall, joint
+from cake.core.changes.git.authors import GitAuthors
+from cake.core.changes.store.content import Packer, Store
+from cake.core.changes.store.dependencies import CACHE_NAMES, REGENERABLE_NAMES, Regenerable
+from cake.core.changes.store.records import changes_dir
+from cake.core.changes.store.scan import HUGE_BYTES, patched
+from cake.core.changes.store.snapshot import Snapshot, View, compare
+from cake.core.changes.store.steps import Author, CallStep, PathWrite, Step, extended
+from cake.core.changes.usage import Usage
+from cake.core.entries import Change, Entry, basename, is_dir, is_file, parent, restorable
+
+MAX_READ_BYTES = 4 << 20
+MAX_READS = 20
+"""A larger or busier file, such as a download or a log, is read only when a call starts or ends."""
+MAX_HELD_BYTES = 64 << 20
+
+
+class KnownTree:
+    """A step's snapshot with the writes since."""
+
+    def __init__(self, step: Step, *, is_logged: bool = False) -> None:
+        self.step = step
+        self.is_logged = is_logged
+        self.now: dict[str, Entry | None] = {}
+        self.authors: dict[str, Author] = {}
+        """Of each path's latest write."""
+        self.unsaved: list[tuple[WritingCall, PathWrite]] = []
+        self._children: dict[str, set[str]] = {}
+        for call in step.calls:
+            self.learn(write.change for write in call.writes)
+
+    def view(self, store: Store) -> View:
+        return View(store, self.step.before, self.now)
+
+    def learn(self, changes: Iterable[Change]) -> None:
+        for path, _, new in changes:
+            self.now[path] = new._replace(ref="") if is_dir(new) and new.ref else new
+            self._children.setdefault(parent(path), set()).add(path)
+
+    def learn_undo(self, store: Store, step: Step) -> None:
+        """What cake itself has put back is no new write."""
+        self.step = step
+        with Packer(store) as packer:
+            for path, old, new in step.undos[-1].effects:
+                self.learn([Change(path, old, packer.keep(new))])
+
+    def add(self, call: WritingCall, writes: list[PathWrite]) -> None:
+        self.learn(write.change for write in writes)
+        self.authors.update((write.change.path, write.author) for write in writes)
+        self.unsaved += [(call, write) for write in writes]
+
+    def save(self, store: Store) -> None:
+        """Move content from memory into the store, and the writes into the step's log."""
+        if not self.unsaved:
+            return
+        kept: dict[Entry | None, Entry | None] = {}
+        with Packer(store) as packer:
+            for _, ((path, old, new), _) in self.unsaved:
+                for side in {old, new} - kept.keys():
+                    kept[side] = side and (packer.keep(side) or side._replace(ref=None))
+                self.now[path] = kept.get(self.now[path], self.now[path])
+        unsaved, self.unsaved = self.unsaved, []
+        for call, pairs in groupby(unsaved, lambda pair: pair[0]):
+            writes = [PathWrite(Change(p, kept[a], kept[b]), by) for _, ((p, a, b), by) in pairs]
+            part = CallStep(call.call_id, call.caller, call.label, call.time, writes)
+            self.step = self.step._replace(calls=extended(self.step.calls, part))
+            if self.is_logged:
+                self.step.append(part)
+
+    def below(self, store: Store, folder: str) -> Iterator[str]:
+        if (old := self.view(store).kept(folder)) and isinstance(old.ref, tuple):
+            yield from (change.path for change in compare(store, [Change(folder, old, None)]))
+            pending = [path for path in self._children if f"{path}/".startswith(f"{folder}/")]
+        else:
+            pending = [folder]
+        for path in pending:
+            yield from self._children.get(path, ())
+            pending += [child for child in self._children.get(path, ()) if child in self._children]
+
+    def missed(self, store: Store, after: Snapshot) -> list[Change]:
+        """How a scan differs from what is known."""
+        pairs = (Change(p, old, after.roots[p]) for p, old in self.step.before.roots.items())
+        found = [change for change in compare(store, pairs) if change.path not in self.now]
+        end = View(store, after, {})
+        for path, old in self.now.items():
+            if old != (new := restorable(end.entry(path))) and not store.same(old, new):
+                found.append(Change(path, old, new))
+        return sorted(found)
+
+    def net_changes(self, store: Store) -> list[Change]:
+        first: dict[str, Entry | None] = {}
+        for call in self.step.calls:
+            for (path, old, _), _ in call.writes:
+                first.setdefault(path, old)
+        changes = (Change(path, old, self.now[path]) for path, old in first.items())
+        return sorted(change for change in changes if not store.same(change.old, change.new))
+
+    def snapshot(self, store: Store) -> Snapshot:
+        return patched(store, self.step.before, self.now)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the content of everything but caches is kept."""
+        return all(
+            not e or e.ref is not None or basename(p) in CACHE_NAMES for p, e in self.now.items()
+        )
+
+
+class Observer:
+    def __init__(
+        self,
+        watcher: watch.Watcher[Moment],
+        authorship: Authorship,
+        git: GitAuthors,
+        sample: Callable[[], Mapping[int, Usage]],
+    ) -> None:
+        self.lost: Author | None = None
+        """Set while events are lost, to the author of what a scan will find."""
+        self.postponed: dict[str, tuple[WritingCall, Author]] = {}
+        self._watcher, self._authorship, self._git, self._sample = watcher, authorship, git, sample
+        self._reads: Counter[str] = Counter()
+        self._no_call = WritingCall("", "", "", 0)
+        self._held = 0
+
+    def look(self, store: Store, tree: KnownTree) -> set[str]:
+        """Take in all that was heard, and return the paths."""
+        heard = self._hear(store, tree)
+        known, batch = tree.view(store), []
+        for path, events in heard.items():
+            old, new = known.entry(path), self._read(store, tree, path)
+            if _is_live(new) or not store.same(old, new):
+                batch.append((Change(path, old, new), events))
+            elif new != old and is_file(new):
+                tree.learn([Change(path, old, old and new._replace(ref=old.ref))])
+        usage = self._sample() if any(events.moment.usage for _, events in batch) else {}
+        authors = self._authorship.judge(store, batch, usage) if batch else {}
+        for call, group in groupby(batch, lambda pair: self._call_of(pair[1].moment)):
+            pairs, writes = list(group), []
+            for change, _ in pairs:
+                earlier = self.postponed.pop(change.path, (call, None))[1]
+                author = joint(earlier, authors[change.path])
+                if _is_live(change.new):
+                    self.postponed[change.path] = call, author
+                else:
+                    writes.append(PathWrite(change, self._repaired(store, tree, change, author)))
+            if call.command is not None or (not call.label and pairs[0][1].moment.lingers):
+                writes = self._judged_by_git(known, writes, call)
+            tree.add(call, writes)
+        if self._held > MAX_HELD_BYTES:
+            self.save(store, tree)
+        return set(heard)
+
+    def read_postponed(self, store: Store, tree: KnownTree, *, all_of_them: bool) -> None:
+        """The user's database is copied when the step ends, and not for each call."""
+        self._reads.clear()
+        known = tree.view(store)
+        for path, (call, author) in list(self.postponed.items()):
+            old, new = known.entry(path), restorable(store.disk.entry(path))
+            is_large = is_file(new) and new.size > MAX_READ_BYTES
+            is_theirs = author == "other" and self._authorship.is_held_outside(path)
+            if is_large and is_theirs and not all_of_them:
+                continue
+            del self.postponed[path]
+            if new and new.size > HUGE_BYTES and not old and author != "other":
+                new = new._replace(ref=None)
+            with Packer(store, must_keep=False) as packer:
+                new = packer.keep(new)
+            if not store.same(old, new):
+                tree.add(call, [PathWrite(Change(path, old, new), author)])
+
+    def save(self, store: Store, tree: KnownTree) -> None:
+        tree.save(store)
+        self._held = 0
+
+    def _judged_by_git(
+        self, known: View, writes: list[PathWrite], call: WritingCall
+    ) -> list[PathWrite]:
+        """Git's own evidence is weaker than the proof that nothing in the sandbox ran."""
+        others = {write.change.path for write in writes if write.author == "other"}
+        judged = self._git.judge(known, writes, call.command or "")
+        return [w._replace(author="other") if w.change.path in others else w for w in judged]
+
+    def _repaired(self, store: Store, tree: KnownTree, change: Change, author: Author) -> Author:
+        """cake itself takes out what the run planted in a control file."""
+        path = change.path
+        if (
+            author == "other"
+            and tree.authors.get(path) == "run"
+            and tree.step.roots.is_control(path)
+        ):
+            return "run" if store.same(tree.view(store).kept(path), change.new) else "uncertain"
+        return author
+
+    def _call_of(self, moment: Moment) -> WritingCall:
+        if moment.calls:
+            self._no_call = WritingCall("", "", "", 0)
+            return moment.calls[-1]
+        self._no_call.time = self._no_call.time or time.time_ns()
+        return self._no_call
+
+    def _hear(self, store: Store, tree: KnownTree) -> dict[str, Heard]:
+        heard: dict[str, Heard] = {}
+        moved: dict[int, tuple[str, Heard]] = {}
+        folders: dict[str, Heard] = {}
+        for moment, event in self._watcher.take():
+            path, mask, cookie = event
+            if not path:
+                self.lost = joint(self.lost, "uncertain" if moment.could_write else "other")
+                continue
+            events = heard.setdefault(path, Heard(moment))
+            if moment.could_write != events.moment.could_write and mask != watch.CLOSE_WRITE:
+                events.is_mixed = True
+                events.moment = moment if moment.could_write else events.moment
+            events.mask |= mask
+            if mask & watch.MOVED_FROM:
+                moved[cookie] = path, Heard(moment, events.mask, events.is_fresh)
+            if mask & watch.MOVED_TO:
+                events.source, left = moved.pop(cookie, (None, Heard(moment)))
+                events.is_fresh = left.is_fresh and left.moment.usage is events.moment.usage
+                events.mask |= left.mask & watch.MODIFY
+            elif mask & (watch.CREATE | watch.DELETE | watch.MOVED_FROM):
+                # A new name for an old file is created too, but not written.
+                events.is_fresh, events.source = bool(mask & watch.CREATE), None
+                events.mask &= ~watch.MODIFY
+            if mask & (watch.MODIFY | watch.CLOSE_WRITE | watch.DELETE | watch.MOVED_FROM):
+                events.is_open = bool(mask & watch.MODIFY)
+            if event.places_folder:
+                folders[path] = events
+        for folder, events in folders.items():
+            # Files can be moved into a folder that has no watch yet.
+            is_fresh = events.is_fresh and not moved
+            unseen = Heard(events.moment, watch.MODIFY, is_fresh, is_mixed=events.is_mixed)
+            for path in (*self._walk(store, tree, folder), *tree.below(store, folder)):
+                heard.setdefault(path, unseen)
+        return heard
+
+    def _walk(self, store: Store, tree: KnownTree, top: str) -> Iterator[str]:
+        """Watches each folder before it lists it, so that no file falls between the two."""
+        pending = [top]
+        while pending:
+            folder = pending.pop()
+            if not is_dir(store.disk.entry(folder)) or _is_left_out(store, tree, folder):
+                continue
+            with (
+                suppress(FileNotFoundError, PermissionError),
+                store.disk.reading_folder(folder) as fd,
+            ):
+                self._watcher.inotify.watch(folder, fd)
+                with os.scandir(fd) as listing:
+                    found = {f"{folder}/{e.name}": e.is_dir(follow_symlinks=False) for e in listing}
+                pending += [path for path, is_folder in found.items() if is_folder]
+                yield from found
+
+    def _read(self, store: Store, tree: KnownTree, path: str) -> Entry | None:
+        """A file that is not read now keeps its path as its `ref`."""
+        entry = restorable(store.disk.entry(path))
+        if is_dir(entry):
+            return entry._replace(ref=None if _is_left_out(store, tree, path) else "")
+        if not is_file(entry):
+            return entry
+        self._reads[path] += 1
+        if self._reads[path] <= MAX_READS or tree.step.roots.git_dir(path):
+            with suppress(OSError):
+                if (content := store.read(entry, MAX_READ_BYTES)) is not None:
+                    self._held += len(content)
+                    return entry._replace(size=len(content), ref=content)
+        return entry
+
+
+def _is_live(entry: Entry | None) -> bool:
+    return is_file(entry) and isinstance(entry.ref, str)
+
+
+def _is_left_out(store: Store, tree: KnownTree, folder: str) -> bool:
+    """A cache or dependency folder that the snapshot does not hold is recorded as a whole."""
+    if basename(folder) not in REGENERABLE_NAMES:
+        return basename(folder) == "cake" and folder == str(changes_dir().parent)
+    known = tree.now.get(folder) or tree.view(store).kept(folder)
+    is_kept = is_dir(known) and known.ref is not None and not _is_live_folder(known)
+    return not is_kept and folder in Regenerable(store)
+
+
+def _is_live_folder(entry: Entry) -> bool:
+    return isinstance(entry.ref, str) and entry.ref != ""
