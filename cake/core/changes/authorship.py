@@ -127,7 +127,7 @@ class Authorship:
                 return "other"
         if self._peers.wrote(path, change.new) or not moment.could_write or self._is_sealed(path):
             return "other"
-        top = self.sandbox and self.sandbox.top_pid
+        top = self.sandbox.top_pid if self.sandbox else None
         then, now = moment.usage.get(top or 0), usage.get(top or 0)
         dirtied = None
         if then and now and not heard.is_mixed:
@@ -220,7 +220,7 @@ class Authorship:
     ) -> None:
         """A save brings folders, backups and renames with it, which alone would prove nothing."""
         saved = {c.path for c, _ in batch if c.new and authors[c.path] == "other"}
-        top = (self.sandbox and self.sandbox.top_pid) or 0
+        top = (self.sandbox.top_pid if self.sandbox else None) or 0
         for (path, old, new), heard in sorted(batch, key=lambda pair: pair[0].path, reverse=True):
             then, now = heard.moment.usage.get(top), usage.get(top)
             if authors[path] == "other" or not (then and now) or now.dirtied_since(then) != 0:

@@ -11,6 +11,7 @@ from cake.core.changes.store.records import Lock, names_in
 from cake.core.entries import Entry, is_file
 
 CLAIM_SECONDS = 30
+_APPEND = os.O_WRONLY | os.O_APPEND
 
 
 def size_of(entry: Entry | None) -> int:
@@ -23,9 +24,8 @@ def announce(history: ChangeHistory, sizes: Mapping[str, int], but: str = "") ->
     folder = history.folder / "watching"
     for name in names_in(folder):
         if not name.startswith(f"{but}."):
-            with suppress(OSError):
-                with open(os.open(folder / name, os.O_WRONLY | os.O_APPEND), "w") as file:
-                    file.write(json.dumps([time.time(), sizes]) + "\n")
+            with suppress(OSError), open(os.open(folder / name, _APPEND), "w") as file:
+                file.write(json.dumps([time.time(), sizes]) + "\n")
 
 
 class Peers:

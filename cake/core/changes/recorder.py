@@ -474,7 +474,11 @@ def settle_killed(history: ChangeHistory, store: Store, progress: Show) -> None:
 def tidy(store: Store, session: SessionChanges) -> None:
     """Remove an ephemeral or empty overlay, and then the session if it holds nothing."""
     staging = session.overlay()
-    if staging is None or staging.ephemeral or not overlay.staged(store, staging):
+    if (
+        staging is None
+        or staging.ephemeral
+        or not (overlay.staged(store, staging) or overlay.has_redo(staging))
+    ):
         # A container engine may have left files that only it can remove.
         with suppress(PermissionError):
             overlay.remove(store, session.overlay_dir)

@@ -80,7 +80,7 @@ class Tracker:
     def begin(self, prompt: str, *, quick: bool = False, may_skip_scan: bool = False) -> None:
         """Take the snapshot for one prompt. Nothing may be written before this returns.
 
-        With `quick`, not before `complete` does. With `may_skip_scan`, the watcher's word is enough.
+        With `quick`, not before `complete` does. `may_skip_scan` trusts the watcher.
         """
         if not self._roots.paths or (self._overlay and self._overlay.ephemeral):
             return

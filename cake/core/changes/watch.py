@@ -58,7 +58,7 @@ class Inotify:
 
     def read(self) -> bytes:
         """Empties the kernel's queue, in few calls since each lets another thread in."""
-        pieces = []
+        pieces: list[bytes] = []
         with suppress(BlockingIOError):
             while self.fd >= 0 and len(pieces) < 64:
                 pieces.append(os.read(self.fd, 1 << 18))

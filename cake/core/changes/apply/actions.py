@@ -25,6 +25,7 @@ from cake.core.changes.changeset import (
     under,
     with_parents,
 )
+from cake.core.changes.peers import announce, size_of
 from cake.core.changes.progress import Progress, Show
 from cake.core.changes.results import Attempt, Note, Revised, RewindPoint, note, note_about
 from cake.core.changes.roots import Roots
@@ -298,7 +299,7 @@ class Actions:
         counts, paths = count_changes(made), path_statuses(made)
         # The transaction moves folders and modes under what this store has opened.
         self._store.disk.close()
-        recorder.note_other_writer(self._history)
+        announce(self._history, {path: size_of(new) for path, _, new in plan.effects})
         progress = Progress(self._show, "Writing")
         notes = [
             *Transaction(self._history).run(attempt.action, plan.effects, step, progress, unstage),
