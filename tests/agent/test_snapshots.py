@@ -40,6 +40,15 @@ async def test_calls_that_only_look_scan_twice_in_all(repo, model, scans):
     assert len(scans) == 2
 
 
+async def test_calls_that_write_scan_twice_in_all_too(repo, model, scans):
+    async with api.open_workspace() as workspace:
+        for number in range(5):
+            await workspace.run(f"mkdir -p a/{number}; echo {number} | tee README.md a/{number}/f")
+    assert len(scans) == 2
+    Review(find_project()).undo()
+    assert (repo / "README.md").read_text() == "3\n" and not (repo / "a/4").exists()
+
+
 async def test_each_command_that_writes_is_undone_alone(repo, model):
     async with api.open_workspace() as workspace:
         for command in ("ls", "touch one", "pwd", "touch two", "true"):
@@ -61,7 +70,7 @@ async def test_an_edit_between_commands_is_not_the_runs(repo, model):
 
 
 async def test_a_write_that_nobody_heard_is_undone_too(repo, model, monkeypatch):
-    monkeypatch.setattr(Inotify, "heard", lambda self: {})
+    monkeypatch.setattr(Inotify, "events", lambda self, data: iter(()))
     async with api.open_workspace() as workspace:
         await workspace.run("rm README.md")
         await workspace.run("ls")

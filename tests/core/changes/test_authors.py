@@ -1,11 +1,15 @@
 """What the user, or another cake, changes while a prompt runs."""
 
+import os
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cake.core.changes import authorship, recorder
-from cake.core.changes.results import Conflict
+from cake.core.changes import observer, watch
+from cake.core.changes.results import Stopped
+from cake.core.changes.store.history import ChangeHistory
 from cake.core.changes.review import Review
 from cake.presentation.changes import revise, summary_lines
 from tests.core.changes.rig import Rig
@@ -13,6 +17,15 @@ from tests.core.changes.test_git import COMMIT, REFRESH, subjects
 from tests.support.model import bash
 
 FLOOD = "for i in $(seq $(cat /proc/sys/fs/inotify/max_queued_events)); do echo >> log; done"
+
+
+def authors(rig):
+    """Of the latest step's writes to each path."""
+    step, found = next(ChangeHistory.of(rig.project).session(rig.session).steps()), {}
+    for call in step.calls:
+        for change, author in call.writes:
+            found.setdefault(step.roots.shown(change.path), set()).add(author)
+    return found
 
 
 def prompt(rig, *turns, lingers=lambda: False):
@@ -38,9 +51,7 @@ def test_the_users_work_between_commands_stays(plain):
         "echo 3 > edited",
     )
     assert plain.statuses() == {"e/run": "added", "new/run": "added"}
-    assert summary_lines(summary)[-2].endswith(
-        "--any-author: d, d/moved, e, e/moved, edited, gone, new/mine"
-    )
+    assert any("--any-author" in line and "new/mine" in line for line in summary_lines(summary))
     plain.review.undo()
     assert plain.sh("find * -type f | sort; cat edited") == "e/moved\nedited\nnew/mine\n3\n"
     Review(plain.project, any_author=True).undo()
@@ -64,39 +75,36 @@ def test_turns_on_one_file_are_merged(plain):
     assert plain.read("f") == plain.sh("seq 10; echo mine; echo more")
 
 
-@pytest.mark.parametrize("limit", [None, "MAX_RUN_PATHS", "MAX_RUN_BYTES"])
-def test_turns_that_cannot_be_merged_are_a_conflict(plain, monkeypatch, limit):
+@pytest.mark.parametrize("limit", [None, "MAX_READS", "MAX_READ_BYTES", "MAX_HELD_BYTES"])
+def test_turns_that_cannot_be_merged_leave_the_users(plain, monkeypatch, limit):
     if limit:
-        monkeypatch.setattr(authorship, limit, 0)
+        monkeypatch.setattr(observer, limit, 0)
     plain.sh("echo old > f")
     prompt(plain, "", "echo run > f", "echo mine > f")
-    with pytest.raises(Conflict, match="--any-author"):
-        revise(plain.review, "undo")
+    assert not plain.review.undo().is_complete
     assert plain.read("f") == "mine\n"
-    Review(plain.project, any_author=True).undo()
-    assert plain.read("f") == "old\n"
 
 
-def test_a_large_edit_of_the_users_stays_unless_the_run_changed_it_too(plain, monkeypatch):
-    monkeypatch.setattr(authorship, "MAX_HELD_BYTES", 0)
+def test_a_large_edit_of_the_users_comes_back(plain, monkeypatch):
+    monkeypatch.setattr(observer, "MAX_READ_BYTES", 0)
     plain.sh("echo old | tee a b")
     prompt(plain, "echo mine | tee a b", "rm b")
     plain.review.undo()
-    assert plain.sh("cat a b") == "mine\nold\n"
+    assert plain.sh("cat a b") == "mine\nmine\n"
 
 
-def test_a_refreshed_index_does_not_stop_the_undo_of_a_large_command(rig, monkeypatch):
-    monkeypatch.setattr(authorship, "MAX_RUN_PATHS", 0)
+def test_a_refreshed_index_does_not_stop_the_undo(rig):
     prompt(rig, "", COMMIT.format("run"), REFRESH.format(1))
     rig.review.undo()
     assert (subjects(rig), rig.sh("git status -s")) == (["Start"], "")
 
 
-def test_a_prompt_in_which_only_the_user_wrote_is_passed_over(plain):
+def test_undo_stops_at_a_prompt_whose_command_seemed_to_write_nothing(plain):
     plain.direct("touch run")
-    assert summary_lines(prompt(plain, "touch mine", "true")) == []
-    plain.review.undo()
-    assert plain.sh("ls") == "mine\n"
+    prompt(plain, "touch mine", "true")
+    with pytest.raises(Stopped):
+        plain.review.undo()
+    assert plain.sh("ls") == "mine\nrun\n"
 
 
 @pytest.mark.parametrize("last", ["true", COMMIT.format("run")])
@@ -114,10 +122,10 @@ def test_the_users_commit_keeps_the_objects_that_the_run_staged(rig):
     assert (subjects(rig), rig.sh("git show HEAD:run")) == (["mine", "Start"], "run\n")
 
 
-def test_the_users_commit_on_top_of_the_runs_is_a_conflict(rig):
+def test_the_users_commit_on_top_of_the_runs_stays(rig):
     prompt(rig, "", COMMIT.format("run"), COMMIT.format("mine"))
-    with pytest.raises(Conflict, match="refs/heads/main"):
-        rig.review.undo()
+    assert not rig.review.undo().is_complete
+    assert subjects(rig)[0] == "mine"
 
 
 def test_a_control_file_that_the_sandbox_defuses_is_no_conflict(plain):
@@ -131,11 +139,7 @@ def test_the_files_of_a_moved_folder_are_known_to_be_gone(plain, made_by_run):
     make = "mkdir d; echo old > d/f"
     plain.sh("" if made_by_run else make)
     prompt(plain, "", make if made_by_run else "", "", "mv d e; mkdir d", "echo mine > d/f")
-    if made_by_run:
-        plain.review.undo()
-    else:
-        with pytest.raises(Conflict, match="d/f"):
-            plain.review.undo()
+    plain.review.undo()
     assert plain.read("d/f") == "mine\n"
 
 
@@ -178,10 +182,9 @@ def test_another_cakes_changes_between_commands_are_its_own(plain):
     assert plain.sh("ls") == "second\n"
 
 
-def test_with_a_background_process_every_change_is_the_runs(plain):
+def test_beside_a_process_that_cannot_be_measured_a_write_is_uncertain(plain):
     prompt(plain, "touch early", "touch run", "touch late", lingers=lambda: True)
-    plain.review.undo()
-    assert plain.sh("ls") == ""
+    assert authors(plain) == {"early": {"uncertain"}, "run": {"run"}, "late": {"uncertain"}}
 
 
 @pytest.mark.parametrize("goes_on", [False, True])
@@ -199,21 +202,6 @@ def test_what_a_background_process_deletes_between_prompts_can_be_had_back(plain
     assert plain.sh("ls") == "f\nrun\n"
 
 
-def test_a_background_process_that_ends_just_after_the_last_scan_is_recorded(plain, monkeypatch):
-    plain.sh("echo mine > f")
-    running, measure = ["rm f"], recorder.measure
-
-    def measure_then_end(*args):
-        measured = measure(*args)
-        plain.sh(running.pop())
-        return measured
-
-    monkeypatch.setattr(recorder, "measure", measure_then_end)
-    prompt(plain, "", "true", lingers=lambda: bool(running))
-    Review(plain.project, any_author=True).undo()
-    assert plain.read("f") == "mine\n"
-
-
 def test_a_prompt_that_ran_nothing_owns_nothing_however_much_the_user_wrote(plain):
     plain.direct("touch run")
     assert summary_lines(prompt(plain, f"{FLOOD}; touch mine")) == []
@@ -221,11 +209,66 @@ def test_a_prompt_that_ran_nothing_owns_nothing_however_much_the_user_wrote(plai
     assert plain.sh("ls") == "log\nmine\n"
 
 
-def test_what_the_kernel_could_not_report_is_still_the_runs(plain):
+def test_a_burst_loses_no_event(plain):
     plain.sh("seq 10 > f")
     prompt(plain, "", f"{FLOOD}; sed -i 1d f", "echo mine >> f")
+    assert authors(plain)["f"] == {"run", "other"}
     plain.review.undo()
-    assert plain.read("f").startswith("1\n")
+    assert plain.read("f") == plain.sh("seq 10; echo mine")
+
+
+def test_after_an_overflow_the_call_is_uncertain_and_the_watcher_goes_on(plain, monkeypatch):
+    tracker = plain.tracker(lingers=lambda: False)
+    tracker.begin("floods")
+    with monkeypatch.context() as patch, tracker.writing("1"):
+        patch.setattr(watch, "MAX_QUEUED_BYTES", -1)
+        plain.sh("mkdir d; touch d/lost")
+    plain.sh("touch d/mine")
+    with tracker.writing("2"):
+        plain.sh("touch d/run")
+    assert tracker.account("1").uncertain == ["d/lost"]
+    tracker.close()
+    found = authors(plain)
+    assert (found["d/mine"], found["d/run"]) == ({"other"}, {"run"})
+
+
+@pytest.mark.parametrize(("platform", "author"), [("linux", "uncertain"), ("darwin", "run")])
+def test_without_watches_each_call_is_found_by_a_scan(plain, monkeypatch, platform, author):
+    def refuse(self, path, fd):
+        self.is_deaf = True
+
+    monkeypatch.setattr(watch.Inotify, "watch", refuse)
+    monkeypatch.setattr("cake.core.changes.recorder.sys", SimpleNamespace(platform=platform))
+    prompt(plain, "touch early", "touch run", "touch late")
+    assert authors(plain) == {"early": {"other"}, "run": {author}, "late": {"other"}}
+
+
+def test_a_killed_run_keeps_its_calls_and_their_authors(plain):
+    plain.session = "killed"
+    if not (child := os.fork()):
+        try:
+            tracker = plain.tracker(session="killed", lingers=lambda: False)
+            tracker.begin("killed")
+            for name in ("one", "two"):
+                plain.sh(f"touch mine-{name}")
+                with tracker.writing(name, "killed", name):
+                    plain.sh(f"touch {name}")
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    plain.review.undo(commands=1)
+    assert plain.sh("ls") == "mine-one\nmine-two\none\n"
+
+
+def test_another_cakes_undo_during_a_command_is_not_the_commands(plain):
+    plain.direct("touch theirs", session="other")
+    tracker = plain.tracker(lingers=lambda: False)
+    tracker.begin("runs")
+    with tracker.writing("1", command="touch run"):
+        Review(plain.project, "other").undo()
+        plain.sh("touch run")
+    tracker.close()
+    assert authors(plain) == {"theirs": {"other"}, "run": {"run"}}
 
 
 _PATHS = st.sampled_from(["a", "b", "a/a", "a/b", "b/a", "a/a/a"])
@@ -234,41 +277,18 @@ _SCRIPTS = st.lists(st.tuples(st.sampled_from(_FORMS), _PATHS, _PATHS), max_size
 
 
 @settings(max_examples=40)
-@given(st.lists(_SCRIPTS, min_size=2, max_size=4), st.sampled_from([2, 500]))
+@given(st.lists(_SCRIPTS, min_size=2, max_size=4), st.sampled_from([0, 20]))
 def test_nothing_of_the_run_escapes_while_the_user_touches_every_file(user, scripts, limit):
     start, *commands = (
         "".join(f"{form.format(*paths)} || true;" for form, *paths in each) for each in scripts
     )
     (root := user.home / "turns").mkdir()
     with Rig(root) as rig, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(authorship, "MAX_RUN_PATHS", limit)
+        patch.setattr(observer, "MAX_READS", limit)
         rig.sh("mkdir a; echo 1 > a/b;" + start)
         before = rig.tree()
         touch = "find . -exec touch {} +"
         turns = [turn for command in commands for turn in (touch, command)]
         if prompt(rig, *turns, touch).changed:
-            try:
-                rig.review.undo()
-            except Conflict:
-                assert limit == 2
-                Review(rig.project, any_author=True).undo()
+            rig.review.undo()
         assert rig.tree() == before
-
-
-def test_through_the_program_only_the_runs_and_its_background_work_is_undone(plain, user, model):
-    def edits(script, reply):
-        return lambda _: plain.sh(script) or reply
-
-    waits = "(until [ -e go ]; do sleep 0.01; done; touch late) &"
-    release = "touch go; until [ -e late ]; do sleep 0.01; done"
-    model.script(
-        bash("touch run"),
-        edits("touch mine", bash(waits)),
-        edits(release, "Done."),
-    )
-    assert "--any-author: mine" in user.cake("do some work").stderr
-    assert user.cake("diff", "--name-status", "--any-author", "--", "mine").stdout == "A\tmine\n"
-    user.cake("undo")
-    assert plain.sh("ls") == "mine\n"
-    user.cake("undo", "--any-author")
-    assert plain.sh("ls") == ""
