@@ -72,7 +72,7 @@ class HookRunner:
             await self.sandbox.snapshots.taken()
         async with self.hooks.turn:
             await self.sandbox.clear_for_host()
-            with self.sandbox.writing():
+            async with self.sandbox.snapshots.writing("", "", f"{event} hook", None):
                 outcome = await self.hooks.fire(event, match=match, **self.identity, **fields)
         self.sandbox.after_write()
         for run in outcome.runs:

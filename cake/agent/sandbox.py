@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
 from cake.agent.events import Connected, Emit, Notice, Published
 from cake.agent.snapshots import Snapshots
-from cake.agent.steps import StagedSteps
+from cake.agent.steps import DirectSteps, StagedSteps
 from cake.config.project import Project
 from cake.config.settings import Settings
 from cake.core.changes.staged.calls import StagedCalls
@@ -29,7 +29,7 @@ from cake.presentation.control_files import closed_git_folder_sentence, repair_s
 from cake.tools.builtin import builtin_tools
 from cake.tools.outputs import OutputStore
 from cake.tools.seen import SeenContent
-from cake.tools.undo import UndoTool
+from cake.tools.undo import OwnCalls, UndoTool
 
 MAX_RECORDED_REFUSALS = 10_000
 MAX_NAMED_SERVERS = 5
@@ -77,7 +77,7 @@ class TrackedSandbox:
                 lingers=lambda: sandbox is not None and sandbox.lingers,
             )
             stack.push_async_callback(asyncio.to_thread, tracker.close)
-            snapshots = Snapshots(tracker, writable=settings.access != "read-only")
+            snapshots = Snapshots(tracker, writable=settings.access != "read-only", warn=self.warn)
             stack.push_async_callback(snapshots.settle)
             for path in dropped_grants(project, settings):
                 self.warn(f"the grant on {path} is ignored, since cake keeps its own files there")
@@ -97,14 +97,18 @@ class TrackedSandbox:
                 confirm=self.confirm,
                 progress=self.say,
             )
-            sandbox.on_quiet = snapshots.background_ended
+            recorder = tracker.recorder
+            sandbox.on_quiet, sandbox.on_write = recorder.note_writers, tracker.will_write
+            recorder.authorship.sandbox, recorder.git.marks = sandbox, sandbox.git_marks
             self.staged: StagedSteps | None = None
             if tracker.layers and (
                 staging := ChangeHistory(project.key).session(self.session_id).overlay()
             ):
                 self.staged = StagedSteps(tracker, StagedCalls(self.session_id, staging), sandbox)
                 stack.push_async_callback(asyncio.to_thread, self.staged.calls.close)
-            steps = self.staged
+            steps: OwnCalls | None = self.staged
+            if settings.sandbox.mode == "bind" and settings.access != "read-only":
+                steps = DirectSteps(tracker)
             self.task_tools = [UndoTool(sandbox, steps, self._seen)] if steps else []
             """Those that need the earlier calls of a task, which a lone call has none of."""
             processes = await stack.enter_async_context(AsyncExitStack())
@@ -138,14 +142,15 @@ class TrackedSandbox:
         if on_host:
             await self.clear_for_host()
 
-    def writing(self) -> AbstractContextManager[object]:
-        return self._tracker.writing()
-
     @asynccontextmanager
-    async def step(self, call_id: str, caller: str, label: str) -> AsyncIterator[None]:
-        async with self.staged.writing(call_id, caller, label) if self.staged else nullcontext():
-            with self.writing():
-                yield
+    async def step(
+        self, call_id: str, caller: str, label: str, command: str | None
+    ) -> AsyncIterator[None]:
+        async with (
+            self.staged.writing(call_id, caller, label) if self.staged else nullcontext(),
+            self.snapshots.writing(call_id, caller, label, command),
+        ):
+            yield
 
     def after_write(self) -> None:
         self.digest.invalidate()

@@ -20,6 +20,27 @@ from cake.tools.seen import MAX_FILE_BYTES, Rewrite
 Result = TypeVar("Result")
 
 
+class DirectSteps:
+    """Bind mode."""
+
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker = tracker
+
+    async def report(
+        self, call_id: str, paths: Collection[str]
+    ) -> tuple[CallAccount, list[Rewrite]]:
+        tracker = self._tracker
+        if not (call := tracker.call(call_id)):
+            return CallAccount(), []
+        own = [write.change for write in call.writes if write.author == "run"]
+        return await asyncio.to_thread(
+            lambda: (tracker.account(call_id), _rewrites(own, paths, tracker.folder))
+        )
+
+    async def take_back(self, caller: str, steps: int) -> tuple[Revised, bool]:
+        return await _to_the_end(lambda: self._tracker.take_back(caller, steps)), False
+
+
 class StagedSteps:
     """Overlay and ephemeral mode."""
 

@@ -54,6 +54,8 @@ class Recorder:
     ) -> None:
         self.origin: Snapshot | None = None
         self.git = GitAuthors(roots)
+        self.began: dict[str, int] = {}
+        """When the latest call with each id began, since a model may use an id again."""
         self._peers = Peers(history, session.id)
         self.authorship = Authorship(roots, self._peers)
         self._history, self._session, self._roots = history, session, roots
@@ -88,6 +90,7 @@ class Recorder:
         with self._lock, history.lock, Store(history.folder) as store:
             settle_killed(history, store, self._progress)
             try:
+                self.began = {call.call_id: call.time for call in self._calls}
                 before = self._starting_point(store, may_skip_scan)
                 session.claim()
                 origin = self.origin
@@ -113,7 +116,7 @@ class Recorder:
     def start_call(self, call: WritingCall) -> None:
         """Quick. Call `catch_up` first if `is_behind`."""
         self._calls, self._ran = (*self._calls, call), True
-        self._latest_call = call
+        self._latest_call, self.began[call.call_id] = call, call.time
         self.authorship.unsealed.clear()
         if call.command is not None:
             self.git.begin(call.command)
@@ -439,12 +442,10 @@ def measure(
 
 
 def conclude(history: ChangeHistory, store: Store, step: Step) -> None:
-    """Calls that cancel each other out are kept too, since one of them can be undone alone."""
-    writes = [write.change for call in step.calls for write in call.writes if call.call_id]
-    has_steps = sum(bool(call.call_id) for call in step.calls) > 1 and matter(
-        store, step.roots, writes
-    )
-    if has_steps or step.undos or matter(store, step.roots, step.changes or ()):
+    """Writes that cancel each other out are kept too, since one call can be undone alone."""
+    own = [write for call in step.calls for write in call.writes if write.author != "other"]
+    has_parts = len(step.calls) > 1 and matter(store, step.roots, [write.change for write in own])
+    if has_parts or step.undos or matter(store, step.roots, step.changes or ()):
         history.flush(step.packs)
         step.save()
     else:

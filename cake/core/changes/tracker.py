@@ -141,7 +141,8 @@ class Tracker:
         """What a call of the running prompt wrote, if anything."""
         step = self.recorder.step
         parts = [call for call in step.calls if call.call_id == call_id] if step else []
-        writes = [write for part in parts if part.time == parts[-1].time for write in part.writes]
+        began = self.recorder.began.get(call_id)
+        writes = [write for part in parts if part.time == began for write in part.writes]
         return parts[-1]._replace(writes=writes) if writes else None
 
     def account(self, call_id: str) -> CallAccount:

@@ -29,7 +29,9 @@ class WriteTracking(Protocol):
 
     async def before_write(self, *, on_host: bool) -> None: ...
 
-    def step(self, call_id: str, caller: str, label: str) -> AbstractAsyncContextManager[None]: ...
+    def step(
+        self, call_id: str, caller: str, label: str, command: str | None
+    ) -> AbstractAsyncContextManager[None]: ...
 
     async def restore_control_files(self) -> list[str]:
         """Returns a note for the model about each file that was put back."""
@@ -192,9 +194,9 @@ class Gate:
             call.call_id, permit.hosts, show, self.seen(), self.caller.id, self.tools
         )
         label = one_line(f"{tool.name}: {tool.describe(call.args)}", 80)
-        async with (
-            self.sandbox.step(call.call_id, self.caller.id, label) if tool.writes else nullcontext()
-        ):
+        command = judged.command if judged and tool.where == "sandbox" else None
+        step = self.sandbox.step(call.call_id, self.caller.id, label, command)
+        async with step if tool.writes else nullcontext():
             output = await tool.run(call.args, context)
         output = await tool.conclude(output, context)
         text = permit.guidance + output.text

@@ -31,6 +31,7 @@ _SECONDS_OF_GRACE = 5.0
 
 _SECONDS_TO_ANSWER = 60.0
 _SECONDS_TO_KILL = 10.0
+_ENGINES = ("docker", "podman", "containerd")
 _READ_PIECE = wire.MAX_REPLY // 2
 
 
@@ -175,6 +176,15 @@ class WorkerSandbox:
         self.backend = backend
         self.python = os.path.realpath(sys.executable)
         self.lingers = False
+        self.top_pid: int | None = None
+        self.on_write: Callable[[str, int], None] = lambda path, size: None
+        # Through an engine's socket, a command that only waits can have files written.
+        self._writes_alone = bool(
+            policy
+            and policy.access != "danger-full-access"
+            and not any(name in str(path) for path in policy.sockets for name in _ENGINES)
+        )
+        self._lent: Sequence[Path] = ()
         self.on_quiet: Callable[[], None] = lambda: None
         self.renewal: Callable[[], Fields | None] = lambda: None
         """Asked before each call. What it returns goes into the setup of a new worker."""
@@ -197,6 +207,11 @@ class WorkerSandbox:
         self._port = 0
         self._starting = asyncio.Lock()
         self._closed = False
+
+    @property
+    def sealed(self) -> Sequence[Path]:
+        mounted = list(self._monitor.mounts.inodes) if self._monitor else []
+        return [] if self._lent else mounted
 
     async def start(self) -> None:
         try:
@@ -242,6 +257,7 @@ class WorkerSandbox:
 
     async def write(self, path: str, data: bytes, *, stamp: str | None = None) -> bool:
         async with self._writing() as channel:
+            self.on_write(os.path.join(str(self._setup["cwd"]), path), len(data))
             reply = await self._on_file(channel, wire.WRITE, {"path": path, "stamp": stamp}, data)
             return channel.field(reply, "new", bool)
 
@@ -341,6 +357,7 @@ class WorkerSandbox:
             reply = await channel.wait(channel.request(wire.REMOUNT, {})[1], _SECONDS_TO_ANSWER)
             mounts.renewed(worked="root" in self._setup and channel.field(reply, "mounted", bool))
         with self._monitor.watching(argv):
+            self._lent = self._monitor.lent
             try:
                 yield channel
             finally:
@@ -360,6 +377,7 @@ class WorkerSandbox:
             await self._retire()
             line = await self._connect()
             channel = self._channel = Channel(line, self._on_event)
+            self.top_pid = line.pid if self._writes_alone else None
             if self._monitor:
                 self._monitor.process = line.pid
             self._network = DirectNetwork(self._proxy, channel.send) if self._proxy else None

@@ -82,6 +82,14 @@ class Sandbox(Protocol):
     """Where git inside logs when it runs, as the host sees it."""
     on_quiet: Callable[[], None]
     """Is called once the last such process has ended."""
+    on_write: Callable[[str, int], None]
+    """Hears the path and the size before each `write`."""
+    top_pid: int | None
+    """The host's id of the process that everything which writes for a command descends from."""
+
+    @property
+    def sealed(self) -> Sequence[Path]:
+        """The paths in writable folders that the latest command could not write on the host."""
 
     async def run(self, command: Command) -> Finished:
         """Returns when the command exits. Cancelling kills it and all its descendants."""

@@ -9,12 +9,11 @@ from hypothesis import strategies as st
 
 from cake.core.changes import observer, watch
 from cake.core.changes.results import Stopped
-from cake.core.changes.store.history import ChangeHistory
 from cake.core.changes.review import Review
+from cake.core.changes.store.history import ChangeHistory
 from cake.presentation.changes import revise, summary_lines
 from tests.core.changes.rig import Rig
 from tests.core.changes.test_git import COMMIT, REFRESH, subjects
-from tests.support.model import bash
 
 FLOOD = "for i in $(seq $(cat /proc/sys/fs/inotify/max_queued_events)); do echo >> log; done"
 

@@ -108,7 +108,16 @@ class Container:
                     (await starting).close()
             await stop()
             raise
-        return WorkerStreams(output, writer, stop)
+        return WorkerStreams(output, writer, stop, await asyncio.to_thread(self._pid_here, name))
+
+    def _pid_here(self, name: str) -> int | None:
+        """None if the engine runs in another machine, where the number means another process."""
+        with suppress(DockerException, OSError, KeyError):
+            found = self._engine.api.inspect_container(name)
+            pid = int(found["State"]["Pid"])
+            if found["Id"].encode() in Path(f"/proc/{pid}/mountinfo").read_bytes():
+                return pid
+        return None
 
     def ran_out_of_memory(self, since: float) -> bool:
         """It works after the container has gone, too."""
