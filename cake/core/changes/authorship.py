@@ -143,7 +143,9 @@ class Authorship:
             return "other"
         if heard.is_mixed or self.is_held_outside(path) or _peer_wrote(top, moment, usage):
             return "uncertain"
-        if moment.calls:
+        # A job that writes its result and ends takes its counts with it.
+        has_ended = then and now and dirtied is None and then.cpu.keys() - now.cpu.keys()
+        if moment.calls or has_ended:
             return "run"
         # Beside a background process the user is usually at work, so this takes evidence.
         return (

@@ -44,7 +44,7 @@ async def beside(rig, command, users, then="true", **options):
         finally:
             rig.sh("echo > gate" if IDLE in command else "touch stop")
 
-    async with api.open_workspace(**options) as workspace:
+    async with api.open_workspace(api.Options(**options)) as workspace:
         rig.session = workspace.session_id
         await asyncio.gather(workspace.run(f"{command}; {then}"), asyncio.to_thread(work))
     return authors(rig)
@@ -60,7 +60,8 @@ async def test_beside_a_waiting_command_all_that_the_user_does_stays(rig, model,
     options = {"sandbox_image": require_image()} if backend == "docker" else {}
     rig.sh("seq 10 > f; touch gone")
     users = "echo mine >> f; rm gone; git add f; git commit -qm mine"
-    await beside(rig, f"sed -i 1d f; {IDLE}", users, "sed -i 3d f", **options)
+    found = await beside(rig, f"sed -i 1d f; {IDLE}", users, "sed -i 3d f", **options)
+    assert (found["f"], found["gone"]) == ({"run", "other"}, {"other"})
     rig.review.undo()
     assert rig.read("f") == rig.sh("seq 10; echo mine") and not (rig.root / "gone").exists()
     assert rig.sh("git log -1 --format=%s") == "mine\n"
@@ -109,7 +110,7 @@ async def test_a_log_that_the_users_program_holds_is_not_the_runs(rig, model):
 
 async def test_between_prompts_the_user_and_a_background_process_are_told_apart(rig, model):
     rig.sh("mkfifo gate; echo old > gone")
-    model.script(bash("(read -r < gate; echo late > late; read -r < gate) &"), "Done.")
+    model.script(bash("(read -r < gate; echo late > late; sleep 60) &"), "Done.")
     async with session_with() as session:
         rig.session = session.id
         await session.prompt("Go.")
