@@ -6,7 +6,6 @@ from itertools import count
 from typing import Literal, NamedTuple
 
 from cake.core.changes.changeset import control_file_rules, database_files
-from cake.core.changes.git import merge as gitmerge
 from cake.core.changes.git.files import is_noise, ref_at
 from cake.core.changes.git.plan import GitPlan, plan_git
 from cake.core.changes.progress import Progress
@@ -318,13 +317,3 @@ class _Planner:
                 return None
             missing.append(folder)
         return missing
-
-
-def merged(store: Store, roots: Roots, change: Change, current: Entry | None) -> Entry | None:
-    """None for a conflict."""
-    if not (is_file(current) and is_file(change.new)):
-        return None
-    if inner := roots.in_git(change.path):
-        content = gitmerge.merge(store, inner, change, current)
-        return None if content is None else current.holding(content)
-    return None if roots.is_control(change.path) else merged_file(store, change, current)
