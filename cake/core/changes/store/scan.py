@@ -13,9 +13,7 @@ from typing import Any
 
 from cake.core.changes.progress import Progress, Show
 from cake.core.changes.store.content import NO_ROOM, SMALL_BYTES, Packer, Store
-from cake.core.changes.store.dependencies import CACHE_NAMES, REGENERABLE_NAMES
-from cake.core.changes.store.dependencies import Regenerable as Regenerable
-from cake.core.changes.store.dependencies import looks_regenerable as looks_regenerable
+from cake.core.changes.store.dependencies import CACHE_NAMES, REGENERABLE_NAMES, Regenerable
 from cake.core.changes.store.packs import digest_of
 from cake.core.changes.store.records import Damaged, changes_dir, encode
 from cake.core.changes.store.snapshot import EMPTY, Snapshot, Watch
