@@ -70,9 +70,11 @@ def events_for(target: Target, files: Revised | None, *, conversation: bool) -> 
         report = (line for part in (files, *files.earlier) for line in outcome_lines(part))
         head = f'The user rewound the files to before "{target.label}":'
         yield Said("developer", "\n".join([head, *report]))
-    elif conversation and target.later and not files:
+    elif conversation and not files:
+        # Without a list, changes may still have been applied, or made before a fork.
+        labels = some(call.label for call in target.later)
         yield Said(
             "developer",
             "The user removed later turns from this conversation, but the files still hold what"
-            f" these calls changed: {some(call.label for call in target.later)}",
+            + (f" these calls changed: {labels}" if labels else " they changed, if anything."),
         )

@@ -14,6 +14,7 @@ from cake.agent.handle import Handle
 from cake.core.changes.results import Revision
 from cake.errors import CakeError
 from cake.presentation.changes import folders_above, undo_arguments
+from cake.presentation.diff import listed_files
 from cake.text import one_line, plural, split_paths
 from cake.tui.chooser import Chooser
 from cake.tui.screen import Screen, diff_lines, fit
@@ -54,8 +55,7 @@ def items(summary: Json) -> list[ChangedPath]:
         for place in summary["ignored"]
     )
     # A rename is one row, and applying its new path takes the old one away too.
-    files = (change for change in summary["files"] if not change.get("renamed_to"))
-    return [*map(_file, files), *_repositories(summary), *ignored]
+    return [*map(_file, listed_files(summary)), *_repositories(summary), *ignored]
 
 
 def _file(change: Json) -> ChangedPath:
@@ -111,7 +111,9 @@ class ApplyPicker(Chooser):
 
     @property
     def paths(self) -> list[str]:
-        holders = folders_above(self.rows[row] for row in self._left_out)
+        declined = [self._items[row] for row in self._left_out]
+        ends = (path for item in declined for path in (item.path, item.renamed_from) if path)
+        holders = folders_above(ends)
         ticked = (path for row, path in enumerate(self.rows) if row not in self._left_out)
         return [path for path in ticked if path not in holders]
 
