@@ -73,7 +73,7 @@ class StagedSteps:
 
     async def _record(self, call: StagedCall | None) -> None:
         shared = len(self._running) > 1
-        if not self.calls.is_quiet():
+        if not self.calls.is_quiet(idle=not (call or self._sandbox.lingers)):
             changes = await _to_the_end(lambda: self.calls.record(call, shared=shared))
             if call and changes:
                 self._changed.setdefault(call.call_id, []).extend(changes)

@@ -69,6 +69,15 @@ async def test_a_call_that_changes_nothing_reads_no_staged_file(model, monkeypat
         monkeypatch.undo()
 
 
+async def test_a_write_that_an_older_kernel_does_not_report_is_found(model, monkeypatch):
+    monkeypatch.setattr(calls, "_upper_writes_are_heard", lambda: False)
+    async with session_with(sandbox_mode="overlay") as session:
+        await session.call("Bash", {"command": "echo 1 > one"})
+        monkeypatch.setattr(calls.Inotify, "heard", lambda _: {})
+        result = await session.call("Bash", {"command": "echo 2 1<> one"})
+    assert result.text.startswith("[Changed: modified one]")
+
+
 async def test_redo_never_hides_what_the_user_saved_since(model, repo):
     async with session_with(sandbox_mode="overlay") as session:
         model.script(bash("echo run > src/a.txt; echo run > src/b.txt"), call("Undo"))

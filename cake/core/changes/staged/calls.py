@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from functools import cache
 from typing import Literal, NamedTuple
 
 from cake.core.changes import overlay
@@ -80,10 +81,11 @@ class StagedCalls:
         self._loaded = self._scanned = False
         self._failure: Exception | None = None
 
-    def is_quiet(self) -> bool:
-        """Whether there is surely nothing to record. This does not block."""
+    def is_quiet(self, *, idle: bool = False) -> bool:
+        """Whether there is nothing to record, without blocking. `idle` says that nothing ran."""
         self._listen()
-        return self._heard == {} or self._failure is not None
+        heard_all = idle or _upper_writes_are_heard()
+        return (self._heard == {} and heard_all) or self._failure is not None
 
     def record(self, call: StagedCall | None, *, shared: bool = False) -> list[Change]:
         """Note what changed since the last time, and return it as commands see it."""
@@ -202,10 +204,12 @@ class StagedCalls:
         self, store: Store, call: StagedCall | None = None, shared: bool = False
     ) -> list[Change]:
         first, self._scanned = not self._scanned, True
-        if first and _upper_writes_are_heard():
+        if first:
             self._inotify = Inotify()
         self._listen()
-        heard, self._heard = self._heard, {} if self._inotify else None
+        heard, self._heard = self._heard, {}
+        if heard is not None and not _upper_writes_are_heard():
+            heard = dict.fromkeys(self._upper.maybe_rewritten(), False) | heard
         changes = self._upper.scan(store, heard, self._inotify.watch if self._inotify else None)
         if not changes:
             return []
@@ -361,6 +365,7 @@ def _host_stamps(store: Store, changes: list[Change]) -> dict[str, tuple[int, ..
     return {path: _stamp(store.disk.entry(path)) for path, _, new in changes if new is None}
 
 
+@cache
 def _upper_writes_are_heard() -> bool:
-    """Before Linux 6.5, a write through an overlay is not reported on the upper file."""
+    """Before Linux 6.5, a write into an open file is not reported on the upper layer."""
     return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (6, 5)

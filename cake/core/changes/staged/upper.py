@@ -6,6 +6,7 @@ A folder's `size` is 1 if it hides the host's folder, and 0 if the two are merge
 
 import os
 import stat
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
@@ -27,6 +28,9 @@ from cake.core.entries import (
     within,
 )
 
+_TICK_NS = 20_000_000
+"""A second write within one tick of the clock may leave `stat` as it was."""
+
 Changed = Mapping[str, Entry | None]
 
 
@@ -36,11 +40,17 @@ class Upper:
     def __init__(self, staging: Overlay) -> None:
         self.entries: dict[str, Entry] = {}
         self._names: dict[str, set[str]] = {}
-        self._layers = staging.layers
+        self._layers = [(str(lower), str(upper), work) for lower, upper, work in staging.layers]
+        self._files: dict[str, str] = {}
+        """Where each regular file lies."""
+        self._scanned = 0
 
     def follow(self, changes: Iterable[Change]) -> None:
         for path, _, new in changes:
             names = self._names.setdefault(parent(path), set())
+            self._files.pop(path, None)
+            if is_file(new):
+                self._files[path] = self._place(path)
             if new:
                 self.entries[path] = new
                 names.add(basename(path))
@@ -51,20 +61,39 @@ class Upper:
     def inside(self, folder: str) -> list[str]:
         return [f"{folder}/{name}" for name in self._names.get(folder, ())]
 
+    def maybe_rewritten(self) -> Iterator[str]:
+        """The files that may have been written in place, at the cost of one `stat` for each."""
+        settled = self._scanned - _TICK_NS
+        for path, place in self._files.items():
+            try:
+                if not os.lstat(place).st_ctime_ns == self.entries[path].ctime < settled:
+                    yield path
+            except OSError:
+                yield path
+
     def scan(self, store: Store, heard: Mapping[str, bool] | None, watch: Watch) -> list[Change]:
         """What differs from the record: at the `heard` paths, or with None anywhere."""
         disk, found = store.disk, dict[str, Change]()
-        tops = {str(layer.lower): True for layer in self._layers}
+        tops = {lower: True for lower, _, _ in self._layers}
+        settled, self._scanned = (self._scanned or time.time_ns()) - _TICK_NS, time.time_ns()
         pending = list((tops if heard is None else heard).items())
         with Packer(store, must_keep=False) as packer:
             while pending:
                 path, deep = pending.pop()
                 old, place = self.entries.get(path), self._place(path)
                 new = _as_held(disk, place)
-                # A write in the same tick of the clock leaves `stat` as it was, but it is heard.
-                untouched = heard is None and old and new and old[:7] == new[:7] and is_file(old)
-                if not (untouched or path in found or same(store, old, new)):
+                if (
+                    is_file(old)
+                    and new
+                    and heard is None
+                    and old[:7] == new[:7]
+                    and old.ctime < settled
+                ):
+                    continue
+                if path not in found and not same(store, old, new):
                     found[path] = Change(path, old, packer.keep(new))
+                elif path not in found and is_file(old) and new:
+                    self.entries[path] = new._replace(ref=old.ref)
                 if deep or is_dir(old) != is_dir(new):
                     below = {
                         *self.inside(path),
@@ -116,8 +145,8 @@ class Upper:
                 disk.chmod(self._place(path), new.mode)
 
     def _place(self, path: str, *, spare: bool = False) -> str:
-        lower, upper, work = next(each for each in self._layers if within(path, str(each.lower)))
-        return f"{work}/spare" if spare else f"{upper}{path.removeprefix(str(lower))}"
+        lower, upper, work = next(each for each in self._layers if within(path, each[0]))
+        return f"{work}/spare" if spare else upper + path.removeprefix(lower)
 
     def _hides(self, path: str, changed: Changed) -> bool:
         """Whether the host's files below `path` are out of sight."""
