@@ -195,7 +195,7 @@ def _make(store: Store, place: str, entry: Entry) -> None:
         os.symlink(str(entry.ref), name, dir_fd=fd)
     elif is_file(entry):
         with disk.create(place) as file:
-            file.writelines(store.chunks(entry))
+            store.write_to(entry, file.fileno())
     else:
         os.mknod(name, stat.S_IFMT(entry.mode), dir_fd=fd)
     if not is_link(entry):
