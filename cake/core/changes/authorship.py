@@ -141,7 +141,8 @@ class Authorship:
             return "run"
         if now and holders and holders.isdisjoint(now.cpu) and self._is_only_theirs(change, heard):
             return "other"
-        if heard.is_mixed or self.is_held_outside(path) or _peer_wrote(top, moment, usage):
+        is_shared = self.is_held_outside(path) or path in self.unsealed
+        if heard.is_mixed or is_shared or _peer_wrote(top, moment, usage):
             return "uncertain"
         # A job that writes its result and ends takes its counts with it.
         has_ended = then and now and dirtied is None and then.cpu.keys() - now.cpu.keys()

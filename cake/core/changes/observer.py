@@ -10,6 +10,7 @@ from itertools import groupby
 from cake.core.changes import watch
 from cake.core.changes.authorship import Authorship, Heard, Moment, WritingCall, joint
 from cake.core.changes.git.authors import GitAuthors
+from cake.core.changes.git.files import is_object
 from cake.core.changes.store.content import Packer, Store
 from cake.core.changes.store.dependencies import CACHE_NAMES, REGENERABLE_NAMES, Regenerable
 from cake.core.changes.store.records import changes_dir
@@ -269,9 +270,12 @@ class Observer:
         if not is_file(entry):
             return entry
         self._reads[path] += 1
-        if self._reads[path] <= MAX_READS or tree.step.roots.git_dir(path):
+        # Who wrote an index or a ref is told from its content, so those never wait.
+        inner = tree.step.roots.in_git(path)
+        limit = HUGE_BYTES if inner and not is_object(inner) else MAX_READ_BYTES
+        if self._reads[path] <= MAX_READS or inner:
             with suppress(OSError):
-                if (content := store.read(entry, MAX_READ_BYTES)) is not None:
+                if (content := store.read(entry, limit)) is not None:
                     self._held += len(content)
                     return entry._replace(size=len(content), ref=content)
         return entry

@@ -44,7 +44,7 @@ async def beside(rig, command, users, then="true", **options):
         finally:
             rig.sh("echo > gate" if IDLE in command else "touch stop")
 
-    async with api.open_workspace(api.Options(**options)) as workspace:
+    async with api.open_workspace(options=api.Options(**options)) as workspace:
         rig.session = workspace.session_id
         await asyncio.gather(workspace.run(f"{command}; {then}"), asyncio.to_thread(work))
     return authors(rig)
