@@ -22,6 +22,7 @@ RUNS = 3
 FILES_PER_FOLDER = 20
 MAX_REPEAT_RATIO = 3
 MAX_LISTING_GROWTH = 2
+MAX_RECORDING_GROWTH = 3
 
 
 def file_name(index: int) -> str:
@@ -56,16 +57,23 @@ def snapshot_seconds(project: Project) -> float:
     return spent
 
 
-def command_seconds(project: Project) -> float:
-    """What telling the run's writes from the user's adds to a command that edits one file."""
+def recording_seconds(project: Project) -> dict[str, float]:
+    """What a step costs for a call that edits one file, within a prompt and as a prompt."""
     tracker = Tracker(project, "command", "bind", [project.root], lingers=lambda: False)
     tracker.begin("bench")
 
-    def command() -> None:
-        with tracker.writing(), (project.root / file_name(1)).open("a") as file:
+    def call() -> None:
+        with tracker.writing("call"), (project.root / file_name(1)).open("a") as file:
             file.write("added = 1\n")
 
-    spent = min(seconds(command) for _ in range(20))
+    def lone_call() -> None:
+        tracker.begin("bench", may_skip_scan=True)
+        call()
+        assert tracker.finish(may_skip_scan=True).changed == 1
+
+    spent = {"record a call": min(seconds(call) for _ in range(20))}
+    tracker.finish(may_skip_scan=True)
+    spent["record an API call"] = min(seconds(lone_call) for _ in range(20))
     tracker.close()
     return spent
 
@@ -102,7 +110,7 @@ def measure(scratch: Path, files: int) -> dict[str, float]:
             }
         )
     best = {name: min(each[name] for each in rounds) for name in rounds[0]}
-    best["watching a command"] = command_seconds(project)
+    best |= recording_seconds(project)
     for mode in ("overlay", "bind"):
         for changed in (10, min(1000, files // 5)):
             best[f"list {changed} in {mode}"] = listing_seconds(project, mode, changed)
@@ -111,7 +119,7 @@ def measure(scratch: Path, files: int) -> dict[str, float]:
 
 def main() -> int:
     results = {}
-    for files in map(int, sys.argv[1:] or (5_000, 50_000)):
+    for files in map(int, sys.argv[1:] or (500, 250_000)):
         with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
             results[files] = measure(Path(scratch).resolve(), files)
         print(f"{files:,} files")
@@ -123,6 +131,8 @@ def main() -> int:
         for mode in ("overlay", "bind")
         for key in [f"list 10 in {mode}"]
     ]
+    for key in ("record a call", "record an API call"):
+        ratios.append((f"{key}, large tree / small", large[key] / small[key], MAX_RECORDING_GROWTH))
     for files, best in results.items():
         repeat = best["repeat snapshot"] / best["find -printf"]
         ratios.append((f"repeat / find, {files:,} files", repeat, MAX_REPEAT_RATIO))

@@ -3,16 +3,16 @@
 import asyncio
 import random
 import subprocess
-import time
-from contextlib import suppress
 
 import pytest
 
 from cake import api
 from cake.agent.start import open_session
-from cake.core.changes.results import Stopped
+from cake.core.changes import recorder
+from cake.core.changes.review import Review
 from cake.core.changes.store.history import ChangeHistory
 from cake.core.changes.usage import counts_dirty_pages
+from cake.core.changes.watch import Watcher
 from cake.core.disk import Disk
 from tests.core.changes.test_authors import authors
 from tests.support.agent import session_with
@@ -26,9 +26,25 @@ VIM = "mv {0} {0}~; echo mine > {0}; rm {0}~"
 ATOMIC = "echo mine > .{0}.tmp; mv .{0}.tmp {0}"
 
 
-def pause():
-    """Writes that come closer together than this are judged as one."""
-    time.sleep(0.35)
+MOMENTS = []
+
+
+@pytest.fixture(autouse=True)
+def moments(monkeypatch):
+    retag = Watcher.retag
+    monkeypatch.setattr(Watcher, "retag", lambda self, tag: retag(self, tag) or MOMENTS.append(tag))
+    monkeypatch.setattr(recorder, "LAST_SAMPLE_SECONDS", 0.04)
+
+
+def pause(idle=True):
+    """Until the recorder has measured the sandbox twice, and so has judged all earlier writes."""
+    MOMENTS.clear()
+
+    def is_measured():
+        pairs = [(now, m.earlier.get(pid)) for m in MOMENTS[2:] for pid, now in m.usage.items()]
+        return any(then and (not idle or now.is_idle_since(then)) for now, then in pairs)
+
+    wait_until(is_measured)
 
 
 async def beside(rig, command, users, then="true", **options):
@@ -38,9 +54,9 @@ async def beside(rig, command, users, then="true", **options):
     def work():
         try:
             wait_until((rig.root / "started").exists)
-            pause()
+            pause(IDLE in command)
             users() if callable(users) else rig.sh(users)
-            pause()
+            pause(IDLE in command)
         finally:
             rig.sh("echo > gate" if IDLE in command else "touch stop")
 
@@ -193,8 +209,7 @@ async def test_undo_after_interleaved_work_loses_nothing_of_the_users(rig, model
     writes = [write for step in history.steps() for call in step.calls for write in call.writes]
     print(f"uncertain: {sum(write.author == 'uncertain' for write in writes)} of {len(writes)}")
 
-    with suppress(Stopped):
-        assert type(rig.review)(rig.project, session.id).undo().is_complete
+    assert Review(rig.project, session.id).undo().is_complete
     rig.sh("git fsck --no-dangling")
     files = rig.sh("grep -rh --exclude-dir=.git -D skip -e mine- -e run- . || true; ls; git tag")
     stashed, committed = rig.sh("git stash list"), rig.sh("git log --format=%s")
