@@ -31,6 +31,10 @@ from cake.text import authority
 USUAL_PORTS = (22, 80, 443)
 """Opened for a host without a port. More would take ports away from the commands' own servers."""
 
+_DEFAULT_PORTS = {"psql": 5432, "postgres": 5432, "mysql": 3306, "redis": 6379, "mongo": 27017}
+_MAX_GUESSES = 8
+_MAX_REMEMBERED = 4096
+_REFUSED = re.compile(r"(?i)connection refused|ECONNREFUSED")
 _LOCALHOST = ("127.0.0.1", "::1")
 _MAX_NAMES = 250 * 250
 _LOCAL_PORT = re.compile(r"(localhost|127(?:\.\d{1,3}){3}|::1)\W{1,4}(?:port |-p )?(\d{1,5})\b")
@@ -65,6 +69,10 @@ class DirectNetwork:
         self._names: dict[str, str] = {}
         self._tried: dict[str, set[int]] = {}
         """The ports that programs have wanted of each name."""
+        self._background: set[Endpoint] = set()
+        """Where processes that outlived their commands may have been refused."""
+        self._served: set[int] = set()
+        """The ports on which commands have had servers."""
         self._commands: dict[str, str] = {}
         self._reports: dict[str, Fields] = {}
 
@@ -74,7 +82,6 @@ class DirectNetwork:
         return {
             "listen": list(self._listed),
             "addresses": list({address for address, _ in self._listed if not is_local(address)}),
-            "publish": self._proxy.publisher is not None,
             "files": {
                 "/etc/resolv.conf": names.RESOLVER_FILE,
                 "/etc/hosts": names.hosts_file(listed),
@@ -101,6 +108,10 @@ class DirectNetwork:
         """Gives `grant` a note for each closed port that would have answered outside."""
         command, report = self._commands[grant.login], self._reports.get(grant.login)
         closed = _closed_ports(report, command, output) if report else set()
+        if self._background:  # Such a failure shows when a later command prints a log.
+            said = output.decode(errors="replace")
+            logged = _mentioned(self._background, said) if _REFUSED.search(said) else set()
+            closed |= {place for place in logged if place[1] not in self._served}
         for address, port in sorted(closed):
             if address in self._names:
                 self._explain_named(grant, self._names[address], port)
@@ -128,8 +139,14 @@ class DirectNetwork:
             if message["login"] in self._commands:
                 checked = {"refused": _places(message["refused"]), "served": set(message["served"])}
                 self._reports[message["login"]] = checked | {"alone": message["alone"]}
-        elif self._proxy.publisher:
-            self._proxy.publisher.update(_places(message["servers"]), self._bridge.connect)
+        elif "background" in message:
+            if len(self._background) < _MAX_REMEMBERED:
+                self._background |= _places(message["background"])
+        else:
+            servers = _places(message["servers"])
+            self._served |= {port for _, port in servers}
+            if self._proxy.publisher:
+                self._proxy.publisher.update(servers, self._bridge.connect)
 
     async def aclose(self) -> None:
         if publisher := self._proxy.publisher:
@@ -158,8 +175,12 @@ class DirectNetwork:
             if not listed and not granted:
                 self._refuse_name(grant, name)
             elif address := self._address_of(name):
+                if None in listed | granted:
+                    granted |= _guessed_ports(name, self._commands.get(login, ""))
                 for key, ports in (("listed", listed), ("granted", granted)):
-                    reply[key] = [(address, port) for port in self._spelled_out(ports, name, login)]
+                    if None in ports:
+                        ports |= {*USUAL_PORTS, *self._tried.get(name, ())}
+                    reply[key] = [(address, port) for port in ports if port]
         self._send(wire.NETWORK, 0, wire.pack(reply | {"answer": query.answer(address).hex()}))
 
     def _address_of(self, name: str) -> str | None:
@@ -168,13 +189,6 @@ class DirectNetwork:
             self._addresses[name] = address = f"{wire.NAMES}{high}.{low + 1}"
             self._names[address] = name
         return self._addresses.get(name)
-
-    def _spelled_out(self, ports: set[int | None], name: str, login: str) -> set[int]:
-        numbers = {port for port in ports if port}
-        if None in ports:
-            written = re.findall(rf"{re.escape(name)}:(\d{{1,5}})\b", self._commands.get(login, ""))
-            numbers |= {*USUAL_PORTS, *self._tried.get(name, ()), *map(int, written)}
-        return {port for port in numbers if 0 < port < 65_536}
 
     def _refuse_name(self, grant: Grant | None, name: str) -> None:
         # Programs look these up with no wish to connect.
@@ -228,6 +242,16 @@ class DirectNetwork:
         return False
 
 
+def _guessed_ports(name: str, command: str) -> set[int]:
+    """Those that a command suggests beside a host's name, to be open before they are tried."""
+    ports: list[int] = []
+    for part in re.split(r"[;&|\n]", command.lower()):
+        if name in part:
+            ports += [port for program, port in _DEFAULT_PORTS.items() if program in part]
+            ports += map(int, re.findall(r"(?:(?<![\w.])|(?<=-p))\d{2,5}(?![\w.])", part))
+    return {port for port in ports[:_MAX_GUESSES] if port < 65_536}
+
+
 def _places(reported: Iterable[tuple[str, int]]) -> set[Endpoint]:
     places = {(plain_host(str(address)), int(port)) for address, port in reported}
     if not all(0 <= port < 65_536 for _, port in places):
@@ -248,10 +272,14 @@ def _closed_ports(report: Fields, command: str, output: bytes) -> set[Endpoint]:
             for address in (_LOCALHOST if host == "localhost" else [host])
             if port not in report["served"] and literal_address(address)
         }
-    if report["alone"] or re.search(r"(?i)connection refused|ECONNREFUSED", said):
+    if report["alone"] or _REFUSED.search(said):
         return refused
+    return _mentioned(refused, text)
+
+
+def _mentioned(places: set[Endpoint], text: str) -> set[Endpoint]:
     numbers = set(re.findall(r"\d+", text))
-    return {place for place in refused if str(place[1]) in numbers}
+    return {place for place in places if str(place[1]) in numbers}
 
 
 def _would_answer(listening: set[Endpoint], address: str, port: int) -> bool:

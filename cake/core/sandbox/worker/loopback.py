@@ -98,11 +98,11 @@ class Loopback:
         """Those that have a command or its leftovers below them."""
         self._loop = loop
         self._relay = relay
-        self._publishes: bool = plan["publish"]
         self._running: dict[int, _RunningCommand] = {}
         self._logins: dict[int, str] = {}
         self._listeners: dict[Endpoint, tuple[socket.socket, set[str]]] = {}
         self._servers: set[Endpoint] = set()
+        self._refused_in_background: set[Endpoint] = set()
         self._sockets_seen = 0
         self._failures_seen = 0
         self._watchers: list[socket.socket] = []
@@ -210,12 +210,18 @@ class Loopback:
 
     def _on_handshake(self, address: str, header: bytes) -> None:
         port = int.from_bytes(header[:2])
-        for command in self._running.values():
-            if header[13:14] != bytes([_SYN_ACK]):
-                if len(command.refused) < _MAX_ANSWERS:
-                    command.refused.add((address, port))
-            elif not address.startswith(wire.NAMES):
+        if header[13:14] == bytes([_SYN_ACK]):
+            for command in () if address.startswith(wire.NAMES) else self._running.values():
                 command.accepted.add(port)
+            return
+        for command in self._running.values():
+            if len(command.refused) < _MAX_ANSWERS:
+                command.refused.add((address, port))
+        told = self._refused_in_background
+        has_leftovers = len(self._logins) > len(self._running)
+        if has_leftovers and (address, port) not in told and len(told) < _MAX_ANSWERS:
+            told.add((address, port))
+            self._tell(background=[(address, port)])
 
     def _something_failed(self) -> bool:
         before, self._failures_seen = self._failures_seen, sockets.count_failed_connections()
@@ -234,6 +240,6 @@ class Loopback:
         self._sockets_seen = others
         ours = {*self._listeners, self._relay.proxy_place}
         servers = sockets.listeners() - ours if others else set()
-        if servers != self._servers and self._publishes:
+        if servers != self._servers:
             self._tell(servers=sorted(servers)[:_MAX_ANSWERS])
         self._servers = servers

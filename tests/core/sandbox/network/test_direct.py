@@ -118,8 +118,9 @@ async def test_a_silent_failure_is_explained_but_not_blamed_on_another_command(n
     port = await greeter()
     quiet = f"import socket; socket.socket().connect_ex(('127.0.0.1', {port}))"
     assert (await native.python(quiet)).refused_hosts == [f"127.0.0.1:{port}"]
-    await native.ok(in_background(f"({greet('localhost', port)}) 2>/dev/null"))
+    await native.ok(in_background(f"({greet('localhost', port)}) 2>/tmp/log"))
     assert not (await native.run(RESUME)).notes
+    assert (await native.run("cat /tmp/log")).refused_hosts == [f"127.0.0.1:{port}"]
 
 
 async def test_a_denied_port_is_not_offered(native, greeter):
@@ -200,10 +201,14 @@ async def test_a_grant_with_a_port_covers_no_other(native, greeter):
 
 
 async def test_an_unusual_port_of_a_granted_name_is_named_and_then_works(native, greeter):
-    script = greet("docs.test", port := await greeter())
+    script = f"port={(port := await greeter())}; {greet('docs.test', '$port')}"
     first = await native.run(script, hosts=["docs.test"])
     assert f'hosts: ["docs.test:{port}"]' in first.notes[0]
     assert await native.ok(script, hosts=["docs.test"]) == "welcome\n"
+
+
+async def test_a_port_that_is_written_beside_a_granted_name_works_at_once(both, greeter):
+    assert await both.ok(greet("docs.test", await greeter()), hosts=["docs.test"]) == "welcome\n"
 
 
 async def test_a_relay_obeys_the_address_rules(native, greeter, internet):
