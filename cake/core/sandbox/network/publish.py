@@ -27,7 +27,7 @@ class Publisher:
         self.address = ".".join(map(str, [127, 128 + first % 127, *(1 + n % 254 for n in rest)]))
         self._on_server = on_server
         self._inside: dict[int, str] = {}
-        self._published: dict[int, tuple[PublishedServer, asyncio.Task[None]]] = {}
+        self._published: dict[int, tuple[PublishedServer, socket.socket, asyncio.Task[None]]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     def update(self, servers: Iterable[Endpoint], connect: Connect) -> None:
@@ -36,12 +36,13 @@ class Publisher:
         ordered = sorted(servers, key=lambda place: -ip_address(place[0]).version)
         self._inside = {port: _ANY_ADDRESS.get(address, address) for address, port in ordered}
         for port in self._published.keys() - self._inside.keys():
-            server, task = self._published.pop(port)
+            server, listener, task = self._published.pop(port)
+            listener.shutdown(socket.SHUT_RDWR)  # Frees the port now; the task closes it later.
             task.cancel()
             self._on_server(server._replace(running=False))
         for port in sorted(self._inside.keys() - self._published.keys()):
-            if len(self._published) < MAX_SERVERS and (listener := self._listen(port)):
-                self._publish(port, listener, connect)
+            if len(self._published) < MAX_SERVERS and (opened := self._listen(port)):
+                self._publish(port, opened, connect)
 
     async def closed(self) -> None:
         """Waits for the listeners of the servers that have ended."""
@@ -50,7 +51,7 @@ class Publisher:
     def _publish(self, port: int, listener: socket.socket, connect: Connect) -> None:
         server = PublishedServer(port, f"http://{self.address}:{listener.getsockname()[1]}")
         task = asyncio.create_task(self._serve(listener, port, connect))
-        self._published[port] = server, task
+        self._published[port] = server, listener, task
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda _: listener.close())
