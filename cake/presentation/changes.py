@@ -45,7 +45,6 @@ _NOTES: dict[NoteKind, str] = {
     "built_on": "Left as they are, since you have built on them: {paths}",
     "no_room": "Left as they are, since no copy could be made to bring them back: {paths}",
     "open": "Left as they are, since a program has them open for writing: {paths}",
-    "shared": "Another cake wrote here; what it did during these commands is included.",
     "merged": "Merged with your edits: {paths}",
     "withheld": "Left as they are, since git or cake would obey them: {paths}",
     "lost": "Could not restore, since no sound copy was kept: {paths}",

@@ -70,7 +70,8 @@ def test_a_prompt_that_looks_like_advice_is_quoted_as_it_was(rig):
 def test_the_notes_of_the_json_are_sentences(rig):
     rig.killed("touch f")
     assert changes_json(rig.review)["notes"] == [
-        "The run was cut short, so this may include changes made just after it."
+        "The run was cut short, so this may include changes made just after it.",
+        "May be yours, and undo would take them (`cake undo --redo -- PATH` brings one back): f",
     ]
 
 

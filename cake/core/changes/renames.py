@@ -1,4 +1,4 @@
-"""Pairs deleted files with the added files that they became, reading each at most twice."""
+"""Pairs deleted files with the added files that they became, in linear time."""
 
 import hashlib
 from collections import Counter, defaultdict

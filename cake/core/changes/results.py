@@ -23,7 +23,6 @@ NoteKind = Literal[
     "interrupted",
     "changed_by_others",
     "uncertain",
-    "shared",
     # About a revision.
     "merged",
     "marked",

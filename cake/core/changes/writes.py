@@ -1,6 +1,8 @@
 """A step's writes that are not yet undone, and what taking some of them out of a file leaves."""
 
+import os
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from cake.core.changes import lines
@@ -133,6 +135,21 @@ def shown_paths(store: Store, step: Step, writes: Collection[StepWrite]) -> list
     parents = {parent(change.path) for change in changes}
     paths = (c.path for c in changes if not (c.is_folder and c.path in parents))
     return sorted({roots.shown(roots.git_dir(path) or path) for path in paths})
+
+
+def changed_without_copy(step: Step) -> list[str]:
+    """The folders that had no room in the snapshot, and have been written since it was taken."""
+    folders = () if step.idle else filter(os.path.isdir, step.before.not_kept)
+    return [step.roots.shown(f) for f in folders if _is_written_since(f, step.before.taken)]
+
+
+def _is_written_since(top: str, time_ns: int) -> bool:
+    for folder, _, files in os.walk(top):
+        for name in (".", *files):
+            with suppress(OSError):
+                if os.lstat(f"{folder}/{name}").st_ctime_ns >= time_ns:
+                    return True
+    return False
 
 
 def caveats(store: Store, steps: Sequence[Step]) -> list[Note]:

@@ -209,6 +209,18 @@ def test_a_prompt_that_wrote_nothing_is_not_in_the_way(plain):
     assert plain.sh("ls") == "mine\n"
 
 
+@pytest.mark.parametrize("more", ["true", "touch other"])
+def test_a_write_in_a_folder_without_a_copy_is_named_and_not_passed_over(plain, more):
+    plain.sh("mkdir -p node_modules/x; touch package.json node_modules/x/f")
+    prompt(plain, "touch earlier")
+    step = prompt(plain, more)
+    plain.sh("sleep 0.02; echo broken > node_modules/x/f")
+    step._replace(before=step.before._replace(not_kept=(f"{plain.root}/node_modules",))).save()
+    with pytest.raises(CakeError, match=r"copy was kept.* node_modules"):
+        revise(plain.review, "undo")
+    assert plain.sh("ls") == "earlier\nnode_modules\npackage.json\n"
+
+
 def test_a_damaged_record_is_not_passed_over(plain):
     prompt(plain, "touch earlier")
     prompt(plain, "touch later").file.write_bytes(b"damaged")

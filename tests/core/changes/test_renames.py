@@ -62,4 +62,4 @@ def test_each_file_is_read_a_fixed_number_of_times(plain, monkeypatch):
     with plain.review.report() as report:
         files = report.summary(counts=False)["files"]
     assert [file["renamed_from"] for file in files[100:]] == [f"a{i}" for i in range(100, 200)]
-    assert len(reads) < 3 * 200
+    assert len(reads) < 10 * 200

@@ -20,7 +20,6 @@ from cake.core.changes.apply.transaction import Transaction
 from cake.core.changes.changeset import (
     ChangeSet,
     database_files,
-    is_under,
     require_all,
     under,
     with_parents,
@@ -36,7 +35,14 @@ from cake.core.changes.store.records import Damaged
 from cake.core.changes.store.snapshot import EMPTY, Snapshot, View
 from cake.core.changes.store.steps import Step, Undo
 from cake.core.changes.summary import count_changes, path_statuses
-from cake.core.changes.writes import StepWrite, not_undone, reversals, shown_paths, written_by
+from cake.core.changes.writes import (
+    StepWrite,
+    changed_without_copy,
+    not_undone,
+    reversals,
+    shown_paths,
+    written_by,
+)
 from cake.core.entries import Change
 from cake.errors import CakeError
 from cake.text import some
@@ -181,20 +187,19 @@ class Actions:
         undo = step.undos[-1]
         changed = {effect.path for effect in undo.effects}
         doubted = [w for w in choice.writes if w.author == "uncertain" and w.change.path in changed]
-        named = {path for left in done.left for path in left["paths"]}
-        not_kept = [
-            step.roots.shown(path)
-            for path in step.before.not_kept
-            if is_under(path, paths) and path not in changed
+        lost = [
+            folder
+            for folder in changed_without_copy(step)
+            if not paths and folder not in done.left_paths
         ]
         notes = [
             *done.notes,
             *note_about("took_uncertain", shown_paths(self._store, step, doubted)),
-            *note_about("not_in_snapshot", [path for path in not_kept if path not in named]),
             *([note("interrupted")] if step.interrupted else []),
             *note_about("changed_by_others", written_by(self._store, [step], "other")),
         ]
-        return done._replace(notes=notes)
+        left = [*done.left, *note_about("lost", lost)]
+        return done._replace(notes=notes, left=left, left_paths=[*done.left_paths, *lost])
 
     def _take_files_only(self, choice: Choice) -> tuple[Revised, Step]:
         """A file needs only its own copies, but a repository needs the snapshot around it."""

@@ -19,9 +19,15 @@ from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import SessionChanges
 from cake.core.changes.store.records import Damaged, names_in
 from cake.core.changes.store.steps import Step, Undo
-from cake.core.changes.writes import StepWrite, net_changes, not_undone, written_by
+from cake.core.changes.writes import (
+    StepWrite,
+    changed_without_copy,
+    net_changes,
+    not_undone,
+    written_by,
+)
 from cake.errors import CakeError
-from cake.text import plural
+from cake.text import plural, some
 
 
 class Choice(NamedTuple):
@@ -44,7 +50,7 @@ class Chooser:
             if self._matter(step, [w for w in writes if is_under(w.change.path, paths)]):
                 require_all(step.roots, net_changes(self._store, writes), paths)
                 return [Choice(session, step, self._at(step, writes, paths), step.label)]
-            self._stop_at_others(session, step, paths)
+            self._stop_if_it_wrote(session, step, paths)
         return []
 
     def commands(self, wanted: int, paths: list[str]) -> list[Choice]:
@@ -55,7 +61,7 @@ class Chooser:
                 c for c in by_call(step, self._at(step, writes, paths)) if self._matter(step, c)
             ]
             if not calls:
-                self._stop_at_others(session, step, paths)
+                self._stop_if_it_wrote(session, step, paths)
                 continue
             calls = calls[found - wanted :]
             found += len(calls)
@@ -86,9 +92,13 @@ class Chooser:
     def _matter(self, step: Step, writes: list[StepWrite]) -> bool:
         return matter(self._store, step.roots, net_changes(self._store, writes))
 
-    def _stop_at_others(self, session: SessionChanges, step: Step, paths: list[str]) -> None:
+    def _stop_if_it_wrote(self, session: SessionChanges, step: Step, paths: list[str]) -> None:
         """Whoever asks to undo this prompt does not mean the one before it."""
-        if not (paths or self._skip) and (others := only_others(self._store, step)):
+        if paths or self._skip:
+            return
+        if not step.undos and (folders := changed_without_copy(step)):
+            raise Stopped(session.id, damage=f"no copy was kept of {some(folders)}, which changed")
+        if others := only_others(self._store, step):
             raise Stopped(session.id, step.label, others)
 
     def _at(self, step: Step, writes: list[StepWrite], paths: list[str]) -> list[StepWrite]:
