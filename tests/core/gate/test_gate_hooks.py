@@ -80,7 +80,7 @@ async def test_a_permission_hook_can_deny_before_the_user_is_asked(user, repo, m
 @pytest.fixture
 def slow_snapshot(monkeypatch):
     begin = Tracker.begin
-    monkeypatch.setattr(Tracker, "begin", lambda *args: time.sleep(0.3) or begin(*args))
+    monkeypatch.setattr(Tracker, "begin", lambda *a, **k: time.sleep(0.3) or begin(*a, **k))
 
 
 @pytest.mark.parametrize("event", [None, "UserPromptSubmit", "PreToolUse", "PostToolUse", "Stop"])
