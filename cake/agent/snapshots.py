@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
-from cake.core.changes.authorship import WritingCall
+from cake.core.changes.known_tree import WritingCall
 from cake.core.changes.results import Summary
 from cake.core.changes.tracker import Tracker
 from cake.text import some

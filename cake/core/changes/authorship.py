@@ -8,17 +8,18 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from cake.core.changes import watch
+from cake.core.changes.known_tree import WritingCall
 from cake.core.changes.peers import Peers
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.steps import Author
 from cake.core.changes.store.writers import open_for_writing
 from cake.core.changes.usage import Usage, counts_dirty_pages
-from cake.core.entries import Change, basename, is_dir, is_file, parent, within
+from cake.core.entries import Change, ancestors, basename, is_dir, is_file, parent, within
 
 CLEAN_AFTER_NS = 120 * 10**9
 """The kernel writes a dirty page out after about half a minute."""
@@ -39,18 +40,6 @@ class Writers(Protocol):
 
     @property
     def sealed(self) -> Sequence[os.PathLike[str]]: ...
-
-
-@dataclass(eq=False)
-class WritingCall:
-    call_id: str
-    caller: str
-    label: str
-    time: int
-    command: str | None = None
-    """Set if only processes in the sandbox write for it. Otherwise no measurement says anything."""
-    files: set[str] = field(default_factory=set)
-    """What it wrote as a file tool."""
 
 
 class Moment(NamedTuple):
@@ -223,6 +212,7 @@ class Authorship:
     ) -> None:
         """A save brings folders, backups and renames with it, which alone would prove nothing."""
         saved = {c.path for c, _ in batch if c.new and authors[c.path] == "other"}
+        parents = {above for path in saved for above in ancestors(path)}
         top = (self.sandbox.top_pid if self.sandbox else None) or 0
         for (path, old, new), heard in sorted(batch, key=lambda pair: pair[0].path, reverse=True):
             then, now = heard.moment.usage.get(top), usage.get(top)
@@ -237,7 +227,7 @@ class Authorship:
                 authors.update(dict.fromkeys({path, source} & authors.keys(), "other"))
             elif is_editors and (source in saved or path in self._made_by_others or not old):
                 authors[path] = "other" if not source or source in saved else authors[path]
-            elif is_dir(new) and not old and any(within(each, path) for each in saved):
+            elif is_dir(new) and not old and path in parents:
                 authors[path] = "other"
             elif self._others_wrote > then.time - SAVE_NS:
                 authors[path] = "uncertain"

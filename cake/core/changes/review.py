@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from cake.config.project import Project
-from cake.core.changes import recorder
+from cake.core.changes import ending
 from cake.core.changes.apply.choose import by_call, latest_undos, only_others
 from cake.core.changes.apply.transaction import Transaction
 from cake.core.changes.changeset import ChangeSet, under
@@ -66,9 +66,9 @@ class Review:
         """None if nothing changed. With `last`, only what one `undo` would revert."""
         chosen = self._absolute(paths)
         with explained("read the changes"), Store(self._history.folder) as store:
-            if recorder.marked(self._history):
+            if ending.marked(self._history):
                 with self._history.lock:
-                    recorder.settle_killed(self._history, store, self._progress)
+                    ending.settle_killed(self._history, store, self._progress)
             found = (
                 self._taken_by_undos(store)
                 if self._undone
@@ -138,7 +138,7 @@ class Review:
             recovery = Transaction(history).recover()
             try:
                 with Store(history.folder) as store:
-                    recorder.settle_killed(history, store, self._progress)
+                    ending.settle_killed(history, store, self._progress)
                     actions = Actions(history, store, self._sessions(), self._progress)
                     return action(actions)._replace(recovery=recovery)
             except (OSError, CakeError):
@@ -178,7 +178,7 @@ class Review:
         for step in session.steps():
             if step.running:
                 with self._history.lock:
-                    step, _ = recorder.measure(self._history, store, step, self._progress)
+                    step, _ = ending.measure(self._history, store, step, self._progress)
             changes = net_changes(store, not_undone(step, self._any_author))
             if matter(store, step.roots, changes) or only_others(store, step):
                 steps.append(step)

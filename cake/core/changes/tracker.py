@@ -14,11 +14,12 @@ from cake.config.options import Mode
 from cake.config.project import Project
 from cake.core.changes import overlay
 from cake.core.changes.apply import actions
-from cake.core.changes.authorship import WritingCall
 from cake.core.changes.changeset import ChangeSet
+from cake.core.changes.ending import settle_killed, tidy
+from cake.core.changes.known_tree import WritingCall
 from cake.core.changes.peers import announce
 from cake.core.changes.progress import Show
-from cake.core.changes.recorder import Recorder, settle_killed, tidy
+from cake.core.changes.recorder import Recorder
 from cake.core.changes.results import CallAccount, Revised, Summary
 from cake.core.changes.roots import Layer, Roots
 from cake.core.changes.store.content import Store

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from cake.core.changes import recorder
+from cake.core.changes import ending
 from cake.core.changes.review import Review
 from cake.core.changes.store.history import ChangeHistory
 from cake.core.changes.store.records import changes_dir
@@ -236,7 +236,7 @@ def test_a_killed_run_can_be_diffed_and_undone(rig):
 
 
 def test_work_done_after_a_killed_run_is_not_the_runs(plain, monkeypatch):
-    monkeypatch.setattr(recorder, "GRACE_NS", 0)
+    monkeypatch.setattr(ending, "GRACE_NS", 0)
     plain.killed("echo 1 > run")
     last_seen = (plain.root / "run").stat().st_ctime_ns
     marker = ChangeHistory(plain.project.key).session(plain.session).marker

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import get_args
 
-from cake.core.changes import overlay, recorder, results
+from cake.core.changes import ending, overlay, results
 from cake.core.changes.apply.choose import (
     Choice,
     Chooser,
@@ -318,7 +318,7 @@ class Actions:
     def _tidy(self, session: SessionChanges) -> None:
         self._store.disk.close()
         session.touch()
-        recorder.tidy(self._store, session)
+        ending.tidy(self._store, session)
 
 
 def take_back(
