@@ -21,7 +21,7 @@ from cake.core.changes.git.scratch import ask_git, scratch_repository
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.snapshot import EMPTY, View
 from cake.core.changes.store.steps import Author, PathWrite
-from cake.core.entries import Change, basename, is_dir, is_file, parent, within
+from cake.core.entries import Change, ancestors, basename, is_dir, is_file, parent, within
 
 TICK_SECONDS = 0.01
 """How far the clock that stamps files may be behind the one that git reads."""
@@ -33,6 +33,8 @@ _READERS = frozenset(
     | {"diff-index", "diff-tree", "for-each-ref", "fsck", "grep", "help", "log", "ls-files"}
     | {"ls-remote", "ls-tree", "merge-base", "name-rev", "rev-list", "rev-parse", "shortlog"}
     | {"show", "show-ref", "status", "upload-pack", "var", "version"}
+    # Git logs its command before it writes anything.
+    | {""}
     # These only wait for the git commands that they start.
     | {"_run_dashed_", "_run_git_alias_", "_run_shell_alias_"}
 )
@@ -61,7 +63,7 @@ class GitAuthors:
 
     def begin(self, command: str) -> None:
         """Call this as a command starts, so that no earlier one's git is taken for its own."""
-        self._log.forget_before(self._looked - 1)
+        self._log.forget_before(self._looked - 5)
         self._command, self._began, self._new, self._repacked = command, time.time(), set(), set()
 
     def judge(self, before: View, writes: Sequence[PathWrite], command: str) -> list[PathWrite]:
@@ -73,6 +75,8 @@ class GitAuthors:
         if command != self._command:
             self.begin(command)
             self._began = self._looked
+        # Git is sometimes heard a little after it has ended.
+        looked = time.time() - 5 * TICK_SECONDS
         if self.marks:
             self._log.read(self.marks)
         before = before.under({write.change.path: write.change.old for write in inside})
@@ -86,8 +90,7 @@ class GitAuthors:
         judged = [write for write in writes if not roots.git_dir(write.change.path)]
         for git_dir, group in grouped.items():
             judged += self._in_repository(_Batch(git_dir, group, before, after))
-        # Git is sometimes heard a little after it has ended.
-        self._looked = time.time() - 5 * TICK_SECONDS
+        self._looked = looked
         # Git writes packed refs before it removes the files that hide them.
         return sorted(judged, key=lambda write: basename(write.change.path) != "packed-refs")
 
@@ -149,7 +152,7 @@ class GitAuthors:
         live, found = View(batch.before.store, EMPTY, {}), []
         outermost = self._roots.git_dir(f"{batch.git_dir}/HEAD") or batch.git_dir
         for process in self._log.processes.values():
-            if process.command in _READERS or process.spans[-1].end < self._looked - 1:
+            if process.command in _READERS or process.spans[-1].end < self._looked - 5:
                 continue
             own = ""
             if process.worktree.startswith("/") and "\0" not in process.worktree:
@@ -166,8 +169,10 @@ class GitAuthors:
     ) -> bool:
         if not processes:
             return False
-        # A removal leaves no time.
-        first, last = (change.new.ctime / 1e9,) * 2 if change.new else (self._looked, math.inf)
+        # A removal leaves its time only on the folder, where a later write may have replaced it.
+        around = map(batch.before.store.disk.entry, ancestors(change.path))
+        stamped = change.new or next(filter(None, around), None)
+        moment = stamped.ctime / 1e9 if stamped else math.inf
         owner = batch.worktree_of(change.path)
         for process, own in processes:
             is_foreign = owner and own and owner != own and batch.git_dir in (own, _common(own))
@@ -177,7 +182,8 @@ class GitAuthors:
                 continue
             for start, end in process.spans:
                 is_stale = end == math.inf and start < self._began - STALE_SECONDS
-                if start - TICK_SECONDS <= last and first <= end and not is_stale:
+                is_recent = not change.new and self._looked <= end
+                if (start - TICK_SECONDS <= moment <= end or is_recent) and not is_stale:
                     return True
         return False
 

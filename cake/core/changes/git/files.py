@@ -26,7 +26,7 @@ FileKind = Literal[
 
 _WORKTREE = re.compile(r"(worktrees/[^/]+/)?")
 _KINDS: dict[FileKind, str] = {
-    "lock": r".*\.lock|gc\.pid|packed-refs\.new|objects/(.*/)?\.?tmp[_-].*",
+    "lock": r".*\.lock|gc\.pid|index\.stash\.\d+|packed-refs\.new|objects/(.*/)?\.?tmp[_-].*",
     "ref": r"HEAD|refs/.+|packed-refs",
     "log": r"logs/.+",
     "index": r"index",
@@ -143,7 +143,7 @@ def is_noise(store: Store, roots: Roots, change: Change) -> bool:
     """Whether the change is only git's housekeeping: a lock, or a refreshed index."""
     inner = roots.in_git(change.path)
     if not (inner and is_index(inner) and is_file(change.old) and is_file(change.new)):
-        return bool(inner and inner.endswith(".lock"))
+        return bool(inner and kind_of(inner) == "lock")
     sides = (store.read(side, gitindex.MAX_INDEX_BYTES) for side in (change.old, change.new))
     return gitindex.says_the_same(*sides)
 

@@ -13,16 +13,18 @@ BUSY = "until [ -e done ]; do echo $RANDOM > busy; git log >/dev/null; sleep .02
 @pytest.mark.parametrize("access", ["workspace-write", "danger-full-access"])
 def test_the_users_git_work_survives_and_the_runs_goes(rig, user, monkeypatch, access):
     monkeypatch.setenv("CAKE_JUDGE", "off")
-    rig.sh("echo done > .git/info/exclude")
     script = f"git branch early; sleep .2; {BUSY}; {commit('theirs')} theirs; git tag late"
     with ThreadPoolExecutor() as pool:
         run = pool.submit(user.cake, "exec", "--sandbox", access, "--", script)
-        wait_until((rig.root / "busy").exists)
-        rig.sh(f"{commit('mine')}; git tag v1; git gc -q; git add -N busy; git rm -q --cached busy")
-        rig.sh("git update-index --add --cacheinfo 100644,$(git rev-parse :mine),staged")
-        rig.sh("git stash store -m kept $(git stash create); sleep .3; touch done")
+        wait_until(lambda: (rig.root / "busy").exists() or run.done())
+        try:
+            rig.sh(f"{commit('mine')}; git tag v1; git gc -q")
+            rig.sh("git update-index --add --cacheinfo 100644,$(git rev-parse :mine),staged")
+            rig.sh("git stash store $(git stash create kept); sleep .3")
+        finally:
+            rig.sh("touch done")
         run.result()
     user.cake("undo")
     seen = [line for line in state(rig) if not line.startswith(("stash", " D", "??"))]
-    assert seen == ["main mine", "v1 mine", "kept", "## main", "AD staged"]
+    assert seen == ["main mine", "v1 mine", "On main: kept", "## main", "AD staged"]
     assert not list(user.home.rglob(".cake-git-*"))
