@@ -12,6 +12,7 @@ from cake.core.changes.store.history import ChangeHistory, SessionChanges
 from cake.core.changes.store.records import Damaged, names_in
 from cake.core.changes.store.snapshot import Snapshot
 from cake.core.changes.store.steps import Author, PathWrite, Step
+from cake.core.changes.writes import changed_without_copy
 from cake.core.entries import Change, is_dir
 
 GRACE_NS = 10 * 10**9
@@ -45,7 +46,8 @@ def conclude(history: ChangeHistory, store: Store, step: Step) -> None:
     """Writes that cancel each other out are kept too, since one call can be undone alone."""
     own = [write for call in step.calls for write in call.writes if write.author != "other"]
     has_parts = len(step.calls) > 1 and matter(store, step.roots, [write.change for write in own])
-    if has_parts or step.undos or matter(store, step.roots, step.changes or ()):
+    is_needed = has_parts or step.undos or changed_without_copy(step)
+    if is_needed or matter(store, step.roots, step.changes or ()):
         history.flush(step.packs)
         step.save()
     else:
