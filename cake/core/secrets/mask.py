@@ -1,0 +1,101 @@
+"""Replaces secrets in bytes, whether they come whole or in chunks."""
+
+import sys
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Mapping
+
+_OPENING_BYTES = 6
+
+Match = tuple[int, int, int]
+"""Which pattern, its start and its end."""
+
+
+class Masker:
+    def __init__(self, values: Mapping[bytes, bytes]) -> None:
+        """`values` maps each secret to its placeholder."""
+        self._secrets = sorted(filter(None, values))
+        self._placeholders = [values[secret] for secret in self._secrets]
+        self.longest = max(map(len, self._secrets), default=0)
+        self._find = _finder(self._secrets)
+        self._find_openings = _finder({secret[:_OPENING_BYTES] for secret in self._secrets})
+
+    def __bool__(self) -> bool:
+        return bool(self._secrets)
+
+    def mask(self, data: bytes, start: int = 0, end: int = sys.maxsize) -> bytes:
+        """`data[start:end]`. A secret that reaches into it is replaced as a whole."""
+        return self._replaced(data, self._matches(data), start, end)
+
+    def mask_text(self, text: str) -> str:
+        if not self:
+            return text
+        return self.mask(text.encode(errors="surrogatepass")).decode(errors="surrogatepass")
+
+    def mask_start(self, data: bytes) -> bytes:
+        """For data whose rest was cut off: an end that may begin a secret is left out."""
+        return self.mask(data, 0, self._unfinished(data))
+
+    def stream(self) -> "MaskedStream":
+        return MaskedStream(self)
+
+    def split(self, data: bytes) -> tuple[bytes, bytes]:
+        """What no further byte can change, masked, and the rest as it is."""
+        end, matches = self._unfinished(data), self._matches(data)
+        for _, start, stop in reversed(matches):
+            if start < end < stop:
+                end = start
+        return self._replaced(data, matches, 0, end), data[end:]
+
+    def _matches(self, data: bytes) -> list[Match]:
+        """In order, without those that lie inside another."""
+        outer: list[Match] = []
+        for match in sorted(self._find(data), key=lambda match: (match[1], -match[2])):
+            if not outer or match[2] > outer[-1][2]:
+                outer.append(match)
+        return outer
+
+    def _replaced(self, data: bytes, matches: list[Match], done: int, end: int) -> bytes:
+        pieces = []
+        for index, start, stop in matches:
+            if stop > done and start < end:
+                pieces += [data[done:start], self._placeholders[index]]
+                done = stop
+        return b"".join([*pieces, data[done:end]])
+
+    def _unfinished(self, data: bytes) -> int:
+        """Where the longest end of `data` starts that more bytes could make a secret."""
+        last = data[max(len(data) - self.longest, 0) :]
+        starts = {start for _, start, _ in self._find_openings(last)}
+        for start in sorted(starts.union(range(len(last))[-_OPENING_BYTES:])):
+            after = bisect_right(self._secrets, rest := last[start:])
+            if after < len(self._secrets) and self._secrets[after].startswith(rest):
+                return len(data) - len(rest)
+        return len(data)
+
+
+class MaskedStream:
+    """Holds back only what may turn out to be a secret. `masker` may be swapped on the way."""
+
+    def __init__(self, masker: Masker) -> None:
+        self.masker = masker
+        self._held = b""
+
+    def feed(self, chunk: bytes) -> bytes:
+        if not self.masker:
+            return chunk
+        ready, self._held = self.masker.split(self._held + chunk)
+        return ready
+
+    def flush(self) -> bytes:
+        held, self._held = self._held, b""
+        return self.masker.mask(held)
+
+
+def _finder(patterns: Iterable[bytes]) -> Callable[[bytes], list[Match]]:
+    if not (patterns := list(patterns)):
+        return lambda data: []
+    from ahocorasick_rs import BytesAhoCorasick  # A project without secrets never loads it.
+
+    automaton = BytesAhoCorasick(patterns)
+    # Of two secrets that overlap, neither may leave its rest behind.
+    return lambda data: automaton.find_matches_as_indexes(data, overlapping=True)
