@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from cake.core.changes.authorship import Authorship
 from tests.support.agent import run_task, session_with
 from tests.support.model import bash, call
 
@@ -98,3 +99,15 @@ async def test_undo_is_absent_under_read_only(model, repo):
 
 def test_a_direct_command_gets_no_account(model, user, repo):
     assert user.cake("exec", "--", "touch made; echo out").stdout == "out\n"
+
+
+async def test_undo_leaves_and_names_a_path_of_uncertain_author(model, repo, monkeypatch):
+    def author(_self, _store, change, *_):
+        return "uncertain" if change.path.endswith("/doubt") else "run"
+
+    monkeypatch.setattr(Authorship, "_author", author)
+    model.script(bash("touch sure doubt"), call("Undo"))
+    await run_task()
+    assert "added sure; by this command or by the user: doubt" in model.results[0]
+    assert "the user may have written them: doubt" in model.results[1]
+    assert (repo / "doubt").exists() and not (repo / "sure").exists()
