@@ -13,6 +13,7 @@ from cake.core.control_files import held
 from cake.core.control_files.copy_plan import CopyPlan
 from cake.core.control_files.git_config import HostGit, Values
 from cake.core.control_files.held import HeldChanges, HeldKey, HookFile, Hooks
+from cake.core.control_files.layout import way_to_git_dir
 from cake.core.control_files.rules import MAX_BYTES
 from cake.core.control_files.settings import by_name, differences
 from cake.core.disk import Disk
@@ -40,7 +41,8 @@ class GitCopies:
         self._policy, self._plan, self._on_carried = policy, plan, on_carried
         self._copies = plan.copies
         self._record = held.record_path(policy.workspace)
-        self._held, self._record_stamp = HeldChanges(), _stamps(Path(os.devnull))
+        self._held = HeldChanges()
+        self._record_stamp: object = None
         self._stamps: dict[Path, object] = {}
         # For each covered path, what the host had and what the copy got at the last step.
         self._settings: dict[Path, tuple[bytes, bytes]] = {}
@@ -116,6 +118,7 @@ class GitCopies:
         if (stamp := _stamps(self._record)) != self._record_stamp:
             self._held = HeldChanges.load(self._record) or HeldChanges()
             self._record_stamp, self._stamps = stamp, {}
+            self._held.follow_index(self._index())
         # Stamps come first, so that what changes during the reading is looked at again.
         stamps = {path: (_stamps(path), _stamps(copy)) for path, copy in self._copies.items()}
         due = [path for path in stamps if stamps[path] != self._stamps.get(path)]
@@ -189,6 +192,8 @@ class GitCopies:
     def _save(self, before: HeldChanges) -> None:
         if self._held == before:
             return
+        if self._held.hooks != before.hooks:
+            self._held.follow_index(self._index())
         keys = {
             file: {n: key for n, key in keys.items() if key != before.settings.get(file, {}).get(n)}
             for file, keys in self._held.settings.items()
@@ -200,6 +205,13 @@ class GitCopies:
             self.changed |= bool(news)
             self._held.save(self._record)
             self._record_stamp = _stamps(self._record)
+
+    def _index(self) -> Path:
+        """Where the host finds the index that commands see."""
+        index = way_to_git_dir(self._policy.workspace).end / "index"
+        layers = (layer for layer in self._policy.layers if inside(index, [layer.lower]))
+        staged = (layer.upper / index.relative_to(layer.lower) for layer in layers)
+        return next(filter(os.path.isfile, staged), index)
 
     def _values(self, text: bytes) -> Values:
         return by_name(self._git.parse(text) or [])

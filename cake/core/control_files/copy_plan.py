@@ -23,6 +23,8 @@ class CopyPlan(NamedTuple):
     """Each is covered by its copy."""
     hook_files: Sequence[Path]
     """Git could not replace a file under a mount, so these are lent to it and then taken back."""
+    staged_hooks: Sequence[Path]
+    """The same in an overlay, where they can simply be written, since apply withholds them."""
 
     @property
     def copies(self) -> dict[Path, Path]:
@@ -62,6 +64,7 @@ def plan_copies(
         [path for path in settings if path in free and os.path.isfile(path) and _is_small(path)],
         list(filter(os.path.isdir, places)),
         files if mode == "bind" else (),
+        () if mode == "bind" else files,
     )
 
 

@@ -154,6 +154,17 @@ def global_files() -> list[Path]:
     return [Path.home() / ".gitconfig", config_home() / "git/config", *map(Path, named)]
 
 
+def hook_paths(
+    workspace: Path, git_dirs: Sequence[Path], options: Sequence[Option], host_git: HostGit
+) -> list[Path]:
+    """All that a repository's hooks and options would make git run or read."""
+    paths = list(reached_by(options, workspace))
+    for folder in git_dirs:
+        paths += [folder / "hooks", *reached_by_hooks(folder / "hooks", workspace)]
+        paths += reached_by_submodule(folder, host_git)
+    return paths
+
+
 def reached_by(options: Sequence[Option], worktree: Path) -> Iterator[Path]:
     """The paths that these options make git read as configuration, or run."""
     for _, origin, name, value in options:

@@ -15,13 +15,14 @@ from pydantic import Field
 from cake.config.paths import data_dir
 from cake.config.project import Project
 from cake.core.control_files.git_config import HostGit, Values, names_a_program
+from cake.core.control_files.layout import MAX_INDEX_BYTES, way_to_git_dir
 from cake.core.control_files.repair import create_control_file
 from cake.core.control_files.search import ControlFile, ControlFiles, kinds_in, read_control_file
 from cake.core.control_files.settings import by_name
 from cake.core.disk import Disk
 from cake.core.entries import Entry, is_dir, is_file, is_link
 from cake.core.sandbox.paths import read_small
-from cake.errors import explained
+from cake.errors import CakeError, explained
 from cake.store.records import Stored
 
 
@@ -49,6 +50,8 @@ class HeldHook(NamedTuple):
     base: str
     """A hash of the host's file when it was written."""
     file: HookFile | None
+    tracked: bool = False
+    """Git put it there, so it goes when git no longer has it, as after an undo."""
 
 
 class HeldChanges(Stored):
@@ -76,10 +79,21 @@ class HeldChanges(Stored):
             if given.get(path) != found.get(path):
                 self.hooks[str(path)] = HeldHook(_mark(host.get(path)), found.get(path))
 
+    def follow_index(self, index: Path) -> None:
+        listed = read_small(index, MAX_INDEX_BYTES) if self.hooks else b""
+        for name, hook in list(self.hooks.items()):
+            content = hook.file.content if hook.file else b""
+            blob = b"blob %d\0%b" % (len(content), content)
+            ids = (hashlib.new(kind, blob).digest() for kind in ("sha1", "sha256"))
+            if hook.file and any(each in listed for each in ids):
+                self.hooks[name] = hook._replace(tracked=True)
+            elif hook.tracked:
+                del self.hooks[name]
+
     def settle_hooks(self, place: Path, host: Hooks) -> Hooks:
         """Like `settle_keys`, but it returns all that commands are to see at `place`."""
         seen = dict(host)
-        for name, (base, file) in list(self.hooks.items()):
+        for name, (base, file, _) in list(self.hooks.items()):
             if not (path := Path(name)).is_relative_to(place):
                 continue
             if base != _mark(host.get(path)) or file == host.get(path):
@@ -202,6 +216,7 @@ def pending_changes(workspace: Path) -> HeldChanges:
             held.settle_keys(file, host_values(git, file))
         else:
             del held.settings[str(file)]
+    held.follow_index(way_to_git_dir(workspace).end / "index")
     for path in map(Path, list(held.hooks)):
         held.settle_hooks(path, read_hooks(path))
     return held
@@ -218,11 +233,11 @@ def approve(workspace: Path, held: HeldChanges) -> None:
     pending_changes(workspace).save(record_path(workspace))
 
 
-def carry_over(workspace: Path) -> None:
+def carry_routine_keys(workspace: Path) -> None:
     """Brings the routine keys to the host, once staged changes have been applied."""
     git = HostGit([workspace])
-    for name, keys in pending_changes(workspace).settings.items():
-        file, values = Path(name), {name: key.values for name, key in keys.items()}
-        if routine := routine_keys(git, file, workspace, host_values(git, file), values):
-            with suppress(OSError):  # They stay held, and the next session carries them.
+    with suppress(OSError, CakeError):  # They stay held, and the next session carries them.
+        for path, keys in pending_changes(workspace).settings.items():
+            file, values = Path(path), {name: key.values for name, key in keys.items()}
+            if routine := routine_keys(git, file, workspace, host_values(git, file), values):
                 write_settings(git, file, routine)

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -38,6 +38,9 @@ class ControlFileMonitor:
         self._borrowers = 0
         self.process: int | None = None
         """The host's id of the process that all those in the sandbox descend from."""
+        self.on_dropped: Callable[[], None] = lambda: None
+        """Is called when a mount has gone while something runs."""
+        self._renewed_at: dict[Path, int | None] = {}
         self._last_look: tuple[Turns, ControlFiles] | None = None
         self._look_timer: asyncio.TimerHandle | None = None
         self._calls = 0
@@ -165,7 +168,14 @@ class ControlFileMonitor:
 
     def _keep_looking(self) -> None:
         self._look_timer, started = None, time.thread_time()
+        last = self._last_look
         self.look()
+        # While all sleep no mount is missed, and waking the worker would spoil the evidence.
+        if not (last and self._last_look and last[0] == self._last_look[0]) and not self.lent:
+            self.mounts.update(suspect=True)
+            if self.mounts.to_renew and self._renewed_at != self.mounts.inodes:
+                self._renewed_at = dict(self.mounts.inodes)
+                self.on_dropped()
         spent = time.thread_time() - started
         self._look_later(max(PAUSE_BETWEEN_LOOKS, spent * _REST_PER_SECOND_LOOKED))
 

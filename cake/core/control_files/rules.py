@@ -230,6 +230,8 @@ class ControlFileRules:
         if change.is_folder:
             # Even an empty one stands in for the project's when cake starts there.
             return old is None and self.lies_in(".cake", path)
+        if old and not self.is_in_gits_own(path) and path in self._named_by_settings:
+            return True
         if new is None or is_dir(new):
             is_control = self._is_control_by_name(path) and not self._is_a_ref(path, old)
             return is_control and not self._goes_with_its_folder(path)
@@ -401,11 +403,11 @@ class ControlFileRules:
 
     @cached_property
     def _named_by_settings(self) -> list[str]:
-        """Hook folders and included files that the user's git settings name, present or not."""
+        """Hooks, scripts and included files that the user's git settings name, present or not."""
         workspace = Path(self._workspace)
         git_dirs = layout.git_dirs(workspace, [Path(root) for root in self._roots])
         options = self._git.options(workspace, git_dirs)
-        named = list(git_config.reached_by(options, workspace))
+        named = git_config.hook_paths(workspace, git_dirs, options, self._git)
         # A run can write where a link leads, or put a folder in the link's place.
         places = {*map(os.path.normpath, named), *(str(trace(path).end) for path in named)}
         return [place for place in places if not within(self._workspace, place)]

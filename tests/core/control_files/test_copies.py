@@ -96,7 +96,6 @@ def test_an_overlay_carries_the_upstream_only_when_it_is_applied(repo):
     rig.staged("git switch -q a && git config core.pager pay && touch done")
     assert "branch.a.remote" not in on_host(repo)
     rig.review.apply()
-    held.carry_over(repo)
     assert (repo / "done").exists() and "core.pager" not in on_host(repo)
     assert on_host(repo)["branch.a.remote"] == "origin"
 
@@ -146,6 +145,24 @@ async def test_a_tracked_hook_changes_inside_only(current_box, repo, user, hook)
     assert file.read_text() == OLD
     assert "+echo new" in user.cake("trust", "--git").stdout
     assert file.read_text() == NEW and git(repo, "status", "--short") == ""
+
+
+@pytest.mark.parametrize("hook", [FOLDER])
+def test_a_staged_merge_changes_no_hook_when_it_is_applied(repo, hook):
+    file, rig = hook_on_a_branch(repo, *hook), Rig(repo)
+    rig.staged("git merge -q side && git commit -q --allow-empty -m a 2>&1 | grep new")
+    rig.review.apply()
+    assert git(repo, "log", "--format=%s", "-2") == "a\nnew\n" and file.read_text() == OLD
+
+
+@pytest.mark.parametrize("hook", [FOLDER, LINKED])
+async def test_a_merged_hook_goes_when_the_merge_is_taken_back(native, repo, hook):
+    hook_on_a_branch(repo, *hook)
+    await native.ok("git merge -q side")
+    await native.close()
+    git(repo, "reset", "-q", "@~")
+    assert held.pending_changes(repo).names(repo) == []
+    assert await native.ok("git status --short; git commit -q --allow-empty -m a") == "old\n"
 
 
 async def test_a_branch_may_bring_or_remove_the_hook_folder(native, repo):

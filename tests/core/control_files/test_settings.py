@@ -29,7 +29,6 @@ def local(repo):
     return git(repo, "config", "--local", "--list").splitlines()
 
 
-@pytest.mark.parametrize("current_box", ["native", "landlock"], indirect=True)
 async def test_whatever_the_user_sets_while_the_sandbox_sleeps_stays(current_box, repo):
     os.rename(repo / ".git/hooks", repo / "samples")
     await current_box.ok("sleep 600 &")
@@ -70,6 +69,16 @@ async def test_one_doubtful_key_costs_only_itself(mounted_box, repo):
     assert "doubtful" in repaired.kept_in.read_text()
     assert {"core.editor=mine", "branch.main.vscode-merge-base=origin/main"} < {*local(repo)}
     assert git(repo, "remote") == "origin\n" and "# my" in (repo / ".git/config").read_text()
+
+
+async def test_undo_takes_the_carried_upstream_and_leaves_the_users_keys(repo):
+    git(repo, "remote", "add", "origin", "https://git.example/a.git")
+    git(repo, "update-ref", "refs/remotes/origin/a", "HEAD")
+    await asyncio.to_thread((rig := Rig(repo)).direct, "git switch -q a")
+    assert "branch.a.remote=origin" in local(repo)
+    git(repo, "config", "alias.mine", "!true")
+    rig.review.undo()
+    assert "branch.a.remote=origin" not in local(repo) and "alias.mine=!true" in local(repo)
 
 
 async def test_a_merge_leaves_the_keys_that_the_user_set(native, repo):

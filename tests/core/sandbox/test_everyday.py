@@ -61,6 +61,7 @@ async def test_a_remote_branch_checks_out_without_complaint(current_box, repo):
 @pytest.mark.parametrize(
     "script", ["git branch -m renamed", "git switch -c mine --track origin/feature 2>&1 | cat"]
 )
+@pytest.mark.parametrize("mounted_box", ["docker"], indirect=True)
 async def test_git_work_that_could_not_be_recorded_is_explained(mounted_box, repo, script):
     git(repo, "remote", "add", "origin", "https://git.example/a.git")
     git(repo, "update-ref", "refs/remotes/origin/feature", "HEAD")

@@ -48,7 +48,9 @@ async def test_control_files_stay_protected(mounted_box, repo, user):
     write(repo / ".cake/settings.toml")
     staged = layer(user, repo)
     await stage(mounted_box, staged)
-    for script in ("touch .git/hooks/a", "echo >> .git/config", "rm -r .cake", "mv .git old"):
+    await mounted_box.run("touch .git/hooks/a; echo >> .git/config")
+    assert not {".git/hooks/a", ".git/config"} & {*tree(staged.upper)}
+    for script in ("rm -r .cake", "mv .git old"):
         await mounted_box.fails(script)
     await mounted_box.fails(f"ls '{staged.upper}'")
 

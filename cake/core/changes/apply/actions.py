@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import get_args
 
 from cake.core.changes import ending, overlay, results
@@ -43,6 +44,7 @@ from cake.core.changes.writes import (
     shown_paths,
     written_by,
 )
+from cake.core.control_files.held import carry_routine_keys
 from cake.core.entries import Change
 from cake.errors import CakeError
 from cake.text import some
@@ -71,6 +73,8 @@ class Actions:
         step = session.new_step("cake apply", roots, staging.base, staging.base)
         rest = paths if len(chosen) < len(staged.changes) else None
         done = self._run(attempt, plan, step.made_by(plan.effects), staged.before, (staging, rest))
+        if rest is None:
+            carry_routine_keys(Path(roots.workspace))
         self._tidy(session)
         return done._replace(notes=[*done.notes, *done.left], left=(), left_paths=())
 

@@ -84,7 +84,6 @@ def build_root(plan: Fields) -> None:
     kernel.call("umount2", ".", _MNT_DETACH)
     os.chdir("/")
     os.umask(umask)
-    mount_read_only(plan["read_only"])
 
 
 def mount_read_only(paths: list[str]) -> None:
