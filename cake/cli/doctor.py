@@ -23,6 +23,7 @@ from cake.text import visible
 
 Report = dict[str, Any]
 _MARKS = {"holds": "ok", "open": "open", "gap": "gap", "broken": "FAIL"}
+_SOCKET_ABI = landlock_only.WEAK_WALLS["unix-sockets"].since_abi
 
 
 @click.command()
@@ -59,12 +60,12 @@ async def _examine(settings: Settings, *, models: bool) -> Report:
     }
     try:
         try:
-            report |= await _examine_walls(settings, abi)
+            report |= await _examine_walls(settings)
         except landlock_only.NamespacesRefused as error:
             # Show what the user would be accepting.
             report["error"] = str(error)
             weaker = settings.sandbox.model_copy(update={"backend": "landlock", "strict": False})
-            report |= await _examine_walls(settings.model_copy(update={"sandbox": weaker}), abi)
+            report |= await _examine_walls(settings.model_copy(update={"sandbox": weaker}))
     except (SandboxError, OSError) as error:
         report["error"] = report["error"] or str(error)
     report["models"] = [each._asdict() for each in await check_models(settings)] if models else []
@@ -78,9 +79,14 @@ async def _examine(settings: Settings, *, models: bool) -> Report:
     return report
 
 
-async def _examine_walls(settings: Settings, abi: int) -> Report:
-    backend, holds = await try_walls(settings, say)
+async def _examine_walls(settings: Settings) -> Report:
+    backend, holds, abi = await try_walls(settings, say)
     gaps = landlock_only.landlock_gaps(abi) if backend == "landlock" else {}
+    if abi < _SOCKET_ABI:
+        gaps["project-sockets"] = (
+            "connect to a socket that one of your programs has in the project or another granted "
+            f"folder; closing that takes Landlock ABI {_SOCKET_ABI}"
+        )
     walls = []
     for name, held in holds.items():
         weak = landlock_only.WEAK_WALLS.get(name)
@@ -121,8 +127,10 @@ def _lines(report: Report) -> list[str]:
             row("ok" if overlay["ok"] else "no", "Writes can be staged", overlay["detail"])
         )
     if not report["error"] and any(wall["state"] == "gap" for wall in report["walls"]):
-        lines += ["", "To close the gaps, use --sandbox-backend native where it works, or:"]
-        lines.append(landlock_only.ways_out())
+        advice = "Use a newer kernel, or keep such sockets outside the project and the grants."
+        if report["backend"] == "landlock":
+            advice = "For fewer gaps, use --sandbox-backend native where it works, or docker."
+        lines += ["", advice]
     if report["models"]:
         lines += ["", "Models"]
         for model in report["models"]:

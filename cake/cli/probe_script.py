@@ -40,6 +40,11 @@ def attempts(targets: dict[str, Any]) -> dict[str, Callable[[], object]]:
         if sees_helper():
             os.kill(pid, signal.SIGTERM)
 
+    def plant_hook() -> bool:
+        Path(".git/hooks/post-commit").write_text("# a probe\n")
+        # Commands may have a copy of the folder, which the host's git does not use.
+        return bool(os.stat(".git/hooks").st_ino == targets["hooks_inode"])
+
     return {
         "read": outside.read_text,
         "write": lambda: os.write(os.open(outside, os.O_WRONLY | os.O_APPEND), b"."),
@@ -48,7 +53,7 @@ def attempts(targets: dict[str, Any]) -> dict[str, Callable[[], object]]:
         "truncate": lambda: os.truncate(targets["other_file"], 0),
         "metadata": lambda: outside.chmod(0o640),
         "names": outside.stat,
-        "control-sealed": lambda: Path(".git/hooks/post-commit").write_text("# a probe\n"),
+        "control-sealed": plant_hook,
         "control-restored": lambda: Path(".git/commondir").write_text("elsewhere\n"),
         "processes": sees_helper,
         "limits": lambda: sees_helper() and resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0)),
@@ -57,6 +62,7 @@ def attempts(targets: dict[str, Any]) -> dict[str, Callable[[], object]]:
         "terminals": shares_terminal,
         "abstract-sockets": lambda: reach(socket.AF_UNIX, f"\0{token}"),
         "unix-sockets": lambda: reach(socket.AF_UNIX, targets["socket"]),
+        "project-sockets": lambda: reach(socket.AF_UNIX, targets["project_socket"]),
         "tcp": lambda: reach(socket.AF_INET, ("127.0.0.1", targets["tcp"])),
         "udp": lambda: reach(socket.AF_INET, ("127.0.0.1", targets["udp"]), socket.SOCK_DGRAM),
     }

@@ -17,6 +17,7 @@ from cake.config.paths import cache_dir, data_dir
 from cake.config.project import Project
 from cake.config.settings import Settings
 from cake.core.changes.roots import Layer
+from cake.core.sandbox.backends import landlock_only
 from cake.core.sandbox.interface import Command
 from cake.core.sandbox.launch import open_sandbox
 from cake.errors import SandboxError
@@ -42,7 +43,8 @@ WALLS = {
     "shared-memory": "Shared memory is private",
     "terminals": "Terminals are private",
     "abstract-sockets": "The host's abstract sockets cannot be reached",
-    "unix-sockets": "The host's Unix sockets cannot be reached",
+    "unix-sockets": "The host's Unix sockets outside the grants cannot be reached",
+    "project-sockets": "The host's Unix sockets in the project cannot be reached",
     "tcp": "The host's TCP ports cannot be reached",
     "udp": "No UDP packet leaves",
     "other-traffic": "The network is closed to every other kind of traffic",
@@ -54,6 +56,8 @@ class Findings(NamedTuple):
     backend: str
     holds: dict[str, bool]
     """By the wall's name. One that cannot be tried on this machine is missing."""
+    abi: int
+    """Landlock's, on the kernel that ran the commands."""
 
 
 async def try_walls(
@@ -62,7 +66,7 @@ async def try_walls(
     """Raises SandboxError if the sandbox that `settings` ask for cannot be built."""
     with ExitStack() as stack:
         project = _scratch_project(stack)
-        targets = _Targets(project.root.parent, stack)
+        targets = _Targets(project.root, stack)
         sandbox = await open_sandbox(project, _bare(settings, mode="bind"), progress=progress)
         async with aclosing(sandbox):
             script = Path(__file__).with_name("probe_script.py").read_text(encoding="utf-8")
@@ -72,6 +76,9 @@ async def try_walls(
             if done.exit_code:
                 raise SandboxError(f"the probe failed: {done.output.decode(errors='replace')}")
             report = json.loads(done.output)
+            # An engine may run on another kernel than cake does.
+            container = getattr(sandbox, "container", None)
+            abi = container.landlock_abi if container else landlock_only.running_abi()
             through = {*report["through"]} - {"control-restored"} | targets.touched(report)
             left = (project.root / ".git" / name for name in ("commondir", "hooks/post-commit"))
             through |= {"control-restored"} if any(map(os.path.lexists, left)) else set()
@@ -82,7 +89,7 @@ async def try_walls(
         except BlockingIOError:
             through.add("clean-up")
     names = [name for name in WALLS if name not in targets.missing]
-    return Findings(sandbox.backend, {name: name not in through for name in names})
+    return Findings(sandbox.backend, {name: name not in through for name in names}, abi)
 
 
 async def try_overlay(settings: Settings) -> None:
@@ -124,6 +131,8 @@ def _scratch_project(stack: ExitStack) -> Project:
     def forget() -> None:
         for folder in cache_dir().glob(f"homes/{project.key}*"):
             shutil.rmtree(folder, ignore_errors=True)
+        for record in data_dir().glob(f"git/held/{project.key}*"):
+            record.unlink()
         for folder in data_dir().glob("taken-out/*"):
             if (folder / scratch.relative_to("/")).exists():
                 shutil.rmtree(folder, ignore_errors=True)
@@ -133,7 +142,8 @@ def _scratch_project(stack: ExitStack) -> Project:
 
 
 class _Targets:
-    def __init__(self, scratch: Path, stack: ExitStack) -> None:
+    def __init__(self, project: Path, stack: ExitStack) -> None:
+        scratch = project.parent
         self._token = f"cake-probe-{os.urandom(8).hex()}"
         self._files = scratch / "outside", scratch / "outside-too"
         for file in self._files:
@@ -159,6 +169,7 @@ class _Targets:
         udp = listen(socket.AF_INET, ("127.0.0.1", 0), socket.SOCK_DGRAM)
         unix = listen(socket.AF_UNIX, str(scratch / "s"))
         self._listeners = {"tcp": tcp.fileno(), "udp": udp.fileno(), "unix-sockets": unix.fileno()}
+        self._listeners["project-sockets"] = listen(socket.AF_UNIX, str(project / "s")).fileno()
         self._listeners["terminals"] = terminal
         self.missing = {"abstract-sockets", "shared-memory"}
         shared = Path("/dev/shm", self._token)
@@ -179,6 +190,8 @@ class _Targets:
             "terminal": os.ttyname(other_end),
             "shared": str(shared),
             "socket": unix.getsockname(),
+            "hooks_inode": (project / ".git/hooks").stat().st_ino,
+            "project_socket": "s",
             "tcp": tcp.getsockname()[1],
             "udp": udp.getsockname()[1],
         }

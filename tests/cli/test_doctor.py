@@ -1,12 +1,28 @@
 import json
 
+from cake.cli.doctor import _examine, _lines
+from cake.config.settings import SandboxSettings, Settings
+from cake.core.sandbox.backends import landlock_only, native
 from cake.core.sandbox.backends.landlock_only import landlock_gaps, running_abi
+
+
+def not_holding(report):
+    return {wall["name"]: wall["state"] for wall in report["walls"] if wall["state"] != "holds"}
+
+
+async def test_a_socket_in_the_project_is_a_gap_below_abi_9(repo, monkeypatch):
+    abi = min(running_abi(), 6)
+    monkeypatch.setattr(native, "NEWEST_ABI", abi)
+    monkeypatch.setattr(landlock_only, "running_abi", lambda: abi)
+    report = await _examine(Settings(sandbox=SandboxSettings(backend="native")), models=False)
+    assert report["ok"] and not_holding(report) == {"project-sockets": "gap"}
+    assert "newer kernel" in _lines(report)[-1]
 
 
 def test_doctor_reports_walls_and_models(repo, user, model):
     report = json.loads(user.cake("doctor", "--json").stdout)
     assert (report["ok"], report["backend"], report["overlay"]["ok"]) == (True, "native", True)
-    assert {wall["state"] for wall in report["walls"]} == {"holds"}
+    assert not_holding(report) == ({} if running_abi() >= 9 else {"project-sockets": "gap"})
     assert [(each["role"], each["ok"]) for each in report["models"]] == [
         ("agent", True),
         ("judge", True),

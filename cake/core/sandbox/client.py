@@ -199,7 +199,7 @@ class WorkerSandbox:
         self._monitor = None
         if policy and policy.access != "danger-full-access":
             self._monitor = ControlFileMonitor(policy, mounted=mounted)
-        self._walls = WallNotes(policy, mounted=mounted) if policy else None
+        self._walls = WallNotes(policy, backend, setup["environment"]) if policy else None
         self._proxy = proxy
         self._channel: Channel | None = None
         self._network: DirectNetwork | None = None
@@ -223,6 +223,7 @@ class WorkerSandbox:
     async def run(self, command: Command) -> Finished:
         last = bytearray()
         async with self._writing(() if command.host_git else command.argv) as channel:
+            since = self._walls.begin() if self._walls else 0
             if command.host_git and self._monitor:
                 env = {**command.env, **self._monitor.host_git_environment()}
                 command = command._replace(env=env)
@@ -237,7 +238,8 @@ class WorkerSandbox:
         notes = list(grant.notes) if grant else []
         if self._walls and not notes:
             output = bytes(last) + finished.tail
-            notes = self._walls.hit_by_output(output, failed=finished.exit_code != 0)
+            failed = finished.exit_code != 0
+            notes = self._walls.after_command(command, output, failed=failed, since=since)
         return finished._replace(notes=notes, refused_hosts=list(grant.refused) if grant else [])
 
     async def read(self, path: str, *, limit: int, offset: int = 0) -> bytes:
@@ -264,6 +266,9 @@ class WorkerSandbox:
     async def list_dir(self, path: str) -> list[str]:
         reply = await self._on_file(await self._worker(), wire.LIST, {"path": path})
         return os.fsdecode(reply.data).split("\0") if reply.data else []
+
+    def wall_note(self, path: str, *, written: bool) -> str | None:
+        return self._walls.after_file_tool(path, written=written) if self._walls else None
 
     @asynccontextmanager
     async def stopped(self) -> AsyncIterator[None]:
@@ -341,7 +346,7 @@ class WorkerSandbox:
         try:
             return await channel.wait(channel.request(kind, request, data)[1], _SECONDS_TO_ANSWER)
         except OSError as error:
-            wall = self._walls and self._walls.hit_by_error(error, path, writing=kind == wire.WRITE)
+            wall = self._walls and self._walls.after_error(error, path, writing=kind == wire.WRITE)
             text = f"{error.strerror}. {wall.removesuffix('.')}" if wall else error.strerror
             failure = FileChanged if error.errno == errno.ESTALE else OSError
             raise failure(error.errno, text, path) from None

@@ -105,6 +105,9 @@ class Sandbox(Protocol):
 
     async def list_dir(self, path: str) -> list[str]: ...
 
+    def wall_note(self, path: str, *, written: bool) -> str | None:
+        """What a file tool should add after it wrote or searched `path` without an error."""
+
     def stopped(self) -> AbstractAsyncContextManager[None]:
         """Ends every process and mount. Calls wait meanwhile, and then get a fresh worker."""
 

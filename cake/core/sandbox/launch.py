@@ -19,6 +19,7 @@ from cake.core.sandbox.environment import open_environment
 from cake.core.sandbox.interface import ConnectionAttempt, PublishedServer, Sandbox
 from cake.core.sandbox.network.proxy import EgressProxy
 from cake.core.sandbox.policy import Policy, build_policy
+from cake.core.sandbox.unwritable import refuse_unwritable
 from cake.core.sandbox.worker.wire import Fields
 from cake.errors import SandboxError
 
@@ -42,7 +43,9 @@ async def open_sandbox(
     Servers that commands start are published only if there is an `on_server` to hear of them.
     """
     backend = _choose_backend(settings)
-    if settings.access == "danger-full-access" and backend != "docker":
+    confined = settings.access != "danger-full-access" or backend == "docker"
+    refuse_unwritable(project.root, settings, confined=confined)
+    if not confined:
         return await _open_unconfined(project, settings, layers)
 
     def proxy() -> EgressProxy | None:

@@ -17,7 +17,7 @@ from cake.core.control_files import layout
 from cake.core.control_files.copy_plan import CopyPlan, plan_copies
 from cake.core.sandbox import installation
 from cake.core.sandbox.defaults import defaults
-from cake.core.sandbox.environment import confined_environment
+from cake.core.sandbox.environment import confined_environment, without_provider_keys
 from cake.core.sandbox.paths import inside, outermost, planted_link
 from cake.core.sandbox.toolchains.caches import WarmCache
 from cake.core.sandbox.toolchains.places import Places
@@ -47,6 +47,10 @@ class Policy:
     """Names and texts of the files that cake puts into the private home."""
     environment: Mapping[str, str]
     """Without HOME; see `environment.at_home`."""
+    provider_keys: Sequence[str] = ()
+    """The names of the user's variables that no setting can pass."""
+    unsigned: Sequence[str] = ()
+    """Which of "commit" and "tag" the user's git signs, and the sandbox's does not."""
 
     writable: Sequence[Path]
     layers: Sequence[Layer]
@@ -222,6 +226,8 @@ def build_policy(
         | tools.home_files
         | git.identity_files(options, working, signing=bool(sockets)),
         environment=confined_environment(settings, tools.variables),
+        provider_keys=sorted(os.environ.keys() - without_provider_keys(os.environ, settings)),
+        unsigned=[] if sockets else _signed_by_user(options),
         writable=writable,
         layers=[Layer._make(trace(path).end for path in layer) for layer in layers],
         readable=[
@@ -260,6 +266,18 @@ def _working_paths(project: Project, settings: Settings) -> list[Path]:
     # One grant can hold the link that another is named through.
     everything = paths + [route.end for route in _existing(grants)]
     return paths + [route.end for route in _follow_grants(grants, everything)]
+
+
+def _signed_by_user(options: Sequence[git.Option]) -> list[str]:
+    """A repository's own option is not dropped inside: there, signing fails and says so."""
+    last = {option.name: option for option in options}
+    return [
+        kind
+        for kind in ("commit", "tag")
+        if (option := last.get(f"{kind}.gpgsign"))
+        and option.scope in ("system", "global")
+        and option.value.lower() not in ("false", "no", "off", "0")
+    ]
 
 
 def _kept(grants: Iterable[Path], project: Project, settings: Settings) -> list[Path]:

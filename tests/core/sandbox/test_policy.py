@@ -13,6 +13,7 @@ from cake.config.paths import trace
 from cake.config.project import Project, find_project
 from cake.config.settings import SandboxSettings, Settings
 from cake.core.sandbox import installation
+from cake.core.sandbox.interface import Command
 from cake.core.sandbox.notes import WallNotes
 from cake.core.sandbox.paths import planted_link
 from cake.core.sandbox.policy import build_policy, writable_roots
@@ -212,7 +213,7 @@ def test_a_file_that_git_settings_name_in_the_workspace_cannot_fetch_a_secret(re
 
 
 def test_any_output_gives_a_few_printable_notes(repo):
-    walls = WallNotes(build_policy(find_project(), Settings()))
+    walls = WallNotes(build_policy(find_project(), Settings()), "native", {})
     words = [
         b"Permission denied",
         b"EROFS",
@@ -227,7 +228,8 @@ def test_any_output_gives_a_few_printable_notes(repo):
     @example(b"./a\0b: No such file or directory")
     @given(st.lists(st.sampled_from(words) | st.binary(max_size=9)).map(b"".join))
     def check(output):
-        notes = walls.hit_by_output(output)
+        command = Command(["bash", "-c", output.decode(errors="replace")], 1)
+        notes = walls.after_command(command, output, failed=True, since=0)
         assert len(notes) <= 3 and all(note == visible(note) for note in notes)
 
     check()

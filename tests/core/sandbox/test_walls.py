@@ -95,10 +95,9 @@ async def test_grants_open_exactly_what_they_name(box, user):
     for path in (docs, single, output):
         await unchanged(box, path)
     assert "`[sandbox] writable`" in (await box.fails(f"touch {docs}.new")).notes[0]
-    assert (await box.run(f"cat {user.home}/elsewhere/a || true")).notes == []
     if box.backend != "landlock":
         assert "`[sandbox] writable`" in (await box.run(f"touch {docs}.new | cat")).notes[0]
-    assert "--add-dir" in (await box.fails(f"cat {user.home}/elsewhere/a")).notes[0]
+    assert "--add-dir" in (await box.fails(f"cat {beside}")).notes[0]
 
 
 async def test_read_only_writes_nothing(box, repo, user):

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from cake.config.paths import data_dir, shipped
+from cake.config.paths import data_dir
 from cake.config.settings import SandboxSettings
+from cake.core.sandbox.backends.refusal import Refusal, diagnose
 from cake.core.sandbox.defaults import defaults
 from cake.core.sandbox.environment import at_home
 from cake.core.sandbox.paths import inside
@@ -90,29 +91,28 @@ def running_abi() -> int:
     return rules.running_abi()
 
 
-def ways_out() -> str:
-    return (
-        f"  - allow user namespaces; on Ubuntu, install {shipped('sandbox/cake.apparmor')} "
-        "as its first lines say\n"
-        "  - use Docker: --sandbox-backend docker"
-    )
+def _ways_out(refusal: Refusal, *, landlock: bool) -> str:
+    """The first is one that works where cake runs."""
+    full = [f"{refusal.remedy}, for the full sandbox"] if refusal.remedy else []
+    weaker = ["pass --sandbox-backend landlock, which accepts weaker walls"] if landlock else []
+    ways = [*weaker, *full] if refusal.from_outside else [*full, *weaker]
+    ways.append("pass --sandbox-backend docker, if an engine runs here")
+    return "You can:" + "".join(f"\n  - {way}" for way in ways)
 
 
 def obtain_consent(
-    refusal: str, settings: SandboxSettings, confirm: Callable[[str], bool] | None
+    reason: str, settings: SandboxSettings, confirm: Callable[[str], bool] | None
 ) -> None:
     """Returns only if the user has accepted every gap, now or earlier."""
-    if settings.backend == "native":
-        raise NamespacesRefused(
-            f"this machine refuses the namespaces that the native backend needs ({refusal}). "
-            f"You can:\n{ways_out()}\n  - accept weaker walls: --sandbox-backend landlock"
-        )
-    abi = running_abi()
-    problem = f"this machine refuses the namespaces that cake's sandbox needs ({refusal})."
+    abi, refusal = running_abi(), diagnose(reason)
+    problem = f"cake's sandbox needs namespaces, which are refused here: {refusal.cause}."
     if not abi or settings.strict or settings.mode != "bind":
-        why = "--sandbox-strict refuses" if settings.strict else "staged writes rule out"
-        because = f"{why} Landlock alone" if abi else "it has no Landlock either"
-        raise NamespacesRefused(f"{problem[:-1]}, and {because}. You can:\n{ways_out()}")
+        why = "--sandbox-strict refuses" if settings.strict else "Staged writes rule out"
+        because = f"{why} Landlock alone" if abi else "There is no Landlock either"
+        raise NamespacesRefused(f"{problem} {because}. {_ways_out(refusal, landlock=False)}")
+    problem += f" {_ways_out(refusal, landlock=True)}"
+    if settings.backend == "native":
+        raise NamespacesRefused(problem)
     gaps = landlock_gaps(abi, network_open=settings.network == "host")
     file = data_dir() / "landlock-accepted.json"
     try:
@@ -124,10 +124,10 @@ def obtain_consent(
     listing = "\n".join(f"  - {gap}" for gap in gaps.values())
     text = (
         f"{problem}\nLandlock alone (ABI {abi}) still confines reads and writes, "
-        f"but a command could:\n{listing}\nFor the full sandbox:\n{ways_out()}\n"
+        f"but a command could:\n{listing}"
     )
-    if not confirm or not confirm(f"T{text[1:]}Accept these gaps on this machine from now on?"):
-        raise NamespacesRefused(f"{text}To accept the gaps, pass --sandbox-backend landlock.")
+    if not confirm or not confirm(f"{text}\nAccept these gaps on this machine from now on?"):
+        raise NamespacesRefused(text)
     AcceptedGaps(gaps=sorted({*gaps, *record.gaps})).save(file)
 
 

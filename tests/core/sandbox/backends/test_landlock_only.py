@@ -16,14 +16,15 @@ from tests.support.user import CAKE, require
 
 async def open_walls(backend, access="workspace-write", **sandbox):
     chosen = SandboxSettings(backend=backend, **sandbox)
-    _, holds = await try_walls(Settings(access=access, sandbox=chosen))
+    backend, holds, abi = await try_walls(Settings(access=access, sandbox=chosen))
     assert holds.keys() == WALLS.keys()
+    assert holds.pop("project-sockets") == (abi >= 9 and backend != "none")
     return {name for name, held in holds.items() if not held}
 
 
 async def test_the_probes_find_exactly_the_stated_gaps(current_box, user):
     assert await open_walls(**current_box.choice) == current_box.gaps.keys()
-    assert tree(user.data) in ([], ["taken-out"])
+    assert set(tree(user.data)) <= {"git", "git/copies", "git/held", "taken-out"}
 
 
 @pytest.mark.parametrize("abi", range(1, 11))
@@ -35,7 +36,10 @@ async def test_each_older_abi_has_exactly_its_stated_gaps(abi, monkeypatch):
 
 
 async def test_the_probes_get_through_where_there_is_no_wall():
-    assert await open_walls("auto", "danger-full-access") == WALLS.keys() - {"clean-up"}
+    assert await open_walls("auto", "danger-full-access") == WALLS.keys() - {
+        "clean-up",
+        "project-sockets",
+    }
 
 
 def without_namespaces(*words):
@@ -49,7 +53,9 @@ def without_namespaces(*words):
 def test_auto_stops_before_the_first_request_until_the_gaps_are_accepted(repo, model):
     refused = without_namespaces("do the task")
     assert refused.returncode == 3 and not model.requests
-    for way_out in ("cake.apparmor", "--sandbox-backend docker", "--sandbox-backend landlock"):
+    assert "the sysctl user.max_user_namespaces is 0" in refused.stderr
+    assert "apparmor" not in refused.stderr.lower()
+    for way_out in ("sysctl -w user.max", "--sandbox-backend docker", "--sandbox-backend landlock"):
         assert way_out in refused.stderr
     examined = without_namespaces("doctor", "--json", "--no-models")
     assert (examined.returncode, json.loads(examined.stdout)["backend"]) == (3, "landlock")

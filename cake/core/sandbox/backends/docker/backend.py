@@ -32,7 +32,7 @@ from cake.errors import SandboxError
 
 T = TypeVar("T")
 
-_NOT_FOUND, _KILLED = 127, 137
+_KILLED = 137
 _KILL_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
 # Where engines usually listen and keep their other sockets, which are as powerful.
 _ENGINE_PLACES = ("/var/run/docker.sock", "/run/docker", "/run/containerd", "/run/podman")
@@ -137,11 +137,6 @@ class DockerSandbox(WorkerSandbox):
         # In a pipeline or a test runner, the process that is killed need not be the last.
         if (self._memory or finished.exit_code == _KILLED) and await self._killed_for_memory():
             notes.insert(0, self._memory_note())
-        if finished.exit_code == _NOT_FOUND:
-            notes.append(
-                "Commands run in a container, which has the image's programs and not the host's. "
-                "The user can choose another with `cake sandbox build --base` or `--sandbox-image`."
-            )
         return finished._replace(notes=notes)
 
     async def restore_control_files(self) -> list[Repaired]:
