@@ -63,7 +63,7 @@ _GIT_UNSAVED = re.compile(r"error: could not write config file .*: Device or res
 # What a command's text must hold for its words to be read, even if it printed no error.
 _NOTABLE = re.compile(
     r"~|HOME|\.\.(?![\w.])| /(?!dev/|usr/|bin/|etc/|proc/|tmp/\w)"
-    r"|-g\b|global|install|worktree|kill|pgrep|pidof|ps "
+    r"|-g\b|global|(?:pipx|tool|go) install|--user|worktree|kill|pgrep|pidof|ps "
 )
 _GLOBAL_INSTALL = re.compile(
     r"(npm|pnpm|bun) (?=(.* )?(i|install|add)\b)(.* )?(-g|--global)\b|yarn global add"
@@ -116,7 +116,7 @@ class WallNotes:
                 line[-400:] for line in output.decode(errors="replace").splitlines()[-_LINES_READ:]
             ]
         commands = []
-        if lines or failed or self._is_notable(text):
+        if lines or self._is_notable(text) or (failed and "/tmp/" in text):
             commands = simple_commands(text, self._policy.cwd, self._home)
         notes = self._by_output(lines, text, commands, failed) if lines else []
         if commands and not notes:
