@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from cake.config.paths import trace
+from cake.core.control_files.edits import UsersEdits
 from cake.core.control_files.git_config import HostGit, Values
 from cake.core.control_files.mounts import ReadOnlyMounts
 from cake.core.control_files.repair import Repair, Repaired
@@ -22,7 +23,7 @@ from cake.core.control_files.search import (
     read_control_file,
     stamp_of,
 )
-from cake.core.control_files.settings import SETTINGS_FILES, UsersEdits, by_name, differences
+from cake.core.control_files.settings import SETTINGS_FILES, by_name, differences
 from cake.core.disk import Disk
 from cake.core.entries import from_stat, is_dir, is_file, is_link
 from cake.core.sandbox.defaults import matches

@@ -20,7 +20,7 @@ from typing import Protocol
 from cake.config.paths import trace
 from cake.core.control_files import git_config, layout
 from cake.core.control_files.git_config import HostGit, Option
-from cake.core.control_files.settings import SETTINGS_FILES, by_name, merge_settings
+from cake.core.control_files.settings import SETTINGS_FILES, by_name
 from cake.core.disk import Disk
 from cake.core.entries import (
     Change,
@@ -215,6 +215,8 @@ class ControlFileRules:
         old, new, now = map(self._tree.read, (change.old, change.new, current))
         if old is None or new is None or now is None:
             return None
+        from cake.core.control_files.edits import merge_settings  # It loads pydantic.
+
         merged = merge_settings(self._git, path, old, new, now)
         if trusted or merged is None:
             return merged

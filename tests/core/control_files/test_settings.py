@@ -7,8 +7,8 @@ import pytest
 
 from cake.config.project import find_project
 from cake.config.settings import SandboxSettings, Settings
+from cake.core.control_files.edits import merge_settings
 from cake.core.control_files.git_config import HostGit
-from cake.core.control_files.settings import merge_settings
 from cake.core.control_files.stillness import turns_taken
 from cake.core.sandbox.policy import dropped_grants, writable_roots
 from cake.presentation.control_files import repair_sentence

@@ -44,7 +44,6 @@ from cake.core.changes.writes import (
     shown_paths,
     written_by,
 )
-from cake.core.control_files.held import carry_routine_keys
 from cake.core.entries import Change
 from cake.errors import CakeError
 from cake.text import some
@@ -74,6 +73,8 @@ class Actions:
         rest = paths if len(chosen) < len(staged.changes) else None
         done = self._run(attempt, plan, step.made_by(plan.effects), staged.before, (staging, rest))
         if rest is None:
+            from cake.core.control_files.held import carry_routine_keys  # It loads pydantic.
+
             carry_routine_keys(Path(roots.workspace))
         self._tidy(session)
         return done._replace(notes=[*done.notes, *done.left], left=(), left_paths=())
