@@ -65,7 +65,7 @@ class ApprovedState:
             for layer in policy.layers
             for path in policy.control
             if inside(path.parent, [layer.lower])
-            and not (policy.git_copies and path in policy.git_copies.staged_hooks)
+            and path not in policy.staged_hooks
             and not self._rules.lies_in(".cake", str(path))
             and not self._rules.is_in_gits_own(str(path))
         ]

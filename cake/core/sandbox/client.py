@@ -369,6 +369,12 @@ class WorkerSandbox:
                 if channel.lost:
                     await channel.aclose()
 
+    def _renew_mounts_early(self) -> None:
+        """Nothing relies on its success, since the next call renews them again."""
+        if "root" in self._setup and self._channel and not self._channel.lost:
+            _, reply = self._channel.request(wire.REMOUNT, {})
+            reply.add_done_callback(asyncio.Future.exception)
+
     async def _worker(self) -> Channel:
         async with self._starting:
             if self._closed:
@@ -385,6 +391,7 @@ class WorkerSandbox:
             self.top_pid = line.pid if self._writes_alone else None
             if self._monitor:
                 self._monitor.process = line.pid
+                self._monitor.on_dropped = self._renew_mounts_early
             self._network = DirectNetwork(self._proxy, channel.send) if self._proxy else None
             if self._network and self._own_network:
                 self._setup["network"] = self._network.setup()

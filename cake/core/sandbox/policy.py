@@ -84,8 +84,12 @@ class Policy:
     def read_only_mounts(self) -> list[Path]:
         """What must be mounted read-only inside `writable`."""
         present = [path for path in self.control if os.path.exists(path) and not trace(path).links]
-        present = [path for path in present if not inside(path, self.hide)]
+        present = [path for path in present if not inside(path, [*self.hide, *self.staged_hooks])]
         return outermost([*present, *self.installation])
+
+    @property
+    def staged_hooks(self) -> Sequence[Path]:
+        return self.git_copies.staged_hooks if self.git_copies else ()
 
     @property
     def copy_mounts(self) -> dict[Path, Path]:
@@ -207,7 +211,7 @@ def build_policy(
     host_git = git.HostGit(working)
     options = host_git.options(project.root, git_dirs)
     own = _existing(installation.own_folders())
-    hooks = _hook_paths(project, git_dirs, options, host_git)
+    hooks = git.hook_paths(project.root, git_dirs, options, host_git)
     fixed = [*protected, *_cake_paths(project), config_dir().absolute(), *git.global_files()]
     fixed += _found_by_name(project, writable)
     fixed += [link for route in (*own, *state) for link in route.links]
@@ -321,16 +325,6 @@ def _git_paths(project: Project, git_dirs: list[Path]) -> list[Path]:
     dot_git = project.root / ".git"
     paths = [dot_git] if os.path.isfile(dot_git) else [dot_git / name for name in _GIT_CONTROL]
     return paths + [folder / name for folder in git_dirs for name in _GIT_CONTROL]
-
-
-def _hook_paths(
-    project: Project, git_dirs: list[Path], options: list[git.Option], host_git: git.HostGit
-) -> list[Path]:
-    paths = list(git.reached_by(options, project.root))
-    for folder in git_dirs:
-        paths += [folder / "hooks", *git.reached_by_hooks(folder / "hooks", project.root)]
-        paths += git.reached_by_submodule(folder, host_git)
-    return paths
 
 
 def _found_by_name(project: Project, writable: Sequence[Path]) -> Iterator[Path]:

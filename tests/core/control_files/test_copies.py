@@ -147,7 +147,7 @@ async def test_a_tracked_hook_changes_inside_only(current_box, repo, user, hook)
     assert file.read_text() == NEW and git(repo, "status", "--short") == ""
 
 
-@pytest.mark.parametrize("hook", [FOLDER])
+@pytest.mark.parametrize("hook", [FOLDER, LINKED])
 def test_a_staged_merge_changes_no_hook_when_it_is_applied(repo, hook):
     file, rig = hook_on_a_branch(repo, *hook), Rig(repo)
     rig.staged("git merge -q side && git commit -q --allow-empty -m a 2>&1 | grep new")

@@ -71,6 +71,16 @@ async def test_one_doubtful_key_costs_only_itself(mounted_box, repo):
     assert git(repo, "remote") == "origin\n" and "# my" in (repo / ".git/config").read_text()
 
 
+async def test_a_running_command_gets_its_copy_back_after_the_users_edit(native, repo):
+    wait = "touch on; until test -e off && test -L .git/config; do sleep .01; done"
+    call = asyncio.create_task(native.ok(f"{wait}; git config remote.o.url elsewhere"))
+    await until((repo / "on").exists)
+    git(repo, "config", "user.name", "Bo")
+    write(repo / "off")
+    await call
+    assert git(repo, "remote") == "" and "user.name=Bo" in local(repo)
+
+
 async def test_undo_takes_the_carried_upstream_and_leaves_the_users_keys(repo):
     git(repo, "remote", "add", "origin", "https://git.example/a.git")
     git(repo, "update-ref", "refs/remotes/origin/a", "HEAD")
