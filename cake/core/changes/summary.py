@@ -179,7 +179,7 @@ def flags_of(changes: ChangeSet, change: Change) -> list[str]:
     name = changes.roots.shown(path).casefold()
     if new is None or is_dir(new):
         return []
-    if changes.rules.forbids(change):
+    if changes.rules.forbids(change, checked=changes.state == "direct"):
         return ["control file"]
     if changes.in_dependency(path):
         return []

@@ -226,13 +226,17 @@ class ControlFileRules:
         """Whether a control file may stay as it is."""
         return self.safe_part(path, new, old) == (self._tree.read(new) or b"")
 
-    def forbids(self, change: Change) -> bool:
-        """Whether a change to any path would give a run a say in what git or cake does."""
+    def forbids(self, change: Change, *, checked: bool = False) -> bool:
+        """Whether a change to any path would give a run a say in what git or cake does.
+
+        `checked` says that the monitor has passed it, so git need not be asked about an edit.
+        """
         path, old, new = change
         if change.is_folder:
             # Even an empty one stands in for the project's when cake starts there.
             return old is None and self.lies_in(".cake", path)
-        if old and not self.is_in_gits_own(path) and path in self._named_by_settings:
+        is_new_edit = old and not checked and not self.is_in_gits_own(path)
+        if is_new_edit and path in self._named_by_settings:
             return True
         if new is None or is_dir(new):
             is_control = self._is_control_by_name(path) and not self._is_a_ref(path, old)
