@@ -182,8 +182,7 @@ class GitAuthors:
                 continue
             for start, end in process.spans:
                 is_stale = end == math.inf and start < self._began - STALE_SECONDS
-                is_recent = not change.new and self._looked <= end
-                if (start - TICK_SECONDS <= moment <= end or is_recent) and not is_stale:
+                if start - TICK_SECONDS <= moment <= end and not is_stale:
                     return True
         return False
 
@@ -192,8 +191,11 @@ class _Batch:
     """What was written in one repository between two looks."""
 
     def __init__(self, git_dir: str, writes: list[PathWrite], before: View, after: View) -> None:
-        self.git_dir, self.writes, self.before, self.after = git_dir, writes, before, after
+        self.git_dir, self.writes, self.before = git_dir, writes, before
         self._store = before.store
+        # A ref's file can be found gone before the packing that took its place is heard.
+        packed = f"{git_dir}/packed-refs"
+        self.after = after.under({packed: self._store.disk.entry(packed)})
         self._checked_out = {
             gitfiles.target_of(gitfiles.loose_ref(before, f"{folder}/HEAD")): folder
             for folder in gitfiles.worktree_folders(self._store, git_dir)
