@@ -36,6 +36,7 @@ class ControlFileMonitor:
         self.lent: Sequence[Path] = ()
         """Hook files that a running git may replace, so their mounts must not be renewed yet."""
         self._borrowers = 0
+        self._file_writes = 0
         self.process: int | None = None
         """The host's id of the process that all those in the sandbox descend from."""
         self.on_dropped: Callable[[], None] = lambda: None
@@ -80,6 +81,9 @@ class ControlFileMonitor:
     def watching(self, argv: Sequence[str] = ()) -> Iterator[None]:
         """Surrounds whatever can write, after `ready`."""
         self._calls += 1
+        if not argv:  # The worker itself writes for a file tool, and its turns are not counted.
+            self._file_writes += 1
+            self._last_look = None
         self._suspect = self._unsearched = True
         self._update_cleanup()
         self._look_later(PAUSE_BETWEEN_LOOKS)
@@ -88,6 +92,7 @@ class ControlFileMonitor:
                 yield
         finally:
             self._calls -= 1
+            self._file_writes -= not argv
             self._step_ended()
 
     def set_background(self, running: bool) -> None:
@@ -182,7 +187,7 @@ class ControlFileMonitor:
     def look(self) -> None:
         """What changes while every process in the sandbox sleeps is the user's own."""
         last, self._last_look = self._last_look, None
-        if self.process and (turns := turns_taken(self.process)):
+        if self.process and not self._file_writes and (turns := turns_taken(self.process)):
             found = self._state.read_watched()
             self._last_look = turns, found
             if last and last[1] != found and last[0] == turns_taken(self.process):

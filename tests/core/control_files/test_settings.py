@@ -33,6 +33,8 @@ async def test_whatever_the_user_sets_while_the_sandbox_sleeps_stays(current_box
     os.rename(repo / ".git/hooks", repo / "samples")
     await current_box.ok("sleep 600 &")
     await asleep(current_box)
+    # The worker wakes now and then, as it does to look for servers.
+    await current_box.sandbox.list_dir(".")
     git(repo, "config", "alias.mine", "!true")
     git(repo, "remote", "add", "origin", "https://git.example/a.git")
     hook = write(repo / ".git/hooks/pre-commit", mode=0o755)
@@ -54,6 +56,13 @@ async def test_a_sleeping_command_cannot_hide_its_key_in_the_users_edit(native, 
     git(repo, "config", "user.name", "Bo")
     [repaired] = await native.sandbox.restore_control_files()
     assert repaired.keys == ["core.pager"] and "user.name=Bo" in local(repo)
+
+
+async def test_a_file_tools_write_does_not_pass_for_the_users(native, repo):
+    await native.ok("sleep 600 &")
+    await asleep(native)
+    await native.sandbox.write(".git/commondir", b"elsewhere")
+    assert not (repo / ".git/commondir").exists()
 
 
 async def test_one_doubtful_key_costs_only_itself(mounted_box, repo):
