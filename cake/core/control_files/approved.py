@@ -106,6 +106,8 @@ class ApprovedState:
             in_use = self._transient | {path for path in paths if inside(path, self._lent)}
             due = paths - in_use if busy else paths
             repairs = self._repair(due, found, self._approved)
+            # Undo must not try to bring back a key that was taken out.
+            self._note_users_edits({path: found[path] for path in due & found.keys()})
             found = {path: found[path] for path in found.keys() - paths}
             found |= {path: self._approved[path] for path in self._approved.keys() & paths}
         self._approved = found

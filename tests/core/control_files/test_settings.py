@@ -77,6 +77,9 @@ async def test_one_doubtful_key_costs_only_itself(mounted_box, repo):
     assert "core.editor in .git/config" in repair_sentence(repaired)
     assert "doubtful" in repaired.kept_in.read_text()
     assert {"core.editor=mine", "branch.main.vscode-merge-base=origin/main"} < {*local(repo)}
+    config, taken = repo / ".git/config", repaired.kept_in.read_bytes()
+    now = config.read_bytes()
+    assert merge_settings(HostGit([repo]), str(config), now, taken, now) == now
     assert git(repo, "remote") == "origin\n" and "# my" in (repo / ".git/config").read_text()
 
 
