@@ -12,7 +12,7 @@ from cake.config.paths import data_dir
 from cake.core.control_files.search import ControlFile, ControlFiles
 from cake.core.disk import Disk
 from cake.core.entries import is_dir, is_file, is_link
-from cake.store.files import private_dir
+from cake.store.files import private_dir, write_private
 
 _MAX_REPORTED = 20
 _LONGEST_PATH = 500
@@ -67,7 +67,9 @@ class Repair:
             if wanted:
                 approved[path] = wanted
             if new and wanted is not new:
-                self._take_out(path, new, self._lost_keys(path, new, wanted) if wanted else [])
+                keys = self._lost_keys(path, new, wanted) if wanted else []
+                if self._take_out(path, new, keys, wanted if keys else None):
+                    continue
             if wanted and wanted is not new:
                 missing.append(path)
         for path in reversed(missing):
@@ -89,18 +91,31 @@ class Repair:
         restorable = old and (old.content is not None or is_dir(old.entry))
         return old if restorable and (new or self._must_stay(path)) else None
 
-    def _take_out(self, path: Path, file: ControlFile, keys: Sequence[str]) -> None:
+    def _take_out(
+        self, path: Path, file: ControlFile, keys: Sequence[str], rest: ControlFile | None
+    ) -> bool:
+        """True if `rest` has taken the file's place."""
         fits = len(str(path)) < _LONGEST_PATH
         place = self._kept_in / (path.relative_to("/") if fits else os.urandom(6).hex())
+        repaired = Repaired("taken out", self._name(path), kept_in=place, keys=keys)
+        # In one step, so that neither the user's git nor the record of changes finds it missing.
+        if rest and is_file(file.entry):
+            with suppress(OSError), Disk() as disk:
+                write_private(place, file.content or b"")
+                draft = path.with_name(f"{os.urandom(6).hex()}.sample")
+                create_control_file(draft, rest)
+                disk.rename(str(draft), str(path))
+                self._done[path] = repaired
+                return True
         try:
             _move(path, file, place)
-            repaired = Repaired("taken out", self._name(path), kept_in=place, keys=keys)
         except FileNotFoundError:
-            return
+            return False
         except OSError as error:
             repaired = Repaired("failed", self._name(path), error=error.strerror)
         if not is_dir(file.entry):
             self._done[path] = repaired
+        return False
 
     def _put_back(self, path: Path, file: ControlFile) -> None:
         with suppress(OSError):
@@ -125,7 +140,7 @@ def _move(path: Path, file: ControlFile, place: Path) -> None:
         if is_link(file.entry):
             os.symlink(file.content or b"", place)
         elif is_file(file.entry):
-            with disk.open(aside) as old, place.open("xb") as new:
+            with disk.open(aside) as old, place.open("wb") as new:
                 shutil.copyfileobj(old, new)
                 os.fchmod(new.fileno(), file.entry.mode & 0o100 | 0o600)
         disk.unlink(aside)
