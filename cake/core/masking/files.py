@@ -1,0 +1,189 @@
+"""Finds the files that may hold secrets: by one walk, and from then on by listening to the kernel.
+
+It runs outside the sandbox on paths that a model chose, so it follows no link.
+"""
+
+import os
+import stat
+import struct
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from cake.core.changes.git import index as gitindex
+from cake.core.changes.store.dependencies import CACHE_NAMES
+from cake.core.changes.watch import Inotify
+from cake.core.disk import READ
+from cake.core.entries import ancestors, within
+from cake.core.masking.values import is_named_for_secrets, may_be_a_key
+
+MAX_FILE_BYTES = 1 << 20
+_MAX_KEY_BYTES = 16 << 10
+_MAX_GUESSES_IN_A_FOLDER = 200
+_SKIPPED = {".git", ".hg", ".jj", ".svn", "node_modules", "site-packages", *CACHE_NAMES}
+_MADE_BY_A_TOOL = {"pyvenv.cfg", "CACHEDIR.TAG"}
+_PASS = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
+
+Stamp = tuple[int, int, int] | None
+
+
+class FoundFile(NamedTuple):
+    path: str
+    """As commands see it."""
+    data: bytes
+
+
+class SecretFiles:
+    def __init__(self, roots: Mapping[str, str]) -> None:
+        """`roots` maps each folder to where commands see it, which differs for an overlay's."""
+        self.links: set[str] = set()
+        """Those named like a secret file. Only the sandbox may say where they lead."""
+        self._roots = roots
+        self._inotify: Inotify | None = None
+        self._events = b""
+        self._stamps: dict[str, Stamp] = {}
+        """For what the kernel may not report: a write through an overlay or another name."""
+        self._listed: dict[str, Stamp] = {}
+        self._indexes: dict[str, tuple[Stamp, bytes]] = {}
+
+    def has_news(self) -> bool:
+        if self._inotify is None or self._inotify.is_deaf:
+            return True
+        self._events += self._inotify.read()
+        return bool(self._events or self._restamped() or self._index_changed())
+
+    def changed(self) -> Iterator[FoundFile]:
+        """Each file that is new or was written since the last time."""
+        paths = self._restamped()
+        if self._index_changed():
+            self._indexes.clear()
+            paths.update(self._stamps)
+        if self._inotify is None:
+            self._inotify = Inotify()
+            folders = set(self._roots)
+        else:
+            folders = set()
+            events, self._events = self._events + self._inotify.read(), b""
+            for event in self._inotify.events(events):
+                if not event.path:
+                    folders.update(self._roots)
+                else:
+                    (folders if event.places_folder else paths).add(event.path)
+            if self._inotify.is_deaf:
+                folders.update(path for path, old in self._listed.items() if _stamp(path) != old)
+        for folder in folders:
+            with suppress(OSError, RecursionError):
+                yield from self._walk(folder, self._inotify)
+        for path in sorted(paths):
+            folder, _, name = path.rpartition("/")
+            if is_named_for_secrets(name) or may_be_a_key(name):
+                with suppress(OSError), _opened(folder) as fd:
+                    yield from self._look_at(path, fd)
+
+    def is_tracked(self, path: str) -> bool:
+        """By the nearest repository's index. One that cannot be read tracks nothing."""
+        for top in ancestors(path):
+            if os.path.lexists(git_dir := f"{top}/.git"):
+                if pointer := os.fsdecode(_read(git_dir, 4096)).removeprefix("gitdir:").strip():
+                    git_dir = os.path.normpath(os.path.join(top, pointer))
+                index = f"{git_dir}/index"
+                if index not in self._indexes:
+                    self._indexes[index] = _stamp(index), _read(index, gitindex.MAX_INDEX_BYTES)
+                return _lists(self._indexes[index][1], os.fsencode(path[len(top) + 1 :]))
+        return False
+
+    def close(self) -> None:
+        if self._inotify:
+            self._inotify.close()
+
+    def _walk(self, top: str, inotify: Inotify) -> Iterator[FoundFile]:
+        if top not in self._roots and os.path.basename(top) in _SKIPPED:
+            return
+        with _opened(top) as fd:
+            # The watch comes before the listing, so that no file falls between them.
+            listing = os.open(".", os.O_RDONLY, dir_fd=fd)
+        try:
+            inotify.watch(top, listing)
+            self._listed[top] = _stamp(top)
+            entries = list(os.scandir(listing))
+            names = sorted(each.name for each in entries if not each.is_dir(follow_symlinks=False))
+            below = sorted(each.name for each in entries if each.is_dir(follow_symlinks=False))
+            guesses = list(filter(may_be_a_key, names))
+            if len(guesses) > _MAX_GUESSES_IN_A_FOLDER:  # That is a data set.
+                guesses = []
+            for name in dict.fromkeys([*filter(is_named_for_secrets, names), *guesses]):
+                with suppress(OSError):
+                    yield from self._look_at(f"{top}/{name}", listing)
+        finally:
+            os.close(listing)
+        if top in self._roots or _MADE_BY_A_TOOL.isdisjoint(names):
+            for name in below:
+                path = f"{top}/{name}"
+                if not (inotify.is_deaf and path in self._listed):
+                    with suppress(OSError):
+                        yield from self._walk(path, inotify)
+
+    def _look_at(self, path: str, folder: int) -> Iterator[FoundFile]:
+        name = os.path.basename(path)
+        is_named, found = is_named_for_secrets(name), os.lstat(name, dir_fd=folder)
+        root = max((root for root in self._roots if within(path, root)), key=len)
+        shown = self._roots[root] + path[len(root) :]
+        if is_named and stat.S_ISLNK(found.st_mode):
+            self.links.add(shown)
+        elif stat.S_ISREG(found.st_mode) and (is_named or found.st_size <= _MAX_KEY_BYTES):
+            if is_named:
+                self._stamps[path] = _stamp(path)
+            yield FoundFile(shown, _read_in(folder, name, MAX_FILE_BYTES))
+
+    def _restamped(self) -> set[str]:
+        changed = {path for path, old in self._stamps.items() if _stamp(path) != old}
+        for path in [path for path in changed if not os.path.lexists(path)]:
+            del self._stamps[path]
+        return changed
+
+    def _index_changed(self) -> bool:
+        return any(_stamp(path) != old for path, (old, _) in self._indexes.items())
+
+
+def _stamp(path: str) -> Stamp:
+    with suppress(OSError):
+        found = os.lstat(path)
+        return found.st_ino, found.st_size, found.st_ctime_ns
+    return None
+
+
+@contextmanager
+def _opened(folder: str) -> Iterator[int]:
+    """Not through `Disk`, which changes the mode of a closed folder under a running command."""
+    fd = os.open("/", _PASS)
+    try:
+        for name in filter(None, folder.split("/")):
+            outer, fd = fd, os.open(name, _PASS, dir_fd=fd)
+            os.close(outer)
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def _read_in(folder: int, name: str, limit: int) -> bytes:
+    fd = os.open(name, READ, dir_fd=folder)
+    try:
+        found = os.fstat(fd)
+        return os.read(fd, min(found.st_size, limit)) if stat.S_ISREG(found.st_mode) else b""
+    finally:
+        os.close(fd)
+
+
+def _read(path: str, limit: int) -> bytes:
+    folder, _, name = path.rpartition("/")
+    with suppress(OSError), _opened(folder) as fd:
+        return _read_in(fd, name, limit)
+    return b""
+
+
+def _lists(index: bytes, name: bytes) -> bool:
+    if index[7:8] == b"\4":
+        parsed = gitindex.parse(index)
+        return parsed is not None and (name, 0) in parsed.entries
+    # Before version 4, an entry's flags are its name's length, and a search is much quicker.
+    return struct.pack(">H", len(name)) + name + b"\0" in index

@@ -1,0 +1,255 @@
+"""A session's known secrets: masks them on the way out, and turns them back in their own files."""
+
+import asyncio
+import codecs
+import os
+import re
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+
+from cake.core.masking.files import MAX_FILE_BYTES, SecretFiles
+from cake.core.masking.placeholders import PLACEHOLDER, Placeholders
+from cake.core.masking.values import (
+    MIN_CHARS,
+    Secret,
+    dotenv_values,
+    is_dotenv,
+    secrets_in,
+    spellings,
+)
+from cake.core.sandbox.hide import HiddenPaths
+from cake.core.sandbox.interface import Sandbox
+from cake.core.sandbox.paths import inside
+from cake.core.secrets.mask import Masker
+from cake.errors import SandboxError, ToolError
+
+EXPLANATION = (
+    "[Each [secret:…] stands for a value that cake keeps from you. The files are intact and"
+    " programs read the real values. To keep a value, copy its placeholder whole into an Edit or"
+    " Write of the same file. It works nowhere else.]"
+)
+_ADVICE = (
+    "Let the program read the value from its file or the environment, as in `set -a; . ./.env;"
+    " set +a` and then $NAME. To copy it to another file, use grep or cp in Bash"
+)
+_PLACEHOLDER_BYTES = re.compile(PLACEHOLDER.pattern.encode())
+_LINE = re.compile(rb"[^\r\n]+")
+_ARMOUR = re.compile(rb"-----[A-Z0-9 ]+-----")
+
+
+class ProjectSecrets:
+    """Knows none until `watch` or `learn`. A value stays masked after its file has gone."""
+
+    def __init__(self) -> None:
+        self.masker = Masker({})
+        self._placeholders = Placeholders()
+        self._masked: dict[bytes, bytes] = {}
+        self._values: dict[bytes, bytes] = {}
+        """By tag."""
+        self._named: dict[bytes, bytes] = {}
+        """The placeholder of each value."""
+        self._names: set[str] = set()
+        self._held: dict[str, set[bytes]] = {}
+        """The tags of the values that each secret file has held."""
+        self._files: SecretFiles | None = None
+        self._linked: dict[str, bytes] = {}
+        self._lock = threading.Lock()
+        self._starting: asyncio.Future[None] | None = None
+
+    def watch(
+        self, roots: Mapping[str, str], sandbox: Sandbox, hide: Sequence[str], workspace: Path
+    ) -> None:
+        """Nothing is read before `start` or `refresh`."""
+        self._files, self._sandbox = SecretFiles(roots), sandbox
+        self._hide, self._workspace = hide, workspace
+
+    def start(self) -> None:
+        """Walk the project behind other work."""
+        self._starting = asyncio.ensure_future(asyncio.to_thread(self._update))
+
+    async def aclose(self) -> None:
+        files, self._files = self._files, None
+        if self._starting:
+            await asyncio.gather(self._starting, return_exceptions=True)
+        if files:
+            with self._lock:
+                files.close()
+
+    async def refresh(self) -> Masker:
+        """The masker for the files as they are now."""
+        if not (files := self._files):
+            return self.masker
+        if starting := self._starting:
+            await asyncio.shield(starting)
+            self._starting = None
+        if self._has_news():
+            await asyncio.to_thread(self._update)
+        for link in sorted(files.links):
+            with suppress(OSError, SandboxError):
+                data = await self._sandbox.read(link, limit=MAX_FILE_BYTES)
+                if data != self._linked.get(link):
+                    real_path, _ = await self._sandbox.locate(link)
+                    with self._lock:
+                        if not files.is_tracked(real_path):
+                            self.learn({real_path: secrets_in(os.path.basename(link), data)}, data)
+                    self._linked[link] = data
+        return self.masker
+
+    def masker_now(self) -> Masker:
+        """Like `refresh` without links, for output that streams: its command may just have
+        written what it prints."""
+        if self._has_news():
+            self._update()
+        return self.masker
+
+    def learn(self, found: Mapping[str, Iterable[Secret]], data: bytes) -> None:
+        """`found` has the secrets by path, and `data` is what those files hold."""
+        known = len(self._masked)
+        for path, secrets in found.items():
+            held = self._held.setdefault(path, set())
+            for secret in secrets:
+                for text in spellings(secret.text):
+                    pieces = self._add(secret, _encoded(text))
+                    held.update(_tag(self._named[piece]) for piece in pieces if piece in data)
+        if len(self._masked) > known:
+            self.masker = Masker(self._masked)
+
+    def refuse_placeholders(self, text: str) -> None:
+        for found in PLACEHOLDER.finditer(text):
+            if self._is_ours(found["name"], found["tag"] or ""):
+                raise ToolError(
+                    f"nothing ran: {found[0]} only stands for a secret, and is not turned back"
+                    f" here. {_ADVICE}"
+                )
+
+    def restore(self, path: str, old: bytes, written: bytes) -> bytes:
+        """What to put in place of `old`, given the text that the model wrote for its masked form."""
+        shown = self.masker.mask(old)
+        allowed = {found["tag"] for found in _PLACEHOLDER_BYTES.finditer(shown)}
+        allowed |= self._held.get(path, set())
+
+        def value_of(found: re.Match[bytes]) -> bytes:
+            name, tag = found["name"].decode(), found["tag"] or b""
+            if found[0] in old or not self._is_ours(name, tag.decode()):
+                return found[0]
+            if tag not in allowed or tag not in self._values:
+                raise ToolError(
+                    f"{found[0].decode()} is not a value of this file. If it was, Read the file"
+                    f" again and copy the placeholder whole. {_ADVICE}"
+                )
+            return self._values[tag]
+
+        new = _PLACEHOLDER_BYTES.sub(value_of, written)
+        if _PLACEHOLDER_BYTES.sub(value_of, shown) != old and new != written:
+            raise ToolError("its secrets overlap, so they cannot be put back; use sed in Bash")
+        if new != written and is_dotenv(os.path.basename(path)):
+            _check_quotes(*map(dotenv_values, (shown, old, written, new)))
+        return new
+
+    def masker_for(self, old: bytes) -> Masker:
+        """For a diff that the user watches: only the values that its file already held.
+
+        Otherwise a model could pass code off as a secret, and write it where nobody reads it.
+        """
+        return Masker({value: masked for value, masked in self._masked.items() if value in old})
+
+    def _is_ours(self, name: str, tag: str) -> bool:
+        return name in self._names or (bool(tag) and self._placeholders.is_genuine(tag))
+
+    def _add(self, secret: Secret, spelling: bytes) -> list[bytes]:
+        """Each line gets a placeholder of its own, so that lines keep their numbers."""
+        pieces = [line.strip() for line in _LINE.findall(spelling)]
+        if len(pieces) == 1 and pieces[0]:
+            pieces = _LINE.findall(spelling)
+        pieces = [piece for piece in pieces if piece and not _ARMOUR.fullmatch(piece)]
+        for piece in pieces:
+            if piece not in self._named:
+                placeholder = self._placeholders.of(secret.name, piece).encode()
+                self._named[piece], self._values[_tag(placeholder)] = placeholder, piece
+                self._names.add(placeholder.decode().split(":")[1])
+                self._masked[placeholder] = placeholder  # Masking twice changes nothing.
+            if len(piece) >= MIN_CHARS and not secret.beside:
+                self._masked[piece] = self._named[piece]
+
+        def masked_line(line: re.Match[bytes]) -> bytes:
+            piece = line[0] if line[0] in pieces else line[0].strip()
+            return line[0].replace(piece, self._named[piece]) if piece in pieces else line[0]
+
+        masked = _LINE.sub(masked_line, spelling)
+        for before, after in secret.beside or [("", "")]:
+            start, end = _encoded(before), _encoded(after)
+            self._masked[start + spelling + end] = start + masked + end
+        return pieces
+
+    def _has_news(self) -> bool:
+        if not self._lock.acquire(blocking=False):
+            return True
+        try:
+            return self._files is not None and self._files.has_news()
+        finally:
+            self._lock.release()
+
+    def _update(self) -> None:
+        with self._lock:
+            if not (files := self._files):
+                return
+            found: dict[str, list[Secret]] = {}
+            contents = []
+            for path, data in files.changed():
+                if self._files is not files:
+                    return
+                secrets = secrets_in(os.path.basename(path), data)
+                if secrets and not files.is_tracked(path):
+                    found.setdefault(path, []).extend(secrets)
+                    contents.append(data)
+            if found and self._hide:
+                # To mask a hidden value would tell a command that it had guessed right.
+                with suppress(SandboxError), closing(HiddenPaths(self._hide, self._workspace)) as h:
+                    found = {path: found[path] for path in found if not inside(Path(path), h.paths)}
+            self.learn(found, b"\n".join(contents))
+
+
+class MaskedProgress:
+    """A running command's output as text for the user to watch."""
+
+    def __init__(self, secrets: ProjectSecrets, show: Callable[[str], None]) -> None:
+        self._secrets, self._show = secrets, show
+        self._stream = secrets.masker.stream()
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def hear(self, _stream: int, data: bytes) -> None:
+        self._stream.masker = self._secrets.masker_now()
+        if ready := self._stream.feed(data):
+            self._show(self._decoder.decode(ready))
+
+    def finish(self) -> None:
+        """Only for output that is whole, since what was held back may be half of a value."""
+        if rest := self._stream.flush():
+            self._show(self._decoder.decode(rest))
+
+
+def refuse_split(shown: str, start: int, end: int) -> None:
+    """For an edit of `shown[start:end]`. Half a placeholder would be written as it is."""
+    for found in PLACEHOLDER.finditer(shown, max(start - 100, 0), end + 100):
+        if found["tag"] and any(found.start() < at < found.end() for at in (start, end)):
+            raise ToolError(f"an old_text takes only part of {found[0]}; take all of it or none")
+
+
+def _check_quotes(*versions: dict[str, str]) -> None:
+    shown, old, written, new = versions
+    for name, value in written.items():
+        if shown.get(name) == value and old.get(name) != new.get(name):
+            raise ToolError(f"that would change the value of {name}; keep its quotes as they are")
+
+
+def _tag(placeholder: bytes) -> bytes:
+    return placeholder[:-1].rpartition(b":")[2]
+
+
+def _encoded(text: str) -> bytes:
+    try:
+        return text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:  # JSON can spell half of a pair.
+        return text.encode(errors="replace")
