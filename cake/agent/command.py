@@ -12,6 +12,8 @@ from cake.tools.bash import Bash, BashArgs, shell_argv
 class DirectCommand(Bash):
     """One string is for the shell. A sequence is an argument vector."""
 
+    masked = False
+
     def __init__(
         self,
         session: Session,

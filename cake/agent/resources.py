@@ -73,7 +73,9 @@ class HookRunner:
         async with self.hooks.turn:
             await self.sandbox.clear_for_host()
             async with self.sandbox.snapshots.writing("", "", f"{event} hook", None):
-                outcome = await self.hooks.fire(event, match=match, **self.identity, **fields)
+                outcome = await self.hooks.fire(
+                    event, match=match, secrets=self.sandbox.secrets, **self.identity, **fields
+                )
         self.sandbox.after_write()
         for run in outcome.runs:
             self.emit(events.HookRan(run))
@@ -153,7 +155,13 @@ class TaskBuilder:
         caller = Caller(self.stream.emit, self.hooks(), self.budget.rulings, self.stream.session_id)
         check, history = self.stream.check, self.stream.history
         return Gate(
-            by_name, shared.permissions, shared.sandbox, caller, check, lambda: history.seen
+            by_name,
+            shared.permissions,
+            shared.sandbox,
+            caller,
+            check,
+            lambda: history.seen,
+            shared.sandbox.secrets,
         )
 
     def loop(self) -> Loop:

@@ -16,6 +16,7 @@ from cake.core.changes.staged.calls import StagedCalls
 from cake.core.changes.store.history import ChangeHistory
 from cake.core.changes.tracker import Tracker
 from cake.core.judge.digest import Digest
+from cake.core.masking.secrets import ProjectSecrets
 from cake.core.sandbox.interface import (
     Command,
     ConnectionAttempt,
@@ -61,6 +62,7 @@ class TrackedSandbox:
         self._refusals = 0
         self._new_servers: dict[int, PublishedServer] = {}
         self._seen = SeenContent()
+        self.secrets = ProjectSecrets()
 
     async def open(self, fork_of: str | None = None) -> Self:
         project, settings = self.project, self.settings
@@ -113,6 +115,9 @@ class TrackedSandbox:
             """Those that need the earlier calls of a task, which a lone call has none of."""
             processes = await stack.enter_async_context(AsyncExitStack())
             processes.push_async_callback(self._close, sandbox)
+            if settings.secrets.mask:
+                self._watch_secrets(sandbox, tracker)
+                stack.push_async_callback(self.secrets.aclose)
             self.tools = builtin_tools(
                 sandbox, project, settings, self.outputs, self._record, self._seen, steps
             )
@@ -182,6 +187,16 @@ class TrackedSandbox:
 
     async def lower(self) -> None:
         await self._everything.aclose()
+
+    def _watch_secrets(self, sandbox: Sandbox, tracker: Tracker) -> None:
+        root = self.project.root
+        folders = {
+            str(path): str(path) for path in map(Path.resolve, (root, *self.settings.directories))
+        }
+        folders |= {str(layer.upper.resolve()): str(layer.lower) for layer in tracker.layers}
+        self.secrets.watch(folders, sandbox, self.settings.sandbox.hide, root)
+        if self.has_agent:
+            self.secrets.start()
 
     async def _close(self, sandbox: Sandbox) -> None:
         for repaired in await sandbox.aclose():

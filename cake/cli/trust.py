@@ -32,7 +32,7 @@ def trust_command(
 ) -> None:
     """Review and approve this project's .cake folder.
 
-    On a terminal it asks first. In a script, running it is the approval.
+    On a terminal it asks first. Without one, only --yes approves.
     """
     if yes + check + revoke > 1 or (revoke and toolbox):
         raise SetupError("give one of --yes, --check and --revoke; --revoke takes no --toolbox")
@@ -54,10 +54,18 @@ def trust_command(
     if not changes:
         click.echo(f"{root} is trusted, and nothing has changed.")
         return
-    if check or (not yes and sys.stdin.isatty() and not confirm(f"Trust {root}?")):
+    if check or not (yes or _agrees(f"Trust {root}?", "cake trust")):
         raise SetupError(f"{root} is not trusted")
     record.approve(scan.files, changes)
     click.echo(f"{root} is trusted until one of these files changes.")
+
+
+def _agrees(question: str, command: str) -> bool:
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise SetupError(
+            f"nothing was approved, since there is no terminal to ask on; add --yes to `{command}`"
+        )
+    return confirm(question)
 
 
 def _trust_git(workspace: Path, *, yes: bool, check: bool, revoke: bool) -> None:
@@ -71,7 +79,7 @@ def _trust_git(workspace: Path, *, yes: bool, check: bool, revoke: bool) -> None
         return
     click.echo(held_review(changes, workspace))
     question = "Let your own git obey these, outside the sandbox?"
-    if check or (not yes and sys.stdin.isatty() and not confirm(question)):
+    if check or not (yes or _agrees(question, "cake trust --git")):
         raise SetupError("these hold in the sandbox only; `cake trust --git --revoke` drops them")
     held.approve(workspace, changes)
     click.echo("Your own git has these now.")

@@ -119,6 +119,10 @@ class SandboxSettings(Section):
     strict: StrictBool = False
 
 
+class SecretSettings(Section):
+    mask: StrictBool = True
+
+
 class Limits(Section):
     """`None` is unlimited."""
 
@@ -160,6 +164,7 @@ class Settings(Section):
     system_prompt: NonEmptyPath | None = None
     tools: ToolSettings = ToolSettings()
     sandbox: SandboxSettings = SandboxSettings()
+    secrets: SecretSettings = SecretSettings()
     limits: Limits = Limits()
     url_policy: UrlPolicy = UrlPolicy()
     skills: SkillSettings = SkillSettings()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from cake.config.project import Project
+from cake.core.masking.secrets import ProjectSecrets
 from cake.core.trust.config import Reread, TrustedConfig
 from cake.core.trust.programs import Hook
 from cake.extensions.runner import Program, Ran, Runner, RunSandboxed
@@ -54,7 +55,13 @@ class Hooks:
         return bool(self._matching(event, name))
 
     async def fire(
-        self, event: str, *, task_id: str | None, match: str | None = None, **fields: Any
+        self,
+        event: str,
+        *,
+        task_id: str | None,
+        match: str | None = None,
+        secrets: ProjectSecrets | None = None,
+        **fields: Any,
     ) -> HookOutcome:
         """Runs the matching hooks at once, on one payload, and merges in load order."""
         outcome = HookOutcome()
@@ -65,7 +72,7 @@ class Hooks:
         stdin = json.dumps(payload).encode() + b"\n"
         reread = cache(self._trusted.changed_files)
         async with asyncio.TaskGroup() as group:
-            running = [group.create_task(self._run(hook, stdin, reread)) for hook in hooks]
+            running = [group.create_task(self._run(hook, stdin, reread, secrets)) for hook in hooks]
         for hook, task in zip(hooks, running, strict=True):
             reply, run = task.result()
             outcome.runs.append(when | {"event": event} | _subject(fields) | run)
@@ -82,7 +89,7 @@ class Hooks:
         ]
 
     async def _run(
-        self, hook: Hook, stdin: bytes, reread: Reread
+        self, hook: Hook, stdin: bytes, reread: Reread, secrets: ProjectSecrets | None
     ) -> tuple[HookReply, dict[str, Any]]:
         limit = self._trusted.settings.limits.hook_output_limit or _UNLIMITED
         program = Program(
@@ -99,6 +106,12 @@ class Hooks:
         started = time.monotonic()
         ran = await self._runner.run(program, reread)
         reply = read_reply(ran, limit)
+        if secrets and (masker := await secrets.refresh()):
+            # Only the words are masked. The decision and a rewritten call stay as they are.
+            said = read_reply(ran := ran.masked(masker), limit)
+            reply = reply._replace(
+                reason=masker.mask_text(said.reason), context=masker.mask_text(said.context)
+            )
         stderr = ran.stderr[:limit].decode(errors="replace")
         run = {
             "source_file": str(hook.source),

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from cake.core.sandbox.environment import without_provider_keys
 from cake.core.sandbox.interface import Command, Finished
+from cake.core.secrets.mask import Masker
 from cake.core.trust.config import Reread, TrustedConfig
 from cake.errors import CakeError
 
@@ -47,6 +48,10 @@ class Ran(NamedTuple):
     stderr: bytes
     problem: str = ""
     overflowed: bool = False
+
+    def masked(self, masker: Masker) -> "Ran":
+        mask = masker.mask_start if self.exit_code is None else masker.mask
+        return self._replace(stdout=mask(self.stdout), stderr=mask(self.stderr))
 
 
 class Runner(NamedTuple):

@@ -162,7 +162,7 @@ class ToolboxTool(Tool[Arguments]):
         program = replace(self._program, stdin=self._encode(args))
         if program.sandboxed:
             program = await self._carried_in(program)
-        ran = await self._runner.run(program)
+        ran = (await self._runner.run(program)).masked(await call.secrets.refresh())
         text, stderr = readable(ran.stdout), readable(ran.stderr[:10_000]).strip()
         if stderr:
             logging.getLogger(__name__).warning("%s said: %s", self.name, stderr)

@@ -1,6 +1,5 @@
 """Runs a shell command in the sandbox, once the gate has its verdict."""
 
-import codecs
 import os
 import time
 
@@ -8,8 +7,10 @@ from pydantic import Field, field_validator
 
 from cake.config.settings import Settings
 from cake.core.gate.tool import CallContext, JudgedCommand, Output
-from cake.core.sandbox.interface import Command, Sandbox
+from cake.core.masking.secrets import MaskedProgress
+from cake.core.sandbox.interface import Command, Finished, Sandbox
 from cake.core.sandbox.network.addresses import plain_host
+from cake.core.secrets.mask import Masker
 from cake.text import one_line
 from cake.tools.arguments import Arguments, TypedTool
 from cake.tools.outputs import MAX_FILE_BYTES, OutputStore
@@ -93,7 +94,7 @@ class Bash(TypedTool[BashArgs]):
         return JudgedCommand(args.command, args.reason, tuple(args.hosts))
 
     async def run(self, args: BashArgs, call: CallContext) -> Output:
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        progress = MaskedProgress(call.secrets, call.on_output)
         cap = self._limits.bash_read_cap
         started = time.monotonic()
         done = await self._sandbox.run(
@@ -103,10 +104,14 @@ class Bash(TypedTool[BashArgs]):
                 hosts=call.hosts,
                 keep=MAX_FILE_BYTES,
                 kill_after=cap,
-                on_output=lambda _stream, data: call.on_output(decoder.decode(data)),
+                on_output=progress.hear,
             )
         )
         elapsed = round((time.monotonic() - started) * 1000)
+        killed = done.timed_out or (cap is not None and done.size > cap)
+        if not killed and done.size <= len(done.output):
+            progress.finish()
+        start, end, size = _masked(done, await call.secrets.refresh(), killed=killed)
         notes = list(done.notes)
         if set(args.hosts) & set(done.refused_hosts):
             notes.append(NO_GRANTS)
@@ -123,9 +128,7 @@ class Bash(TypedTool[BashArgs]):
         room = self._limits.bash_output_max_bytes
         if room is not None:
             room -= len(footer.encode(errors="replace")) + 1
-        text = (
-            self._outputs.fit_stream(done.output, done.tail, done.size, room) if done.size else ""
-        )
+        text = self._outputs.fit_stream(start, end, size, room) if size else ""
         return Output(
             text + ("\n" if text and not text.endswith("\n") else "") + footer,
             summary,
@@ -144,6 +147,19 @@ class Bash(TypedTool[BashArgs]):
         above, newline, footer = output.text.rpartition("\n")
         text = above + newline + "".join(f"[{note}]\n" for note in notes) + footer
         return output._replace(text=text, seen=seen or None)
+
+
+def _masked(done: Finished, masker: Masker, *, killed: bool) -> tuple[bytes, bytes, int]:
+    """The start, the end and the size of the output, without half a value where it was cut."""
+    if not masker:
+        return done.output, done.tail, done.size
+    lost = max(done.size - len(done.output) - len(done.tail), 0)
+    if lost:
+        start = masker.mask_start(done.output)
+        end = masker.mask(done.tail, masker.longest, len(done.tail) - killed * masker.longest)
+    else:
+        start, end = (masker.mask_start if killed else masker.mask)(done.output + done.tail), b""
+    return start, end, len(start) + lost + len(end)
 
 
 def shell_argv(sandbox: Sandbox, command: str) -> list[str]:

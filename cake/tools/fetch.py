@@ -26,6 +26,7 @@ from cake.core.gate.tool import CallContext, JudgedCommand, Output
 from cake.core.sandbox.interface import ConnectionAttempt
 from cake.core.sandbox.network.addresses import Kind, plain_host
 from cake.core.sandbox.network.rules import AllowedHost, HostRefused, HostRules, NotGranted
+from cake.core.secrets.mask import Masker
 from cake.errors import SetupError, ToolError
 from cake.text import authority, one_line, visible
 from cake.tools.arguments import Arguments, TypedTool
@@ -106,7 +107,8 @@ class Fetch(TypedTool[FetchArgs]):
                     route = await self._route(url, rules, call.hosts)
                     response, body = await _get(url, route, self._tls)
                     if not response.has_redirect_location:
-                        return await asyncio.to_thread(_present, asked, url, response, body)
+                        masker = await call.secrets.refresh()
+                        return await asyncio.to_thread(_present, asked, url, response, body, masker)
                     url = parse_url(str(url.join(response.headers["location"])))
         except HostRefused as refusal:
             text = f"{url} was refused: {refusal}."
@@ -174,14 +176,18 @@ async def _request(
     return response, bytes(body)
 
 
-def _present(asked: httpx.URL, url: httpx.URL, response: httpx.Response, body: bytes) -> Output:
+def _present(
+    asked: httpx.URL, url: httpx.URL, response: httpx.Response, body: bytes, masker: Masker
+) -> Output:
     cut = len(body) > MAX_BODY_BYTES
     if response.headers.get("content-encoding", "").lower() == "gzip":
         # Bounded, since a few kilobytes can unpack to gigabytes.
         body = zlib.decompressobj(wbits=31).decompress(body, MAX_BODY_BYTES + 1)
+    cut |= len(body) > MAX_BODY_BYTES
+    body = masker.mask_start(body[:MAX_BODY_BYTES]) if cut else masker.mask(body)
     media = response.headers.get("content-type", "").partition(";")[0].strip().lower()
     try:
-        text = body[:MAX_BODY_BYTES].decode(response.encoding or "utf-8", "replace")
+        text = body.decode(response.encoding or "utf-8", "replace")
     except LookupError as error:
         raise ValueError("its charset is not a text encoding") from error
     if "\0" in text[:8192] or media == "application/pdf":
@@ -194,7 +200,7 @@ def _present(asked: httpx.URL, url: httpx.URL, response: httpx.Response, body: b
     status = f"HTTP {response.status_code}"
     lines = [f"[{status} from {url}]"] if url != asked or not response.is_success else []
     lines.append(visible(text) or "[The page is empty.]")
-    if cut or len(body) > MAX_BODY_BYTES:
+    if cut:
         lines.append("[Only the first 5 MiB were read.]")
     return Output("\n".join(lines), status, is_error=not response.is_success)
 

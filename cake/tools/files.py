@@ -17,7 +17,9 @@ from pydantic import Field
 
 from cake.config.settings import Limits
 from cake.core.gate.tool import CallContext, Output
+from cake.core.masking.secrets import ProjectSecrets, refuse_split
 from cake.core.sandbox.interface import FileChanged, Sandbox
+from cake.core.secrets.mask import Masker
 from cake.errors import ToolError
 from cake.text import one_line, plural
 from cake.tools.arguments import Arguments, Model, TypedTool
@@ -99,7 +101,7 @@ class Read(TypedTool[ReadArgs]):
             now = await load(self._sandbox, path)
         except IsADirectoryError as error:
             raise ToolError(f"{args.path} is a directory; list it with Glob") from error
-        lines, total = await self.window(path, now.data, first, count)
+        lines, total = await self.window(path, now.data, first, count, await call.secrets.refresh())
         if total == 0:
             seen = self._content.after_read(call.seen, now, range(1))
             return Output("[The file is empty.]", "empty", seen=seen)
@@ -122,12 +124,13 @@ class Read(TypedTool[ReadArgs]):
         return Output("\n".join(shown), summary, seen=seen)
 
     async def window(
-        self, path: str, data: bytes, first: int, count: int
+        self, path: str, data: bytes, first: int, count: int, masker: Masker
     ) -> tuple[list[bytes], int | None]:
         """The lines asked for, and the file's line count if its end was seen. `data` begins it."""
         _refuse_binary(path, data)
         offset, ended = len(data), len(data) <= MAX_FILE_BYTES
-        data = data.removeprefix(codecs.BOM_UTF8)
+        masking = masker.stream()
+        data = masking.feed(data.removeprefix(codecs.BOM_UTF8))
         skip = first - 1
         # Drop whole chunks that lie before the window, then gather until it is full.
         while not ended:
@@ -141,7 +144,9 @@ class Read(TypedTool[ReadArgs]):
                 break
             chunk = await self._sandbox.read(path, limit=CHUNK_BYTES, offset=offset)
             offset, ended = offset + len(chunk), len(chunk) < CHUNK_BYTES
-            data += chunk
+            data += masking.feed(chunk)
+        if ended:
+            data += masking.flush()
         lines = data.split(b"\n", min(skip + count, len(data)))
         if not lines[-1]:
             lines.pop()
@@ -188,11 +193,11 @@ class _Writer(TypedTool[Model]):
         async with self._lock:
             for _ in range(_TRIES):
                 with suppress(FileChanged):  # Someone saved between the read and the write.
-                    return await self._change(args, call.seen)
+                    return await self._change(args, call.seen, call.secrets)
         raise ToolError("Nothing was changed: another program keeps writing to the file")
 
     @abstractmethod
-    async def _change(self, args: Model, seen: Seen) -> Output: ...
+    async def _change(self, args: Model, seen: Seen, secrets: ProjectSecrets) -> Output: ...
 
 
 class Edit(_Writer[EditArgs]):
@@ -202,26 +207,31 @@ class Edit(_Writer[EditArgs]):
         " and must not overlap another. All edits (up to 20) apply, or none."
     )
     arguments = EditArgs
+    restored = ("edits",)
 
     def describe(self, args: EditArgs) -> str:
         return args.path
 
-    async def _change(self, args: EditArgs, seen: Seen) -> Output:
+    async def _change(self, args: EditArgs, seen: Seen, secrets: ProjectSecrets) -> Output:
         path = sandbox_path(args.path)
         now = await load(self._sandbox, path)
         old = now.data
         if len(old) > MAX_FILE_BYTES:
             raise ToolError(f"{args.path} is larger than Edit's 8 MiB limit; use Bash")
         _refuse_binary(args.path, old)
+        await secrets.refresh()
         try:
-            new = replace(old, args.edits)
+            new = edit_masked(now.real_path, old, args.edits, secrets)
         except ToolError as error:
             raise ToolError(f"Nothing was changed: {error}") from error
         if new == old:
             raise ToolError("Nothing was changed: new_text equals old_text, line ends aside")
         await self._sandbox.write(path, new, stamp=now.stamp)
         summary = plural(len(args.edits), "edit")
-        text, diff = f"Made {summary} in {args.path}.", _diff(args.path, old, new)
+        text, diff = (
+            f"Made {summary} in {args.path}.",
+            _diff(args.path, old, new, secrets.masker_for(now.real_path, old)),
+        )
         name = now.name_in(seen)
         if name not in seen or seen[name] == now.digest:
             return Output(text, summary, diff=diff, seen={name: self._content.keep(new)})
@@ -229,7 +239,9 @@ class Edit(_Writer[EditArgs]):
         believed: Sightings = {}
         with suppress(ToolError):
             earlier = self._content.get(seen[name]) or b""
-            believed[name] = self._content.keep(replace(earlier, args.edits))
+            believed[name] = self._content.keep(
+                edit_masked(now.real_path, earlier, args.edits, secrets)
+            )
         text += " It has other changes since you last saw it, which stay."
         return Output(text, summary, diff=diff, seen=believed)
 
@@ -238,11 +250,12 @@ class Write(_Writer[WriteArgs]):
     name = "Write"
     description = "Create a file and its parent folders, or replace all of a file's content."
     arguments = WriteArgs
+    restored = ("content",)
 
     def describe(self, args: WriteArgs) -> str:
         return args.path
 
-    async def _change(self, args: WriteArgs, seen: Seen) -> Output:
+    async def _change(self, args: WriteArgs, seen: Seen, secrets: ProjectSecrets) -> Output:
         path = sandbox_path(args.path)
         new = args.content.encode()
         if len(new) > MAX_FILE_BYTES:
@@ -252,17 +265,24 @@ class Write(_Writer[WriteArgs]):
         except OSError:  # If the path is at fault, the write says so.
             now = Version(*await self._sandbox.locate(path), b"")
         name, old = now.name_in(seen), now.data
+        masker = await secrets.refresh()
+        try:
+            new = secrets.restore(now.real_path, old, new)
+        except ToolError as error:
+            raise ToolError(f"Nothing was written: {error}") from error
         if name in seen and seen[name] != now.digest and (old != new or not now.stamp):
-            return self._outdated(args.path, now, self._content.get(seen[name]), new)
+            return self._outdated(args.path, now, self._content.get(seen[name]), new, masker)
         created = await self._sandbox.write(path, new, stamp=now.stamp)
         summary = plural(len(new.splitlines()), "line")
         text = f"{'Created' if created else 'Replaced'} {args.path} ({summary})."
         if b"\r\n" in old and b"\n" in new and b"\r\n" not in new:
             text += " It had CRLF line ends and now has LF; Edit would have kept them."
-        diff = _diff(args.path, old, new)
+        diff = _diff(args.path, old, new, secrets.masker_for(now.real_path, old))
         return Output(text, summary, diff=diff, seen={name: self._content.keep(new)})
 
-    def _outdated(self, path: str, now: Version, believed: bytes | None, new: bytes) -> Output:
+    def _outdated(
+        self, path: str, now: Version, believed: bytes | None, new: bytes, masker: Masker
+    ) -> Output:
         if not now.stamp:
             return _refusal(
                 f"Nothing was written: {path} was deleted or moved since you last saw it. If it"
@@ -271,7 +291,7 @@ class Write(_Writer[WriteArgs]):
             )
         refusal = _refusal(f"Nothing was written: {path} has changed since you last saw it", {})
         text = f"{refusal.text}. Use Edit, or Read it again and keep those changes."
-        diff = _diff(path, new if believed is None else believed, now.data).splitlines()[2:]
+        diff = _diff(path, new if believed is None else believed, now.data, masker).splitlines()[2:]
         if diff:
             shown = [one_line(line.expandtabs(4), 200) for line in diff[:_MAX_NEWS_LINES]]
             if more := len(diff) - len(shown):
@@ -286,12 +306,12 @@ def _refusal(cause: str, seen: Sightings) -> Output:
     return Output(f"Error: {cause}", cause, is_error=True, cause=cause, seen=seen)
 
 
-def _diff(path: str, old: bytes, new: bytes) -> str:
+def _diff(path: str, old: bytes, new: bytes, masker: Masker) -> str:
     """A unified diff for the user to watch; none for a binary file or a very large change."""
     if b"\0" in old or b"\0" in new:
         return ""
     before, after = (
-        _as_shown(_lossless(data)).removesuffix("\n").split("\n") if data else []
+        _as_shown(_lossless(masker.mask(data))).removesuffix("\n").split("\n") if data else []
         for data in (old, new)
     )
     # difflib is quadratic at worst, so it sees only the part that differs.
@@ -307,6 +327,21 @@ def _diff(path: str, old: bytes, new: bytes) -> str:
         else line + "\n"
         for line in unified_diff(before, after, path, path, n=_CONTEXT_LINES, lineterm="")
     )
+
+
+def edit_masked(
+    path: str, data: bytes, edits: Sequence[Replacement], secrets: ProjectSecrets
+) -> bytes:
+    """Edits the file as the model sees it, so that no match can fall inside a secret."""
+    masker = secrets.masker
+    if (masked := masker.mask(data)) != data:
+        shown = _as_shown(_lossless(masked))
+        # The model may spell out a value that it chose itself.
+        edits = [e.model_copy(update={"old_text": masker.mask_text(e.old_text)}) for e in edits]
+        for index, edit in enumerate(edits):
+            at = _find_once(shown, old := _as_shown(edit.old_text), f"edits[{index}]")
+            refuse_split(shown, at, at + len(old))
+    return secrets.restore(path, data, replace(masked, edits))
 
 
 def replace(data: bytes, edits: Sequence[Replacement]) -> bytes:

@@ -12,6 +12,7 @@ from cake.config.settings import Settings
 from cake.core import gitignore
 from cake.core.gate.tool import CallContext, Output
 from cake.core.sandbox.interface import Command, Sandbox
+from cake.core.secrets.mask import Masker
 from cake.errors import ToolError
 from cake.text import plural
 from cake.tools import search_program
@@ -47,12 +48,23 @@ class _Search(TypedTool[SearchArgs]):
         if "\0" in args.pattern:
             raise ToolError("`pattern` holds a NUL byte, which no text file or name can")
         request = [self.name, str(self._root), args.pattern, sandbox_path(args.path or ".")]
+        masker = await call.secrets.refresh()
+        request.append(str(masker.longest))
+        keep = (1 << 20) + search_program.MAX_RESULTS * 8 * masker.longest
         # -I and -S keep the working directory, PYTHON* variables and .pth files from adding code.
         python = [self._sandbox.python, "-I", "-S", "-B", "-Xutf8", "-Wignore", "-c", _source()]
         done = await self._sandbox.run(
-            Command([*python, *request], MAX_SECONDS, env=self._environment(), merge_stderr=False)
+            Command(
+                [*python, *request],
+                MAX_SECONDS,
+                env=self._environment(),
+                keep=keep,
+                merge_stderr=False,
+            )
         )
-        lines = readable(done.output).splitlines()
+        # The last line is empty, or was cut off.
+        found = [_masked(line, masker) for line in done.output.split(b"\n")[:-1]]
+        lines = readable(b"\n".join(found)).splitlines()
         remarks = readable(done.stderr).splitlines()
         if done.exit_code and not done.timed_out:
             raise ToolError(" ".join([*remarks[-1:], *done.notes]) or f"exit {done.exit_code}")
@@ -82,6 +94,14 @@ class _Search(TypedTool[SearchArgs]):
             "LD_PRELOAD": "",
             "LD_AUDIT": "",
         }
+
+
+def _masked(line: bytes, masker: Masker) -> bytes:
+    """Without the margins that the search program gave a cut line."""
+    if not masker or line.count(b"\0") != 4:
+        return masker.mask(line)
+    place, before, shown, after, mark = line.split(b"\0")
+    return place + masker.mask(before + shown + after, len(before), len(before + shown)) + mark
 
 
 def _source() -> str:

@@ -1,8 +1,9 @@
-"""Grep and Glob, as they run inside the sandbox: `python -I -S -c SOURCE TOOL ROOT PATTERN PATH`.
+"""Grep and Glob, as they run inside the sandbox: `python -I -S -c SOURCE TOOL ROOT PATTERN PATH N`.
 
 It uses only the standard library and the gitignore matcher, which is sent with it. It starts no
 other program, so nothing in the workspace can make it run code. It prints one result a line;
-remarks go to stderr.
+remarks go to stderr. With N above 0, a line that is cut comes with N more characters on each side,
+so that cake can mask a secret that the cut would halve.
 """
 
 from __future__ import annotations
@@ -144,7 +145,8 @@ def required_texts(parsed: Iterable[Any], ascii_only: bool) -> list[str]:
 
 
 class LineMatcher:
-    def __init__(self, pattern: str) -> None:
+    def __init__(self, pattern: str, margin: int = 0) -> None:
+        self.margin = margin
         classes = NAMED_CLASSES | {"space": r"\s"}
         pattern = re.sub(POSIX_CLASS, lambda found: classes[found[1]], pattern)
         self.regex = re.compile(pattern)
@@ -177,7 +179,7 @@ class LineMatcher:
                     text = whole.decode(errors="replace").replace("\r\n", "\n").removesuffix("\n")
                     for at, found in enumerate(map(self.regex.search, text.split("\n")), number):
                         if found:
-                            yield f"{at}:{excerpt(found)}"
+                            yield f"{at}:{excerpt(found, self.margin)}"
                 if not more:
                     return
                 number += whole.count(b"\n")
@@ -188,20 +190,26 @@ class LineMatcher:
             os.close(handle)
 
 
-def excerpt(found: re.Match[str]) -> str:
+def excerpt(found: re.Match[str], margin: int) -> str:
     line = found.string
     start = max(0, min(found.start() - MAX_LINE_CHARS // 3, len(line) - MAX_LINE_CHARS))
     end = start + MAX_LINE_CHARS
-    return "…" * (start > 0) + line[start:end] + "…" * (end < len(line))
+    before, after = "…" * (start > 0), "…" * (end < len(line))
+    if not (margin and (before or after)):
+        return before + line[start:end] + after
+    parts = line[max(start - margin, 0) : start], line[start:end], line[end : end + margin]
+    return "\0".join([before, *(part.replace("\0", "\\x00") for part in parts), after])
 
 
-def results(tool: str, root: str, pattern: str, path: str, unreadable: list[str]) -> Iterator[str]:
+def results(
+    tool: str, root: str, pattern: str, path: str, margin: int, unreadable: list[str]
+) -> Iterator[str]:
     here = os.getcwd().rstrip("/") + "/"
     if tool == "Glob":
         for entry in find(root, path, pattern, unreadable):
             yield entry.path.removeprefix(here)
         return
-    matcher = LineMatcher(pattern)
+    matcher = LineMatcher(pattern, margin)
     if os.path.lexists(path) or not re.search(r"[*?[{]", path):
         mode = os.stat(path).st_mode
         if stat.S_ISREG(mode):
@@ -221,10 +229,12 @@ def results(tool: str, root: str, pattern: str, path: str, unreadable: list[str]
                 unreadable.append(entry.path)
 
 
-def main(tool: str, root: str, pattern: str, path: str) -> int:
+def main(tool: str, root: str, pattern: str, path: str, margin: str = "0") -> int:
     unreadable: list[str] = []
     try:
-        for count, line in enumerate(results(tool, root + "/", pattern, path, unreadable)):
+        for count, line in enumerate(
+            results(tool, root + "/", pattern, path, int(margin), unreadable)
+        ):
             if count == MAX_RESULTS:
                 print(f"Only the first {count} are shown; narrow the search.", file=sys.stderr)
                 break

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cake.config.settings import Limits
+from cake.core.secrets.mask import Masker
 from cake.errors import ToolError
 from cake.tools import files
 
@@ -70,6 +71,6 @@ def test_chunk_borders_do_not_show(monkeypatch, text, first, count):
     monkeypatch.setattr(files, "CHUNK_BYTES", 4)
     monkeypatch.setattr(files, "MAX_FILE_BYTES", 6)
     tool = files.Read(SimpleNamespace(read=read_bytes), Limits(), None)
-    lines, total = asyncio.run(tool.window("f", text.encode()[:7], first, count))
+    lines, total = asyncio.run(tool.window("f", text.encode()[:7], first, count, Masker({})))
     assert lines == text.encode().splitlines()[first - 1 : first - 1 + count]
     assert total in (None, len(text.splitlines()))

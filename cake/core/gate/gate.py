@@ -11,6 +11,8 @@ from cake.core.concurrency import together
 from cake.core.gate.events import ToolFinished, ToolProgress, ToolStarted
 from cake.core.gate.permissions import Caller, Permissions, Permit, Refused
 from cake.core.gate.tool import CallContext, Output, Tool
+from cake.core.masking.placeholders import PLACEHOLDER
+from cake.core.masking.secrets import EXPLANATION, ProjectSecrets
 from cake.core.sandbox.client import WallError
 from cake.errors import SandboxError, ToolError
 from cake.providers.conversation import ToolCall
@@ -90,12 +92,14 @@ class Gate:
     require_recorded: Callable[[], None]
     """Raises if an event could not be stored, so that nothing runs off the record."""
     seen: Callable[[], Mapping[str, str]] = dict
+    secrets: ProjectSecrets = field(default_factory=ProjectSecrets)
+    _explained_placeholders: bool = False
 
     def foresee(self, call: ToolCall) -> None:
         """Fetch the verdict of a call that has streamed in, unless a hook could yet stop it."""
         if not self.caller.hooks.matches("PreToolUse", call.name):
             with suppress(ToolError):
-                self._prefetch(validate(call, self.tools))
+                self._prefetch(self._validate(call))
 
     async def run(self, calls: Sequence[ToolCall], deliver: Deliver) -> None:
         """Answer every call of one turn, in order. Neighbours that only read overlap."""
@@ -128,9 +132,18 @@ class Gate:
         if judged := call.tool.review(call.args):
             self.permissions.prefetch(judged)
 
+    def _validate(self, original: ToolCall) -> Checked:
+        call = validate(original, self.tools)
+        if call.tool.masked:
+            names = call.arguments.keys() - call.tool.restored
+            self.secrets.refuse_placeholders(json.dumps([call.arguments[name] for name in names]))
+        return call
+
     async def _check(self, original: ToolCall) -> Checked | ToolError:
         try:
-            call = validate(original, self.tools)
+            if (tool := self.tools.get(original.name)) and tool.masked:
+                await self.secrets.refresh()
+            call = self._validate(original)
             outcome = await self.caller.hooks.fire("PreToolUse", **call.hook_fields)
             if outcome.blocked is not None:
                 cause = f"Hook blocked tool execution: {outcome.blocked}"
@@ -160,8 +173,11 @@ class Gate:
                 raise
             except (ToolError, OSError, SandboxError) as error:
                 output = self._failed(original, error)
+            if call.tool.masked:
+                output = await self._masked(output)
             await self._follow_up(call, output)
-            output = output._replace(text=_join(output.text, *call.notes))
+            notes = map(self.secrets.masker.mask_text, call.notes)
+            output = output._replace(text=self._explained(_join(output.text, *notes)))
         emit(
             ToolFinished(
                 call_id,
@@ -177,6 +193,19 @@ class Gate:
         )
         return output
 
+    async def _masked(self, output: Output) -> Output:
+        mask = (await self.secrets.refresh()).mask_text
+        return output._replace(
+            text=mask(output.text), summary=mask(output.summary), cause=mask(output.cause)
+        )
+
+    def _explained(self, text: str) -> str:
+        """Says what a placeholder is, with the first one of a task."""
+        if self._explained_placeholders or not (self.secrets.masker and PLACEHOLDER.search(text)):
+            return text
+        self._explained_placeholders = True
+        return _join(text, EXPLANATION)
+
     async def _execute(self, original: ToolCall, call: Checked) -> Output:
         tool, judged = call.tool, call.tool.review(call.args)
         # The snapshot comes first, so that no long wait falls between a verdict and its command.
@@ -191,7 +220,7 @@ class Gate:
             self.caller.emit(ToolProgress(call.call_id, tool.name, text))
 
         context = CallContext(
-            call.call_id, permit.hosts, show, self.seen(), self.caller.id, self.tools
+            call.call_id, permit.hosts, show, self.seen(), self.caller.id, self.tools, self.secrets
         )
         label = one_line(f"{tool.name}: {tool.describe(call.args)}", 80)
         command = judged.command if judged and tool.where == "sandbox" else None

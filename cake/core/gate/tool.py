@@ -5,6 +5,8 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+from cake.core.masking.secrets import ProjectSecrets
+
 Args = TypeVar("Args")
 Refusal = Literal["blocked", "unjudged"]
 Category = Literal["shell", "fs_read", "fs_write", "network", "memory", "agent", "toolbox", "mcp"]
@@ -29,6 +31,8 @@ class CallContext(NamedTuple):
     """The id of the session or the subagent."""
     tools: Container[str] = ()
     """The names of those that the caller has."""
+    secrets: ProjectSecrets = ProjectSecrets()
+    """The gate masks each result. A tool that cuts text must mask it first."""
 
 
 class Output(NamedTuple):
@@ -60,6 +64,10 @@ class Tool(ABC, Generic[Args]):
     concurrent = False
     """May overlap with its concurrent neighbours in one reply."""
     where: Literal["sandbox", "host"] = "sandbox"
+    masked = True
+    """False if a person or a program made the call, and gets the output directly."""
+    restored: tuple[str, ...] = ()
+    """The arguments in which it turns placeholders back. In any other, one is refused."""
 
     @abstractmethod
     def parse(self, arguments: dict[str, Any]) -> Args:

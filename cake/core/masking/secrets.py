@@ -15,6 +15,7 @@ from cake.core.masking.values import (
     MIN_CHARS,
     Secret,
     dotenv_values,
+    encoded,
     is_dotenv,
     secrets_in,
     spellings,
@@ -111,7 +112,7 @@ class ProjectSecrets:
             held = self._held.setdefault(path, set())
             for secret in secrets:
                 for text in spellings(secret.text):
-                    pieces = self._add(secret, _encoded(text))
+                    pieces = self._add(secret, encoded(text))
                     held.update(_tag(self._named[piece]) for piece in pieces if piece in data)
         if len(self._masked) > known:
             self.masker = Masker(self._masked)
@@ -125,10 +126,9 @@ class ProjectSecrets:
                 )
 
     def restore(self, path: str, old: bytes, written: bytes) -> bytes:
-        """What to put in place of `old`, given the text that the model wrote for its masked form."""
+        """What to put in place of `old`, given what the model wrote for its masked form."""
         shown = self.masker.mask(old)
-        allowed = {found["tag"] for found in _PLACEHOLDER_BYTES.finditer(shown)}
-        allowed |= self._held.get(path, set())
+        allowed = self._tags_held(path, shown)
 
         def value_of(found: re.Match[bytes]) -> bytes:
             name, tag = found["name"].decode(), found["tag"] or b""
@@ -148,12 +148,17 @@ class ProjectSecrets:
             _check_quotes(*map(dotenv_values, (shown, old, written, new)))
         return new
 
-    def masker_for(self, old: bytes) -> Masker:
+    def masker_for(self, path: str, old: bytes) -> Masker:
         """For a diff that the user watches: only the values that its file already held.
 
         Otherwise a model could pass code off as a secret, and write it where nobody reads it.
         """
-        return Masker({value: masked for value, masked in self._masked.items() if value in old})
+        tags = self._tags_held(path, self.masker.mask(old))
+        pairs = self._masked.items() if tags else ()
+        return Masker({value: masked for value, masked in pairs if _tags_in(masked) <= tags})
+
+    def _tags_held(self, path: str, shown: bytes) -> set[bytes]:
+        return _tags_in(shown) | self._held.get(path, set())
 
     def _is_ours(self, name: str, tag: str) -> bool:
         return name in self._names or (bool(tag) and self._placeholders.is_genuine(tag))
@@ -179,7 +184,7 @@ class ProjectSecrets:
 
         masked = _LINE.sub(masked_line, spelling)
         for before, after in secret.beside or [("", "")]:
-            start, end = _encoded(before), _encoded(after)
+            start, end = encoded(before), encoded(after)
             self._masked[start + spelling + end] = start + masked + end
         return pieces
 
@@ -244,12 +249,9 @@ def _check_quotes(*versions: dict[str, str]) -> None:
             raise ToolError(f"that would change the value of {name}; keep its quotes as they are")
 
 
+def _tags_in(masked: bytes) -> set[bytes]:
+    return {found["tag"] for found in _PLACEHOLDER_BYTES.finditer(masked) if found["tag"]}
+
+
 def _tag(placeholder: bytes) -> bytes:
     return placeholder[:-1].rpartition(b":")[2]
-
-
-def _encoded(text: str) -> bytes:
-    try:
-        return text.encode(errors="surrogateescape")
-    except UnicodeEncodeError:  # JSON can spell half of a pair.
-        return text.encode(errors="replace")

@@ -33,7 +33,7 @@ _SECRET_NAME = re.compile(
     r"(_?(base|id|\d+|dev|prod|test|live|old|new))?$"
 )
 _SWITCHES = ("true", "false", "yes", "no", "on", "off", "none", "null", "0", "1")
-_WORD = r"(?:[a-z]{1,16}|[A-Z]{1,16}|[a-z]{0,12}(?:[A-Z][a-z]{2,12}){1,4})"
+_WORD = r"(?:[a-z]{1,16}|[A-Z][a-z]|[A-Z]{1,16}|[a-z]{0,12}(?:[A-Z][a-z]{2,12}){1,4})"
 _PLAIN_PART = re.compile(rf"\d{{0,10}}|\d{{1,4}}[A-Za-z]{{1,3}}|{_WORD}(?:\d{{1,2}}[a-z]?)?")
 
 
@@ -88,17 +88,22 @@ def dotenv_values(data: bytes) -> dict[str, str]:
 
 def spellings(text: str) -> list[str]:
     """`text`, and what JSON, Python, a URL, a shell or a terminal's escaping makes of it."""
-    data = text.encode(errors="surrogateescape")
-    lossy, unix = data.decode(errors="replace"), text.replace("\r\n", "\n")
-    escaped = [
-        unix,
-        unix.replace("\n", "\r\n"),
+    unix = text.replace("\r\n", "\n")
+    forms = dict.fromkeys([text, unix, unix.replace("\n", "\r\n")])
+    return list(dict.fromkeys(each for form in forms for each in _escaped(form)))
+
+
+def _escaped(text: str) -> list[str]:
+    data = encoded(text)
+    lossy = data.decode(errors="replace")
+    return [
+        text,
         lossy,
         visible(lossy),
-        json.dumps(unix)[1:-1],
-        json.dumps(unix)[1:-1].replace("/", "\\/"),
-        json.dumps(unix, ensure_ascii=False)[1:-1],
-        repr(unix)[1:-1],
+        json.dumps(text)[1:-1],
+        json.dumps(text)[1:-1].replace("/", "\\/"),
+        json.dumps(text, ensure_ascii=False)[1:-1],
+        repr(text)[1:-1],
         repr(data)[2:-1],
         quote(data),
         quote(data, safe=""),
@@ -107,7 +112,13 @@ def spellings(text: str) -> list[str]:
         text.replace("'", "'\"'\"'"),
         re.sub(r'["$`\\]', r"\\\g<0>", text),
     ]
-    return list(dict.fromkeys([text, *escaped]))
+
+
+def encoded(text: str) -> bytes:
+    try:
+        return text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:  # JSON can spell half of a pair.
+        return text.encode(errors="replace")
 
 
 def _decoded(data: bytes) -> str:
@@ -133,7 +144,7 @@ def _assignments(text: str) -> Iterator[tuple[str, str, str]]:
 def _in_value(name: str, value: str, written: str, *, is_secret: bool = False) -> Iterator[Secret]:
     is_secret = is_secret or bool(_SECRET_NAME.search(name))
     literal = _REFERENCE.sub("", value).strip()
-    if not literal or literal.lower() in _SWITCHES:
+    if not literal or literal.lower() in _SWITCHES or re.search(r"\$\(\S+ ", literal):
         return
     if _URL.fullmatch(value):
         for url in dict.fromkeys((value, written)):

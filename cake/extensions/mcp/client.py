@@ -157,7 +157,8 @@ class McpTool(Tool[Arguments]):
         text = "\n".join(map(_as_text, result.content))
         if not text and result.structured_content is not None:
             text = json.dumps(result.structured_content, ensure_ascii=False)
-        text = self._outputs.fit(readable(text.encode(errors="replace")), MAX_OUTPUT_BYTES)
+        data = (await call.secrets.refresh()).mask(text.encode(errors="replace"))
+        text = self._outputs.fit(readable(data), MAX_OUTPUT_BYTES)
         if result.is_error:
             text = text.removeprefix("Error: ")  # The gate adds its own.
             raise ToolError(text or f"{self.name} failed and gave no reason")

@@ -32,7 +32,8 @@ async def test_settings_hold_inside_across_sessions_until_the_user_agrees(native
     shown = user.cake("trust", "--git", "--check", expect=3)
     assert r"+core.pager = pay\x1b" in shown.stdout
     assert (repo / ".git/config").read_bytes() == before
-    user.cake("trust", "--git")
+    assert "--yes" in user.cake("trust", "--git", input="n\n", expect=3).stderr
+    user.cake("trust", "--git", "--yes")
     assert git(repo, "remote") == "o\n"
     assert "the same" in user.cake("trust", "--git", "--check").stdout
 
@@ -143,7 +144,7 @@ async def test_a_tracked_hook_changes_inside_only(current_box, repo, user, hook)
     assert await current_box.ok(f"git status --short; {commit}") == "new\n"
     await current_box.close()
     assert file.read_text() == OLD
-    assert "+echo new" in user.cake("trust", "--git").stdout
+    assert "+echo new" in user.cake("trust", "--git", "--yes").stdout
     assert file.read_text() == NEW and git(repo, "status", "--short") == ""
 
 

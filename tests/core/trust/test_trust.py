@@ -380,7 +380,10 @@ def test_the_commands_serve_a_script(repo, user):
     write(".cake/hooks.json", hooks_json("theirs"))
     assert "theirs" in user.cake("trust", "--check", expect=3).stdout
     assert states() == ["user", "untrusted"]
-    user.cake("trust")
+    for typed in ("n\n", "y\n", None):
+        assert "--yes" in user.cake("trust", input=typed, expect=3).stderr
+    user.cake("trust", "--check", expect=3)
+    user.cake("trust", "--yes")
     assert "hooks.json (trusted)\n  PreToolUse *: outside" in user.cake("hooks", "list").stdout
     write(".cake/more", "")
     assert states() == ["user", "changed"]

@@ -1,0 +1,214 @@
+"""Masking as a model meets it, through whole sessions on the real sandbox."""
+
+import json
+import os
+import re
+
+import pytest
+
+from cake.agent import events
+from cake.api import open_workspace
+from cake.core.masking import files
+from cake.core.masking.placeholders import PLACEHOLDER
+from cake.tools import bash as bash_tool
+from tests.support.agent import heard, run_task, session_with
+from tests.support.model import bash, call
+from tests.support.sandbox import write
+from tests.support.user import git
+
+KEY = "zq-7Hf3kLm9Qw2Xr8Tb5Vn1Yc4Jd6Ps0"
+PASSWORD = "Xk29fj3Lq8wZ"
+BODY = ["MIIEvQIBADANBgkq7hkiG9w0BAQEFAASCBKcwggSjAgEAAoIBAQC7", "Zr4Tq81LmVb3Nc9XwYs2Kd7Hf5Gj=="]
+PEM = "\n".join(["-----BEGIN PRIVATE KEY-----", *BODY, "-----END PRIVATE KEY-----", ""])
+ENV = f"PORT=8080\nAPI_KEY={KEY}\nDB=postgres://app:{PASSWORD}@localhost/app\n"
+
+
+@pytest.fixture
+def env(repo):
+    (repo / ".env").write_text(ENV)
+    return repo / ".env"
+
+
+def assert_nothing_left(user, model, session, *values):
+    """Not even six characters in a row, in a request, an event, a transcript or stored output."""
+    stored = [*(user.data / "sessions").rglob("*"), *(user.home / ".cache/cake").rglob("*.txt")]
+    assert stored
+    texts = [path.read_text(errors="replace") for path in stored if path.is_file()]
+    progress = "".join(event.text for event in heard(session, events.ToolProgress))
+    everything = "\n".join([*texts, progress, repr(session.heard), json.dumps(model.requests)])
+    for value in values:
+        assert not [n for n in range(len(value) - 5) if value[n : n + 6] in everything], value
+
+
+def placeholder(request, name="API_KEY"):
+    return re.search(rf"\[secret:{name}:\w+\]", json.dumps(request))[0]
+
+
+async def test_no_tool_shows_a_value_and_programs_read_it(user, repo, model, env):
+    write(repo / "deploy/prod", PEM)
+    write(repo / "web/.npmrc", "//registry.test/:_authToken=npm_Zz81kQm2Lp0vXw7Rt\n")
+    write(repo / "web/.env.local", "\ufeffexport A='Vb7 #k2Qz$9x'\r\n")
+    account = {"type": "service_account", "private_key": PEM.replace("Zr4", "Ww5")}
+    write(repo / "app-12.json", json.dumps(account))
+    write(repo / ".env.example", "API_KEY=ex-4mpl3Va1ue99x\n")
+    git(repo, "add", ".env.example")
+    model.script(
+        bash("cat .env .env.example deploy/prod web/.npmrc web/.env.local app-12.json"),
+        bash(". ./.env; echo ${#API_KEY}; printf %s ${API_KEY:0:9}; sleep .05; echo ${API_KEY:9}"),
+        bash('. ./.env; echo "$DB" | cut -d: -f3 | cut -d@ -f1; touch "$API_KEY"'),
+        call("Read", path="deploy/prod", start_line=3, end_line=3),
+        call("Grep", pattern="KEY|DB", path=".env"),
+        call("Edit", path=".env", edits=[{"old_text": " PORT=8080\n x", "new_text": ""}]),
+        call("Agent", task="Look."),
+        call("Read", path=".env"),
+        "Seen.",
+    )
+    _, session = await run_task()
+    everything, length, alone, page, *_ = model.results
+    for harmless in ("PORT=8080", "@localhost/app", "ex-4mpl3Va1ue99x", "BEGIN PRIVATE KEY"):
+        assert harmless in everything
+    assert "programs read the real values" in everything and "programs read" not in length
+    assert length.startswith(f"{len(KEY)}\n[secret:API_KEY:")
+    assert alone.startswith("[secret:DB:") and page.startswith("3\t[secret:")
+    secrets = KEY, PASSWORD, *BODY, "Zz81kQm2Lp0vXw7Rt", "Vb7 #k2Qz$9x", "Ww5Tq8"
+    assert_nothing_left(user, model, session, *secrets)
+
+
+async def test_no_cut_leaves_a_part_of_a_value(user, repo, model, env, monkeypatch):
+    monkeypatch.setattr(bash_tool, "MAX_FILE_BYTES", 1010)
+    user.configure(limits={"bash_output_max_bytes": 400})
+    write(repo / "long.txt", f"{'.' * 1990}{KEY}{'.' * 88}needle{'.' * 180}{KEY}{'.' * 99}\n")
+    write(repo / "flood.txt", "." * 1000 + KEY + "." * 500 + KEY + "." * ((64 << 10) - 15))
+    model.script(
+        call("Read", path="long.txt"),
+        call("Grep", pattern="needle"),
+        bash("cat flood.txt"),
+        bash("for n in 1 2 3 4 5 6 7 8 9; do cat .env; done"),
+    )
+    _, session = await run_task()
+    assert re.match(r"long.txt:1:…\[secret:.*needle.*\]…", model.results[1])
+    assert "left out" in model.results[2] and "left out" in model.results[3]
+    assert_nothing_left(user, model, session, KEY, PASSWORD)
+
+
+@pytest.mark.parametrize("mode", ["bind", "overlay"])
+async def test_files_that_appear_or_change_are_masked(user, repo, model, mode):
+    def user_saves(_):
+        write(repo / "late/.env", f"TOKEN={PASSWORD}\n")
+        return bash("cat late/.env")
+
+    write(repo / "seed", KEY)
+    model.script(
+        bash("mkdir -p a/b; echo K=$(cat seed) > a/b/.env; cat a/b/.env"),
+        bash("echo L=$(rev seed) >> a/b/.env; cat a/b/.env; mv a/b/.env kept"),
+        bash("cat kept"),
+        user_saves,
+    )
+    _, session = await run_task(sandbox_mode=mode)
+    assert [len(PLACEHOLDER.findall(result)) for result in model.results] == [1, 2, 2, 1]
+    assert_nothing_left(user, model, session, KEY, PASSWORD)
+
+
+async def test_edits_keep_values_also_after_a_resume(user, repo, model, env):
+    model.script(call("Read", path=".env"))
+    _, session = await run_task()
+    key, password = placeholder(model.requests[-1]), placeholder(model.requests[-1], "DB")
+    model.script(
+        call("Edit", path=".env", edits=[{"old_text": "80\n", "new_text": "81\n"}]),
+        call("Edit", path=".env", edits=[{"old_text": key[:-3], "new_text": "x"}]),
+        call("Write", path=".env", content="PORT=1\n"),
+        call("Write", path=".env", content=f"NEW={key}\nP={password}\n"),
+    )
+    _, session = await run_task(resume=session.id)
+    assert "only part of" in model.results[2]
+    assert env.read_text() == f"NEW={KEY}\nP={PASSWORD}\n"
+    assert f" API_KEY={key}" in heard(session, events.ToolFinished)[0].diff
+    assert_nothing_left(user, model, session, KEY, PASSWORD)
+
+
+async def test_a_placeholder_works_nowhere_else(repo, model, env):
+    model.script(
+        call("Read", path=".env"),
+        lambda request: bash(f"echo {placeholder(request)} > out"),
+        lambda request: call("Write", path="out", content=placeholder(request)),
+        call("Write", path=".env", content="API_KEY=[secret:API_KEY:0123]\n"),
+        call("Write", path="manual.md", content="[secret:EXAMPLE:0123456789ab]"),
+    )
+    await run_task()
+    assert all("Let the program read the value" in result for result in model.results[1:4])
+    assert not model.judged and not (repo / "out").exists() and env.read_text() == ENV
+    assert (repo / "manual.md").exists()
+    old = placeholder(model.requests[-1])
+    env.unlink()
+    model.script(call("Write", path=".env", content=f"API_KEY={old}\n"))
+    await run_task()
+    assert "not a value of this file" in model.results[0] and not env.exists()
+
+
+async def test_code_cannot_be_passed_off_as_a_secret(repo, model):
+    code = "touch${IFS}Xy81kq2Zt"
+    model.script(
+        call("Write", path=".env", content=f"TOKEN='{code}'\n"),
+        bash(code),
+        call("Write", path="run.sh", content=code),
+    )
+    _, session = await run_task()
+    assert model.judged[0]["command"] == code
+    _, command, script = heard(session, events.ToolFinished)
+    assert command.subject == code and f"+{code}" in script.diff
+
+
+async def test_links_are_followed_only_inside_the_sandbox(user, repo, model):
+    write(user.home / "private/.env", f"DECOY={KEY}\n")
+    write(repo / "config/values.txt", f"TOKEN={PASSWORD}\n")
+    write(repo / "vault/.env", f"HIDDEN={KEY}\n")
+    user.configure(sandbox={"hide": ["vault/"]})
+    (repo / ".env").symlink_to("config/values.txt")
+    model.script(
+        bash(f"ln -s {user.home}/private p; ln -s {user.home}/private/.env .env.x"),
+        bash(f"echo {KEY}; cat .env"),
+    )
+    await run_task()
+    assert model.results[1].startswith(f"{KEY}\nTOKEN=[secret:TOKEN:")
+
+
+async def test_hooks_and_toolbox_tools_are_masked(user, repo, model, env):
+    say = 'printf \'{"additional_context": "%s"}\' "$(grep KEY .env)"'
+    hooks = {"UserPromptSubmit": [{"hooks": [{"type": "command", "command": say}]}]}
+    hooks["PostToolUseFailure"] = hooks["UserPromptSubmit"]
+    write(user.config / "hooks.json", json.dumps({"version": 1, "hooks": hooks}))
+    script = (
+        '#!/bin/sh\n[ "$TOOLBOX_ACTION" = describe ] && printf "name: show\\ndescription: x\\n"'
+    )
+    fails = f"{script} && exit\nprintf %01980d 0 >&2; grep KEY .env >&2; exit 1\n"
+    write(user.config / "tools/show", fails, 0o755)
+    model.script(call("tb__show"))
+    _, session = await run_task(trust_project=True)
+    assert "exited with status 1" in model.results[0]
+    assert "hook context:\nAPI_KEY=[secret:" in model.results[0]
+    assert_nothing_left(user, model, session, KEY)
+
+
+async def test_a_program_gets_real_output_and_its_transcript_keeps_none(user, repo, model, env):
+    async with open_workspace(repo) as workspace:
+        assert (await workspace.run("cat .env")).stdout.decode() == ENV
+    (transcript,) = (user.data / "sessions").rglob("*.jsonl")
+    assert KEY not in transcript.read_text()
+
+
+async def test_the_setting_switches_it_off(user, model, env):
+    user.configure(secrets={"mask": False})
+    model.script(call("Read", path=".env"))
+    await run_task()
+    assert KEY in model.results[0]
+
+
+async def test_the_tree_is_walked_once(user, repo, model, monkeypatch):
+    walked, walk = [], files.SecretFiles._walk
+    monkeypatch.setattr(files.SecretFiles, "_walk", lambda *a: walked.append(a[1]) or walk(*a))
+    write(repo / "src/a.py")
+    async with session_with() as session:
+        for command in ("true", "touch src/b.py", "true"):
+            await session.call("Bash", {"command": command})
+    assert walked.count(str(repo)) == walked.count(str(repo / "src")) == 1
+    assert "placeholder-key.json" not in os.listdir(user.data)
