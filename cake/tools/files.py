@@ -232,6 +232,8 @@ class Edit(_Writer[EditArgs]):
             f"Made {summary} in {args.path}.",
             _diff(args.path, old, new, secrets.masker_for(now.real_path, old)),
         )
+        if note := self._sandbox.wall_note(path, written=True):
+            text += f" {note}"
         name = now.name_in(seen)
         if name not in seen or seen[name] == now.digest:
             return Output(text, summary, diff=diff, seen={name: self._content.keep(new)})
@@ -277,6 +279,8 @@ class Write(_Writer[WriteArgs]):
         text = f"{'Created' if created else 'Replaced'} {args.path} ({summary})."
         if b"\r\n" in old and b"\n" in new and b"\r\n" not in new:
             text += " It had CRLF line ends and now has LF; Edit would have kept them."
+        if note := self._sandbox.wall_note(path, written=True):
+            text += f" {note}"
         diff = _diff(args.path, old, new, secrets.masker_for(now.real_path, old))
         return Output(text, summary, diff=diff, seen={name: self._content.keep(new)})
 

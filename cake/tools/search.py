@@ -73,6 +73,8 @@ class _Search(TypedTool[SearchArgs]):
             remarks.append(f"Stopped after {MAX_SECONDS} s; simplify the pattern or narrow `path`.")
         elif not lines:
             remarks.insert(0, "No matches. Ignored files are searched only if `path` names them.")
+        if note := self._sandbox.wall_note(sandbox_path(args.path or "."), written=False):
+            remarks.append(note)
         text = "\n".join([*lines, *(f"[{remark}]" for remark in remarks)])
         return Output(text, summary, is_error=done.timed_out)
 
