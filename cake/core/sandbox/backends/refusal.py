@@ -76,6 +76,9 @@ def diagnose(reason: str, root: Path = Path("/")) -> Refusal:
         name = "kernel.apparmor_restrict_unprivileged_userns"
         cause = f"AppArmor restricts them ({name} is 1)"
         return sysctl(cause, f"{name}=0") if contained else Refusal(cause, _install_profile())
+    if reason == f"unshare: {os.strerror(errno.EPERM)}":
+        # A chroot onto a mount point leaves no mark, and is the kernel's usual other reason.
+        return Refusal(f"{reason}, most likely for a chroot", "run cake outside the chroot", True)
     return Refusal(reason)
 
 

@@ -28,7 +28,7 @@ APPARMOR = {"sys/kernel/apparmor_restrict_unprivileged_userns": "1"}
         ("write uid_map: Operation not permitted", APPARMOR, "AppArmor", "apparmor_parser"),
         ("unshare: No space left on device", APPARMOR, "used up", "sysctl"),
         ("mount /: Permission denied", {"self/attr/current": "docker-default"}, "AppArmor", "=unc"),
-        (DENIED, {}, DENIED, ""),
+        ("mount /: Invalid argument", {}, "Invalid argument", ""),
     ],
 )
 def test_the_cause_is_read_from_proc(tmp_path, reason, files, cause, remedy):
@@ -70,6 +70,16 @@ def test_in_a_container_the_first_way_out_works(options, cause):
     assert cause in refusal and "systempaths=unconfined" in refusal, refusal
     assert "--sandbox-backend landlock" in refusal.partition("\n  - ")[2].splitlines()[0]
     assert "42" in result.split(), result
+
+
+def test_a_chroot_is_named(repo, user, model, tmp_path_factory):
+    enter = "import os, sys; here = os.getcwd(); os.chroot(sys.argv[1]); os.chdir(here); "
+    enter += "os.execv(sys.argv[2], sys.argv[2:])"
+    script = 'mount --rbind / "$1" && exec "$2" -c "$3" "$1" "$4" exec -- true'
+    words = [tmp_path_factory.mktemp("root"), sys.executable, enter, CAKE]
+    argv = ["unshare", "-Urm", "sh", "-c", script, "-", *words]
+    refused = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert refused.returncode == 125 and "outside the chroot" in refused.stderr, refused.stderr
 
 
 def test_a_folder_without_write_permission_stops_the_run(repo, user, model):
