@@ -8,6 +8,8 @@ import stat
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from cake.core.changes.git import index as gitindex
@@ -74,11 +76,10 @@ class SecretFiles:
         for folder in folders:
             with suppress(OSError, RecursionError):
                 yield from self._walk(folder, self._inotify)
-        for path in sorted(paths):
-            folder, _, name = path.rpartition("/")
-            if is_named_for_secrets(name) or may_be_a_key(name):
+        for folder, group in groupby(sorted(map(os.path.split, paths)), itemgetter(0)):
+            if names := _candidates([name for _, name in group]):
                 with suppress(OSError), _opened(folder) as fd:
-                    yield from self._look_at(path, fd)
+                    yield from self._look_in(folder, fd, names)
 
     def is_tracked(self, path: str) -> bool:
         """By the nearest repository's index. One that cannot be read tracks nothing."""
@@ -108,12 +109,7 @@ class SecretFiles:
             entries = list(os.scandir(listing))
             names = sorted(each.name for each in entries if not each.is_dir(follow_symlinks=False))
             below = sorted(each.name for each in entries if each.is_dir(follow_symlinks=False))
-            guesses = list(filter(may_be_a_key, names))
-            if len(guesses) > _MAX_GUESSES_IN_A_FOLDER:  # That is a data set.
-                guesses = []
-            for name in dict.fromkeys([*filter(is_named_for_secrets, names), *guesses]):
-                with suppress(OSError):
-                    yield from self._look_at(f"{top}/{name}", listing)
+            yield from self._look_in(top, listing, _candidates(names))
         finally:
             os.close(listing)
         if top in self._roots or _MADE_BY_A_TOOL.isdisjoint(names):
@@ -122,6 +118,11 @@ class SecretFiles:
                 if not (inotify.is_deaf and path in self._listed):
                     with suppress(OSError):
                         yield from self._walk(path, inotify)
+
+    def _look_in(self, folder: str, fd: int, names: list[str]) -> Iterator[FoundFile]:
+        for name in names:
+            with suppress(OSError):
+                yield from self._look_at(f"{folder}/{name}", fd)
 
     def _look_at(self, path: str, folder: int) -> Iterator[FoundFile]:
         name = os.path.basename(path)
@@ -143,6 +144,13 @@ class SecretFiles:
 
     def _index_changed(self) -> bool:
         return any(_stamp(path) != old for path, (old, _) in self._indexes.items())
+
+
+def _candidates(names: list[str]) -> list[str]:
+    guesses = list(filter(may_be_a_key, names))
+    if len(guesses) > _MAX_GUESSES_IN_A_FOLDER:  # That is a data set.
+        guesses = []
+    return list(dict.fromkeys([*filter(is_named_for_secrets, names), *guesses]))
 
 
 def _stamp(path: str) -> Stamp:

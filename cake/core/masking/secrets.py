@@ -7,8 +7,11 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
+from itertools import chain
 from pathlib import Path
 
+from cake.core.changes.store.content import Store
+from cake.core.entries import Change
 from cake.core.masking.files import MAX_FILE_BYTES, SecretFiles
 from cake.core.masking.placeholders import PLACEHOLDER, Placeholders
 from cake.core.masking.values import (
@@ -17,6 +20,8 @@ from cake.core.masking.values import (
     dotenv_values,
     encoded,
     is_dotenv,
+    is_named_for_secrets,
+    may_be_a_key,
     secrets_in,
     spellings,
 )
@@ -35,6 +40,7 @@ _ADVICE = (
     "Let the program read the value from its file or the environment, as in `set -a; . ./.env;"
     " set +a` and then $NAME. To copy it to another file, use grep or cp in Bash"
 )
+_MAX_VALUE_CHARS = 8192
 _PLACEHOLDER_BYTES = re.compile(PLACEHOLDER.pattern.encode())
 _LINE = re.compile(rb"[^\r\n]+")
 _ARMOUR = re.compile(rb"-----[A-Z0-9 ]+-----")
@@ -111,7 +117,7 @@ class ProjectSecrets:
         for path, secrets in found.items():
             held = self._held.setdefault(path, set())
             for secret in secrets:
-                for text in spellings(secret.text):
+                for text in chain.from_iterable(map(spellings, _in_parts(secret.text))):
                     pieces = self._add(secret, encoded(text))
                     held.update(_tag(self._named[piece]) for piece in pieces if piece in data)
         if len(self._masked) > known:
@@ -235,6 +241,19 @@ class MaskedProgress:
             self._show(self._decoder.decode(rest))
 
 
+def diff_maskers(changes: Iterable[Change], store: Store) -> dict[str, Masker]:
+    """A masker for each changed file that holds secrets, before or after. It needs no session."""
+    secrets, paths = ProjectSecrets(), []
+    for path, old, new in changes:
+        name = os.path.basename(path)
+        for entry in (old, new) if is_named_for_secrets(name) or may_be_a_key(name) else ():
+            data = store.read(entry, MAX_FILE_BYTES) or b""
+            if found := secrets_in(name, data):
+                secrets.learn({path: found}, data)
+                paths.append(path)
+    return dict.fromkeys(paths, secrets.masker)
+
+
 def refuse_split(shown: str, start: int, end: int) -> None:
     """For an edit of `shown[start:end]`. Half a placeholder would be written as it is."""
     for found in PLACEHOLDER.finditer(shown, max(start - 100, 0), end + 100):
@@ -247,6 +266,12 @@ def _check_quotes(*versions: dict[str, str]) -> None:
     for name, value in written.items():
         if shown.get(name) == value and old.get(name) != new.get(name):
             raise ToolError(f"that would change the value of {name}; keep its quotes as they are")
+
+
+def _in_parts(text: str) -> list[str]:
+    """The longest secret bounds what a stream holds back, so a huge value counts as several."""
+    count = len(text) // _MAX_VALUE_CHARS + 1
+    return [text[n * len(text) // count : (n + 1) * len(text) // count] for n in range(count)]
 
 
 def _tags_in(masked: bytes) -> set[bytes]:

@@ -32,6 +32,11 @@ _SECRET_NAME = re.compile(
     r"(?i)(secret|pass(word|wd|phrase)?|pwd|pw|token|key|salt|pepper|auth|credentials?|pin)"
     r"(_?(base|id|\d+|dev|prod|test|live|old|new))?$"
 )
+_SECRET_WORD = re.compile(r"(?i)(^|_)(secret|pass(word|wd)?|token|key)_")
+_DESCRIBES_ONE = re.compile(
+    r"(?i).*_(url|uri|path|file|dir|host|name|user|type|header|prefix|algorithm|alg|expires_in|"
+    r"expiry|expiration|ttl|lifetime|timeout|length|size|region|driver|provider|issuer|audience)"
+)
 _SWITCHES = ("true", "false", "yes", "no", "on", "off", "none", "null", "0", "1")
 _WORD = r"(?:[a-z]{1,16}|[A-Z][a-z]|[A-Z]{1,16}|[a-z]{0,12}(?:[A-Z][a-z]{2,12}){1,4})"
 _PLAIN_PART = re.compile(rf"\d{{0,10}}|\d{{1,4}}[A-Za-z]{{1,3}}|{_WORD}(?:\d{{1,2}}[a-z]?)?")
@@ -66,9 +71,9 @@ def secrets_in(file_name: str, data: bytes) -> list[Secret]:
         for name, value, written in _assignments(text):
             found += _in_value(name, value, written)
     elif file_name.endswith(".json"):
-        for name, written in _JSON_FIELD.findall(text):
+        for name, value, written in _json_fields(text):
             if name in _GRANTS or (_SECRET_JSON.fullmatch(file_name) and _SECRET_NAME.search(name)):
-                found += _in_value(name, json.loads(f'"{written}"', strict=False), written)
+                found += _in_value(name, value, written)
     elif _LOGINS.fullmatch(file_name):
         for name, value in _LOGIN_FIELD.findall(text):
             found += _in_value(name, value, value, is_secret=True)
@@ -141,8 +146,20 @@ def _assignments(text: str) -> Iterator[tuple[str, str, str]]:
                 yield name, value, value
 
 
+def _json_fields(text: str) -> Iterator[tuple[str, str, str]]:
+    for name, written in _JSON_FIELD.findall(text):
+        yield name, json.loads(f'"{written}"', strict=False), written
+
+
+def _is_secret_name(name: str, value: str) -> bool:
+    if _SECRET_NAME.search(name):
+        return True
+    is_setting = _DESCRIBES_ONE.fullmatch(name) or value.isdigit()
+    return bool(_SECRET_WORD.search(name)) and not is_setting
+
+
 def _in_value(name: str, value: str, written: str, *, is_secret: bool = False) -> Iterator[Secret]:
-    is_secret = is_secret or bool(_SECRET_NAME.search(name))
+    is_secret = is_secret or _is_secret_name(name, value)
     literal = _REFERENCE.sub("", value).strip()
     if not literal or literal.lower() in _SWITCHES or re.search(r"\$\(\S+ ", literal):
         return
@@ -153,8 +170,12 @@ def _in_value(name: str, value: str, written: str, *, is_secret: bool = False) -
         return
     elif not _is_common(literal):
         yield from (Secret(name, text) for text in dict.fromkeys((written, value)))
-        parts = [part.strip("` \t") for part in _REFERENCE.split(value)]
-        yield from (Secret(name, part) for part in parts if part != value and _is_random(part))
+        # A program may print one of a list, or the token after `Bearer`.
+        parts = re.split(r"[\s,;`]+(?:\w{1,20}=(?=[^=]))?", _REFERENCE.sub(" ", value))
+        yield from (Secret(name, part) for part in parts if part != value and _is_random(part, 12))
+        for field, text, _ in _json_fields(value):
+            if _SECRET_NAME.search(field) and not _is_common(text):
+                yield Secret(name, text)
         for url in _URL.findall(value):
             yield from _in_url(name, url)
     elif is_secret:

@@ -5,7 +5,11 @@ import re
 from typing import NamedTuple
 
 from cake.agent.events import Decision
+from cake.config.project import Project
 from cake.core.changes.review import Review
+from cake.core.changes.store.content import Store
+from cake.core.changes.store.history import ChangeHistory
+from cake.core.masking.secrets import diff_maskers
 from cake.errors import CakeError
 from cake.presentation import diff as render
 from cake.presentation.changes import undo_arguments
@@ -66,7 +70,7 @@ class ChatCommands(NamedTuple):
                 return "Compacted."
             case "diff":
                 review = Review(chat.pool.project, chat.session().id)
-                return await asyncio.to_thread(_diff, review, split_paths(rest))
+                return await asyncio.to_thread(_diff, chat.pool.project, review, split_paths(rest))
             case "apply" | "discard" | "undo" | "redo" as action:
                 paths, commands = undo_arguments(split_paths(rest))
                 lines = await chat.pool.revise(
@@ -98,13 +102,20 @@ def _describe_heartbeat(heartbeat: Heartbeat | None) -> str:
     return "\n".join(lines)
 
 
-def _diff(review: Review, paths: list[str]) -> str:
+def _diff(project: Project, review: Review, paths: list[str]) -> str:
     with review.report(paths) as report:
         if report is None:
             return "There are no changes."
         summary = report.summary(counts=False)
-        lines = (*render.overview(summary), *render.unified(report, summary))
-        return "\n".join(line.text for line in lines)
+        with Store(ChangeHistory.of(project).folder) as store:
+            maskers = diff_maskers(report.files, store)
+        lines = [line.text for line in render.overview(summary)]
+        for change, described in zip(report.files, summary["files"], strict=True):
+            if not described["renamed_to"]:
+                text = "\n".join(line.text for line in render.one_file(report, change, described))
+                masker = maskers.get(change.path)
+                lines.append(masker.mask_text(text) if masker else text)
+        return "\n".join(lines)
 
 
 async def _answer(decision: Decision, chat: Chat, rest: str) -> str:

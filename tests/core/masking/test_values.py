@@ -47,6 +47,7 @@ def knowing(data, name=".env"):
         "MAIL=ada@shop.example",
         "API=https://api.shop.example:8443/v1?lang=en",
         "TOKEN_TTL=3600",
+        "TOKEN_HEADER=X-Auth",
         "TLS_KEY=./certs/server.key",
         "API_KEY=${OTHER_KEY}",
         "API_KEY=",
@@ -64,6 +65,10 @@ def test_harmless_values_stay_visible(line):
     [
         (".env", "ANY={}", "a8f3k29dk3ls02mf"),
         (".env", "DB_PASSWORD={}", "hunter2"),
+        (".env", "PASSWORD_ADMIN={}", "hunter2"),
+        (".env", "HEADER=Bearer {}", "a8f3k29dk3ls02mf"),
+        (".env", "DB=Server=db;Password={};Pooling=true", "a8f3k29dk3ls02mf"),
+        (".env", """ACCOUNT='{{"private_key":"{}"}}'""", "a8f3k29dk3ls02mf"),
         (".env", "JWT_SECRET='{}'", "correct horse battery"),
         (".env", "# OLD_KEY={} # rotated", "sk-9fK2mQ8xL1"),
         (".env", 'API_KEY="{}\nB=1', "sk-9fK2mQ8xL1"),

@@ -101,6 +101,15 @@ async def test_a_diff_shows_all_that_apply_would_bring(telegram, model):
         assert "Can run code later" in await telegram.ask("/diff", "+x")
 
 
+async def test_a_diff_masks_the_values_of_secret_files_only(telegram, repo, model):
+    (repo / ".env").write_text("OLD_KEY=Xk29fj3Lq8wZ\nTOKEN=Vb71kq2Zt0pL\n")
+    model.script(bash("sed -i 1d .env; grep TOKEN .env > run.sh"))
+    async with serving(telegram=True):
+        await telegram.ask("Tidy.", "/apply")
+        shown = await telegram.ask("/diff", "+TOKEN=Vb71kq2Zt0pL")
+    assert "-OLD_KEY=[secret:OLD_KEY:" in shown and "\n TOKEN=[secret:TOKEN:" in shown
+
+
 async def test_a_chat_never_has_more_than_its_mode_of_today(telegram, repo, model):
     model.script(bash("touch first"), "Done.", bash("touch second"))
     for mode in ("bind", "ephemeral"):
