@@ -5,8 +5,6 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping
 
 _OPENING_BYTES = 6
-_MAX_TABLE_STATES = 40_000
-"""A full table is about twice as fast, and takes half a kilobyte for each byte of the secrets."""
 
 Match = tuple[int, int, int]
 """Which pattern, its start and its end."""
@@ -96,10 +94,8 @@ class MaskedStream:
 def _finder(patterns: Iterable[bytes]) -> Callable[[bytes], list[Match]]:
     if not (patterns := list(patterns)):
         return lambda data: []
-    # A project without secrets never loads it.
-    from ahocorasick_rs import BytesAhoCorasick, Implementation
+    from ahocorasick_rs import BytesAhoCorasick  # A project without secrets never loads it.
 
-    is_small = sum(map(len, patterns)) <= _MAX_TABLE_STATES
-    automaton = BytesAhoCorasick(patterns, implementation=Implementation.DFA if is_small else None)
+    automaton = BytesAhoCorasick(patterns)
     # Of two secrets that overlap, neither may leave its rest behind.
     return lambda data: automaton.find_matches_as_indexes(data, overlapping=True)
