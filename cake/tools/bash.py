@@ -9,7 +9,7 @@ from cake.config.settings import Settings
 from cake.core.gate.tool import CallContext, JudgedCommand, Output
 from cake.core.masking.secrets import MaskedProgress
 from cake.core.sandbox.interface import Command, Finished, Sandbox
-from cake.core.sandbox.network.addresses import plain_host
+from cake.core.sandbox.network.addresses import is_local, plain_grant
 from cake.core.secrets.mask import Masker
 from cake.text import one_line
 from cake.tools.arguments import Arguments, TypedTool
@@ -33,7 +33,7 @@ class BashArgs(Arguments):
     )
     hosts: list[str] = Field(
         default=[],
-        description="Host names this command needs. Others are unreachable.",
+        description="Hosts this command needs, as name or name:port. Others are unreachable.",
         max_length=20,
     )
 
@@ -113,7 +113,7 @@ class Bash(TypedTool[BashArgs]):
             progress.finish()
         start, end, size = _masked(done, await call.secrets.refresh(), killed=killed)
         notes = list(done.notes)
-        if set(args.hosts) & set(done.refused_hosts):
+        if any(host in args.hosts and not is_local(host) for host in done.refused_hosts):
             notes.append(NO_GRANTS)
         summary = f"exit {done.exit_code}"
         if done.timed_out:
@@ -171,9 +171,9 @@ def shell_argv(sandbox: Sandbox, command: str) -> list[str]:
 
 def _host(text: str) -> str:
     try:
-        return plain_host(text.strip())
+        return plain_grant(text.strip())
     except ValueError as error:
         raise ValueError(
-            "takes plain ASCII host names such as docs.example, without scheme, port,"
+            "takes plain ASCII host names such as docs.example or db.example:5432, without scheme,"
             f" path or wildcard; {one_line(text, 80)!r} is not one"
         ) from error

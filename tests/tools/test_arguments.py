@@ -94,7 +94,7 @@ def test_bad_arguments_say_what_to_change(declared, name, arguments, message):
 
 @pytest.mark.parametrize(
     "host",
-    ["https://a.test", "a.test/x", "*.a.test", "a.test:443", "a b", "", "u@a.test", "ä.test"],
+    ["https://a.test", "a.test/x", "*.a.test", "a.test:0", "a b", "", "u@a.test", "ä.test"],
 )
 def test_hosts_are_plain_names(declared, host):
     with pytest.raises(ToolError, match="plain ASCII host names"):

@@ -162,7 +162,7 @@ async def test_only_the_users_answer_opens_a_local_port(both, greeter):
 )
 async def test_the_user_is_asked_about_a_local_port(repo, model, greeter, decision, reached):
     port = await greeter()
-    model.script(*[bash(greet("localhost", port), hosts=["127.0.0.1"])] * 3)
+    model.script(*[bash(greet("localhost", port), hosts=[f"127.0.0.1:{port}"])] * 3)
     async with session_with(patience=None) as session:
         answer_with(session, decision)
         await session.prompt("Go.")
