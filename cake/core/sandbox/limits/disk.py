@@ -1,0 +1,94 @@
+"""Finds the command that is filling a disk, while there is still room for an undo."""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from cake.core.sandbox.limits.bounds import MB
+from cake.core.sandbox.limits.processes import CommandTree
+
+_MOST_RESERVED = 1024 * MB
+_NEAR = 2048 * MB
+_CLOCK_LAG_NS = 20 * 10**6
+
+
+class _Writing(NamedTuple):
+    counted: int = 0
+    """Bytes that the command has written to any disk."""
+    files: dict[int, os.stat_result] = {}
+    """What it has open for writing on this one, by inode."""
+
+
+class DiskGauge:
+    """One file system. Raises OSError if `folder` cannot be looked at."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.device = folder.stat().st_dev
+        disk = os.statvfs(folder)
+        self._blocks = disk.f_blocks
+        self._reserve = min(disk.f_blocks * disk.f_frsize // 4, _MOST_RESERVED)
+        self._writing: dict[int, _Writing] = {}
+        self._floor = self._free = self._since = self.room = 0
+
+    def free(self) -> int:
+        try:
+            disk = os.statvfs(self.folder)
+        except OSError:
+            return self._free
+        return disk.f_bavail * disk.f_frsize
+
+    def begin(self) -> None:
+        """A disk that was short of room before the command still takes modest writes."""
+        self._free, self._since = self.free(), time.time_ns()
+        self._floor = max(min(self._reserve, self._free // 2), self._reserve // 4)
+        self.room = self._free - self._floor
+
+    def is_short(self) -> bool:
+        return self.free() < self._reserve // 4
+
+    def culprit(self, trees: Sequence[CommandTree]) -> CommandTree | None:
+        free = self.free()
+        taken, self.room = self._free - free, free - self._floor
+        if 0 <= taken < MB:
+            return None
+        before, since = self._writing, self._since
+        self._free, self._since = free, time.time_ns()
+        near = trees if self.room < _NEAR else ()
+        self._writing = {tree.subreaper: self._sample(tree) for tree in near}
+        if self.room >= 0 or taken < 0:
+            return None
+
+        def share(tree: CommandTree) -> int:
+            now, then = self._writing[tree.subreaper], before.get(tree.subreaper, _Writing())
+            grown = 0
+            for inode, status in now.files.items():
+                if old := then.files.get(inode):
+                    grown += max(status.st_blocks - old.st_blocks, 0) * 512
+                elif status.st_ctime_ns > since - _CLOCK_LAG_NS:
+                    return now.counted - then.counted  # It goes from file to file.
+            return grown
+
+        # Whatever else takes the space, a command that takes little of it goes on.
+        return max((tree for tree in trees if share(tree) > taken // 4), key=share, default=None)
+
+    def reason(self) -> str:
+        return (
+            f"it was filling the disk that holds {self.folder}, where {self._free // MB:,} MB are "
+            "left. cake keeps that room for undo, and no setting lifts this limit. Remove what "
+            "was written, or ask the user to free space"
+        )
+
+    def _sample(self, tree: CommandTree) -> _Writing:
+        files = {}
+        for path, status in tree.written_files():
+            with suppress(OSError):
+                # An overlay has a device number of its own, but the size of the disk behind it.
+                if status.st_dev == self.device or os.statvfs(path).f_blocks == self._blocks:
+                    files[status.st_ino] = status
+        # Only a file system on a block device is sure to count the pages that are dirtied.
+        counter = "write_bytes" if os.major(self.device) else "wchar"
+        return _Writing(tree.counted("io", counter)[counter], files)

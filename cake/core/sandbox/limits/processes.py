@@ -1,0 +1,129 @@
+"""Finds each command's processes from outside, so that the sandbox itself stays idle."""
+
+import os
+import signal
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+
+
+class Member(NamedTuple):
+    pid: int
+    name: str
+    parent: int
+    group: int
+    threads: int
+    started: int
+    resident: int
+
+
+class CommandTree(NamedTuple):
+    """What still runs of one command, below the worker's subreaper for it."""
+
+    subreaper: int
+    members: list[Member]
+
+    @property
+    def threads(self) -> int:
+        return sum(member.threads for member in self.members)
+
+    @property
+    def resident(self) -> int:
+        """Too much, since a shared page counts once for each process."""
+        return sum(member.resident for member in self.members)
+
+    @property
+    def started(self) -> int:
+        return min(member.started for member in self.members)
+
+    def counted(self, file: str, *names: str) -> dict[str, int]:
+        """Sums of the lines in each /proc/PID/`file`, of those that can be read."""
+        counts = [read_counts(f"/proc/{member.pid}/{file}") for member in self.members]
+        return {name: sum(each.get(name, 0) for each in counts) for name in names}
+
+    def written_files(self) -> Iterator[tuple[str, os.stat_result]]:
+        """The regular files that are open for writing, each by its path in /proc."""
+        for member in self.members:
+            with suppress(OSError):
+                for fd in os.listdir(f"/proc/{member.pid}/fd"):
+                    path = f"/proc/{member.pid}/fd/{fd}"
+                    with suppress(OSError):
+                        is_written = os.lstat(path).st_mode & stat.S_IWUSR
+                        if is_written and stat.S_ISREG((status := os.stat(path)).st_mode):
+                            yield path, status
+
+    def kill(self) -> None:
+        """The worker takes the subreaper's death as the command's, and ends what is left."""
+        with suppress(OSError):
+            os.kill(self.subreaper, signal.SIGKILL)
+        # No fork outruns a signal to its group. The subreaper's session holds no outsider.
+        for group in {member.group for member in self.members if member.group > 1}:
+            with suppress(OSError):
+                os.killpg(group, signal.SIGKILL)
+
+
+class TreeFinder:
+    def __init__(self, supervisor: int) -> None:
+        self._supervisor = supervisor
+        self._outsiders: set[tuple[int, int]] = set()
+
+    def find(self) -> list[CommandTree]:
+        # The inode tells a process from an earlier one with its number.
+        with os.scandir("/proc") as found:
+            present = {(int(each.name), each.inode()) for each in found if each.name.isdigit()}
+        self._outsiders &= present
+        unknown = dict(present - self._outsiders)
+        children: dict[int, list[Member]] = {}
+        for pid in unknown.keys() - {self._supervisor}:
+            with suppress(OSError, IndexError):
+                member = _member(pid)
+                children.setdefault(member.parent, []).append(member)
+        # No outsider ever moves in, so each is read only once.
+        outside = _below([0, *(pid for pid, _ in self._outsiders)], children)
+        self._outsiders |= {(member.pid, unknown[member.pid]) for member in outside}
+        return [
+            CommandTree(subreaper.pid, members)
+            for worker in children.pop(self._supervisor, [])
+            for subreaper in children.pop(worker.pid, [])
+            # Any other child is an orphan that the worker is about to end.
+            if subreaper.name == "cake-worker" and (members := _below([subreaper.pid], children))
+        ]
+
+
+def read_counts(path: str) -> dict[str, int]:
+    """The `name: number` lines of a file in /proc, in bytes. Empty if it cannot be read."""
+    try:
+        rows = [line.split() for line in Path(path).read_text("latin-1").splitlines()]
+    except OSError:
+        return {}
+    return {
+        row[0].rstrip(":"): int(row[1]) * (1024 if row[2:] == ["kB"] else 1)
+        for row in rows
+        if len(row) > 1 and row[1].isdecimal()
+    }
+
+
+def _below(pids: Iterable[int], children: dict[int, list[Member]]) -> list[Member]:
+    found = [child for pid in pids for child in children.pop(pid, [])]
+    for member in found:
+        found += children.pop(member.pid, [])
+    return found
+
+
+def _member(pid: int) -> Member:
+    with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+        start, _, rest = file.read().rpartition(b")")
+    fields = rest.split()
+    return Member(
+        pid,
+        name=start.partition(b"(")[2].decode(errors="replace"),
+        parent=int(fields[1]),
+        group=int(fields[2]),
+        threads=max(int(fields[17]), 1),
+        started=int(fields[19]),
+        resident=int(fields[21]) * _PAGE,
+    )
