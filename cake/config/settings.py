@@ -128,6 +128,8 @@ class Limits(Section):
 
     max_turns: Limit = None
     max_tool_calls: Limit = None
+    max_memory_mb: Limit | Literal["auto"] = "auto"
+    max_processes: Limit = 4096
     bash_output_max_bytes: Limit = 50_000
     bash_read_cap: Limit = None
     read_default_end_line: Limit = 200

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from cake.config.project import find_project
-from cake.config.settings import ModelSettings, SandboxSettings, Settings
+from cake.config.settings import Limits, ModelSettings, SandboxSettings, Settings
 from cake.core.sandbox.backends import landlock_only
 from cake.core.sandbox.backends.landlock_only import landlock_gaps
 from cake.core.sandbox.interface import Command
@@ -34,13 +34,16 @@ class Box:
         self.sandbox = None
         self.opened = []
 
-    async def open(self, access="workspace-write", *, directories=(), call=None, **sandbox):
+    async def open(
+        self, access="workspace-write", *, directories=(), call=None, limits=None, **sandbox
+    ):
         """`call` holds further arguments of `open_sandbox`, and the rest is `[sandbox]`."""
         model = ModelSettings(name="m", model="m", base_url="http://m.test", api_key_env="MY_KEY")
         settings = Settings(
             access=access,
             models=[model],
             directories=directories,
+            limits=Limits(**limits or {}),
             sandbox=SandboxSettings(**self.choice | sandbox),
         )
         self.sandbox = await open_sandbox(find_project(), settings, **call or {})

@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -15,6 +15,8 @@ from cake.core.control_files.monitor import ControlFileMonitor
 from cake.core.control_files.repair import Repaired
 from cake.core.sandbox.git_log import git_log_file
 from cake.core.sandbox.interface import Command, FileChanged, Finished
+from cake.core.sandbox.limits.bounds import Bounds
+from cake.core.sandbox.limits.watcher import LimitWatcher
 from cake.core.sandbox.network.direct import DirectNetwork
 from cake.core.sandbox.network.proxy import EgressProxy
 from cake.core.sandbox.notes import LAST_BYTES, WallNotes
@@ -172,6 +174,7 @@ class WorkerSandbox:
         policy: Policy | None = None,
         mounted: bool = True,
         proxy: EgressProxy | None = None,
+        limits: LimitWatcher | None = None,
     ) -> None:
         self.backend = backend
         self.python = os.path.realpath(sys.executable)
@@ -201,6 +204,7 @@ class WorkerSandbox:
             self._monitor = ControlFileMonitor(policy, mounted=mounted)
         self._walls = WallNotes(policy, backend, setup["environment"]) if policy else None
         self._proxy = proxy
+        self._limits = limits
         self._channel: Channel | None = None
         self._network: DirectNetwork | None = None
         self._own_network = mounted
@@ -222,6 +226,15 @@ class WorkerSandbox:
 
     async def run(self, command: Command) -> Finished:
         last = bytearray()
+        with self._limits.watching() if self._limits else nullcontext() as call:
+            finished = await self._run_within_walls(command, last)
+        if self._limits:
+            output = bytes(last) + finished.tail
+            notes = self._limits.notes(call, finished.exit_code, output, is_shown=command.is_shown)
+            return finished._replace(notes=[*notes, *finished.notes])
+        return finished
+
+    async def _run_within_walls(self, command: Command, last: bytearray) -> Finished:
         async with self._writing(() if command.host_git else command.argv) as channel:
             since = self._walls.begin() if self._walls else 0
             if command.host_git and self._monitor:
@@ -388,6 +401,8 @@ class WorkerSandbox:
             await self._retire()
             line = await self._connect()
             channel = self._channel = Channel(line, self._on_event)
+            if self._limits:
+                self._limits.attach(line.pid, is_child=self.backend != "docker")
             self.top_pid = line.pid if self._writes_alone else None
             if self._monitor:
                 self._monitor.process = line.pid
@@ -412,12 +427,16 @@ class WorkerSandbox:
         if self._channel:
             await self._channel.aclose()
             self._on_event(wire.QUIET, 0, b"")
+        if self._limits:
+            self._limits.detach()
         if self._network:
             await self._network.aclose()
 
     def _on_event(self, kind: int, number: int, data: bytes) -> None:
         if kind in (wire.BUSY, wire.QUIET):
             self.lingers = kind == wire.BUSY
+            if self._limits:
+                self._limits.lingers = self.lingers
             if self._monitor:
                 self._monitor.set_background(self.lingers)
             if not self.lingers:
@@ -429,11 +448,17 @@ class WorkerSandbox:
 
 
 async def open_on_host(
-    backend: str, setup: Fields, policy: Policy | None = None, proxy: EgressProxy | None = None
+    backend: str,
+    setup: Fields,
+    bounds: Bounds,
+    policy: Policy | None = None,
+    proxy: EgressProxy | None = None,
 ) -> WorkerSandbox:
     """A sandbox whose worker is a child of this process, and builds the walls itself."""
+    setup |= {"temporary_bytes": bounds.temporary, "process_ceiling": bounds.process_ceiling}
+    limits = LimitWatcher(bounds, setup, policy)
     sandbox = WorkerSandbox(
-        backend, _connect, setup, policy=policy, mounted="root" in setup, proxy=proxy
+        backend, _connect, setup, policy=policy, mounted="root" in setup, proxy=proxy, limits=limits
     )
     await sandbox.start()
     return sandbox

@@ -24,6 +24,8 @@ class Command(NamedTuple):
     merge_stderr: bool = True
     on_output: Callable[[int, bytes], None] | None = None
     """Hears the kept bytes as they come, with 1 for stdout and 2 for stderr."""
+    is_shown: bool = False
+    """Someone reads its notes, so they may bring news of a background process."""
     host_git: bool = False
     """Git is to run no program that only the sandbox's own git settings name."""
 

@@ -17,6 +17,7 @@ from cake.core.sandbox.backends.docker.staging import reclaim
 from cake.core.sandbox.client import WallError, WorkerSandbox, open_on_host
 from cake.core.sandbox.environment import open_environment
 from cake.core.sandbox.interface import ConnectionAttempt, PublishedServer, Sandbox
+from cake.core.sandbox.limits.bounds import bounds_of
 from cake.core.sandbox.network.proxy import EgressProxy
 from cake.core.sandbox.policy import Policy, build_policy
 from cake.core.sandbox.unwritable import refuse_unwritable
@@ -93,9 +94,12 @@ async def _open(
 
         container = await open_container(policy, settings, proxy, progress)
         return container, container.with_walls
+    bounds = bounds_of(settings.limits)
     if backend == "native":
         try:
-            sandbox = await open_on_host("native", native.worker_setup(policy), policy, proxy())
+            sandbox = await open_on_host(
+                "native", native.worker_setup(policy), bounds, policy, proxy()
+            )
             return sandbox, partial(_walls, native.worker_setup)
         except WallError as error:
             refusal = native.namespace_refusal(error)
@@ -106,7 +110,7 @@ async def _open(
     # Not under the data folder: the path of a socket in it must fit in 108 bytes.
     scratch = Path(tempfile.gettempdir()).resolve() / f"cake-{os.urandom(6).hex()}"
     worker_setup = partial(landlock_only.worker_setup, scratch=scratch)
-    sandbox = await open_on_host("landlock", worker_setup(policy), policy, proxy())
+    sandbox = await open_on_host("landlock", worker_setup(policy), bounds, policy, proxy())
     return sandbox, partial(_walls, worker_setup)
 
 
@@ -150,4 +154,4 @@ async def _open_unconfined(
         "environment": open_environment(settings),
         "home_files": {},
     }
-    return await open_on_host("none", setup)
+    return await open_on_host("none", setup, bounds_of(settings.limits))

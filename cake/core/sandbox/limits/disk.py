@@ -12,13 +12,14 @@ from cake.core.sandbox.limits.processes import CommandTree
 
 _MOST_RESERVED = 1024 * MB
 _NEAR = 2048 * MB
+_MATCHES_TO_BLAME = 3
 _CLOCK_LAG_NS = 20 * 10**6
 
 
 class _Writing(NamedTuple):
-    counted: int = 0
+    counted: int
     """Bytes that the command has written to any disk."""
-    files: dict[int, os.stat_result] = {}
+    files: dict[int, os.stat_result]
     """What it has open for writing on this one, by inode."""
 
 
@@ -32,6 +33,7 @@ class DiskGauge:
         self._blocks = disk.f_blocks
         self._reserve = min(disk.f_blocks * disk.f_frsize // 4, _MOST_RESERVED)
         self._writing: dict[int, _Writing] = {}
+        self._matches: dict[int, int] = {}
         self._floor = self._free = self._since = self.room = 0
 
     def free(self) -> int:
@@ -59,11 +61,19 @@ class DiskGauge:
         self._free, self._since = free, time.time_ns()
         near = trees if self.room < _NEAR else ()
         self._writing = {tree.subreaper: self._sample(tree) for tree in near}
+        # Small files are seldom caught open. But counts do not agree again and again by chance.
+        self._matches = {
+            key: self._matches.get(key, 0) + 1
+            for key, now in self._writing.items()
+            if key in before and 0.7 * taken < now.counted - before[key].counted < 1.4 * taken
+        }
         if self.room >= 0 or taken < 0:
             return None
 
         def share(tree: CommandTree) -> int:
-            now, then = self._writing[tree.subreaper], before.get(tree.subreaper, _Writing())
+            now, then = self._writing[tree.subreaper], before.get(tree.subreaper, _Writing(0, {}))
+            if self._matches.get(tree.subreaper, 0) >= _MATCHES_TO_BLAME:
+                return taken
             grown = 0
             for inode, status in now.files.items():
                 if old := then.files.get(inode):

@@ -68,7 +68,7 @@ class LimitWatcher:
         if self._measures_memory:
             self._memory = MemoryGauge(self.bounds, self._private, self._scratch)
         if is_child and (parent := delegated_folder()):
-            # Above the limit, since the kernel would pick the largest process, not the one to blame.
+            # Above the limit, since the kernel picks the largest process, not the one to blame.
             ceilings = {
                 "memory.max": memory and memory + memory // 8 + 32 * MB,
                 "pids.max": self.bounds.process_ceiling,
@@ -101,18 +101,21 @@ class LimitWatcher:
                 self._timer.cancel()
                 self._timer = None
 
-    def notes(self, call: object, exit_code: int, output: bytes) -> list[str]:
-        """For a command that has ended. `output` is the end of what it printed."""
+    def notes(self, call: object, exit_code: int, output: bytes, *, is_shown: bool) -> list[str]:
+        """For a command that has ended, whose `output` ended thus.
+
+        News of a background process waits for a result that `is_shown` to someone.
+        """
         notes = []
         for kill in list(self._kills):
             if exit_code == KILLED and call in kill.calls:
                 notes.append(f"Killed: {kill.reason}.")
-            elif kill.calls.isdisjoint(self._calls):
+            elif is_shown and kill.calls.isdisjoint(self._calls):
                 notes.append(f"A background process ({kill.program}) was killed: {kill.reason}.")
             else:
                 continue
             self._kills.remove(kill)
-        if self._cgroup and self._cgroup.has_killed():
+        if is_shown and self._cgroup and self._cgroup.has_killed():
             notes.append(f"A process was killed: {self.bounds.memory_reason()}.")
         return notes or self._refusal_notes(output)
 
@@ -153,7 +156,9 @@ class LimitWatcher:
             work = time.thread_time() - started
             room = min((g.room for g in (self._memory, *self._disks) if g), default=_FASTEST_GROWTH)
             pause = min(max(room / _FASTEST_GROWTH, _SHORTEST_PAUSE), _USUAL_PAUSE)
-            time.sleep(min(max(pause, work * _PAUSE_PER_WORK * pause / _USUAL_PAUSE), _LONGEST_PAUSE))
+            time.sleep(
+                min(max(pause, work * _PAUSE_PER_WORK * pause / _USUAL_PAUSE), _LONGEST_PAUSE)
+            )
 
     def _check(self) -> None:
         finder = self._finder

@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from . import kernel, wire
+from .limits import KillOrder, fork_when_free, limit_processes
 from .loopback import Loopback
 from .supervisor import end_descendants, reap
 from .wire import Fields, PollLoop
@@ -22,16 +23,17 @@ class _Subreaper:
     left without children takes the next command, so the usual command costs no fork.
     """
 
-    def __init__(self, setup: Fields) -> None:
+    def __init__(self, setup: Fields, order: KillOrder) -> None:
         self.socket, theirs = socket.socketpair()
-        self.pid = os.fork()
-        if not self.pid:
-            try:
-                os.closerange(3, theirs.fileno())
-                os.closerange(theirs.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
-                _run_commands(theirs, setup)
-            finally:
-                os._exit(0)
+        with order.first():
+            self.pid = fork_when_free()
+            if not self.pid:
+                try:
+                    os.closerange(3, theirs.fileno())
+                    os.closerange(theirs.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
+                    _run_commands(theirs, setup)
+                finally:
+                    os._exit(0)
         theirs.close()
 
     def start(self, request: Fields, streams: list[int]) -> None:
@@ -49,6 +51,7 @@ class _Subreaper:
 def _run_commands(worker: socket.socket, setup: Fields) -> None:
     os.setsid()  # Here, since Pythons built for an old libc cannot spawn into a new session.
     kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
+    limit_processes(setup.get("process_ceiling"))
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     while streams := socket.recv_fds(worker, 1, 3)[1]:
         request, _ = wire.unpack(wire.receive(worker.fileno())[2])
@@ -101,7 +104,10 @@ class _Job:
 
 
 class Jobs:
-    def __init__(self, loop: PollLoop, setup: Fields, loopback: Loopback | None) -> None:
+    def __init__(
+        self, loop: PollLoop, setup: Fields, loopback: Loopback | None, order: KillOrder
+    ) -> None:
+        self._order = order
         self._loop = loop
         self._loopback = loopback
         if loopback:
@@ -110,10 +116,10 @@ class Jobs:
         self._running: dict[int, _Job] = {}
         self._idle: list[_Subreaper] = []
         self._lingering: set[_Subreaper] = set()
-        self._release(_Subreaper(setup))
+        self._release(_Subreaper(setup, order))
 
     def start(self, number: int, request: Fields, stdin: bytes) -> None:
-        subreaper = self._idle.pop() if self._idle else _Subreaper(self._setup)
+        subreaper = self._idle.pop() if self._idle else _Subreaper(self._setup, self._order)
         job = self._running[number] = _Job(number, request, subreaper)
         if self._loopback:
             self._loopback.before_command(subreaper.pid, request["network"])

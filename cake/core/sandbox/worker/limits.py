@@ -2,8 +2,11 @@
 
 import os
 import resource
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+
+from .supervisor import reap
 
 
 class KillOrder:
@@ -30,6 +33,16 @@ class KillOrder:
         if self._file is not None:
             with suppress(OSError):
                 os.write(self._file, score)
+
+
+def fork_when_free() -> int:
+    """A runaway in the background may hold every process until cake has ended it."""
+    for _ in range(100):
+        with suppress(BlockingIOError):
+            return os.fork()
+        time.sleep(0.05)
+        reap()
+    return os.fork()
 
 
 def limit_processes(ceiling: int | None) -> None:

@@ -4,6 +4,7 @@ SETUP holds `cwd`, `workspace`, `environment`, `home_files` and `relay`. With `r
 enters namespaces and builds a new root, and with `landlock` it applies those rules. Without
 either it adds no wall, as in a container that is the wall already. `scratch` names a folder that
 is to last as long as the worker, and `network` is the plan for a loopback of its own.
+`temporary_bytes` sizes the folders in memory, and `process_ceiling` is where forks begin to fail.
 """
 
 import errno
@@ -14,6 +15,7 @@ from contextlib import suppress
 from . import files, kernel, mounts, wire
 from .copies import protect_control_files
 from .jobs import Jobs
+from .limits import KillOrder
 from .loopback import Loopback, prepare_namespace, replace_name_files
 from .relay import Relay
 from .supervisor import end_descendants, split_off_supervisor
@@ -55,8 +57,9 @@ class _Server:
         if root and network:
             prepare_namespace(network)
         self._supervisor = split_off_supervisor(incoming, root, setup.get("scratch"))
+        order = KillOrder()
         if root:
-            mounts.build_root(root)
+            mounts.build_root(root, setup.get("temporary_bytes"))
             protect_control_files(root)
         if root and network:
             replace_name_files(network)
@@ -72,7 +75,7 @@ class _Server:
         kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
         kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
         files.write_home_files(setup["home_files"])
-        self._jobs = Jobs(loop, setup, self._loopback)
+        self._jobs = Jobs(loop, setup, self._loopback, order)
         loop.watch(incoming, self._serve)
         loop.watch(self._supervisor.fileno(), self._on_supervisor_gone)
 

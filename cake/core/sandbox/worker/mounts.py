@@ -44,10 +44,12 @@ def enter_namespaces(*, own_network: bool) -> None:
             fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
 
 
-def build_root(plan: Fields) -> None:
+def build_root(plan: Fields, temporary_bytes: int | None) -> None:
     """`plan["mounts"]` lists parents before children."""
     umask = os.umask(0o022)
-    _mount("tmpfs", "/tmp", "mode=700")
+    # Every folder in memory that commands can write is a part of this one, and shares its size.
+    size = f",size={temporary_bytes},nr_inodes={temporary_bytes // 4096}" if temporary_bytes else ""
+    _mount("tmpfs", "/tmp", f"mode=700{size}")
     os.mkdir("/tmp" + _OLD)
     kernel.call("pivot_root", "/tmp", "/tmp" + _OLD)
     os.chdir("/")
@@ -118,8 +120,12 @@ def _place(kind: str, target: str, source: str | list[str], *, may_create: bool)
             _mount("proc", target, None, _MS_NOSUID | _MS_NODEV | _MS_NOEXEC | _MS_RDONLY)
         elif kind == "terminals":
             _mount("devpts", target, "newinstance,ptmxmode=666,mode=620", _MS_NOSUID | _MS_NOEXEC)
+        elif kind == "frame":
+            _mount("tmpfs", target, "mode=755")
         else:
-            _mount("tmpfs", target, "mode=1777" if kind == "private" else "mode=755")
+            os.mkdir(part := f"/part-{os.urandom(8).hex()}")
+            os.chmod(part, 0o1777 if kind == "private" else 0o755)
+            kernel.bind(part, target, _PLAIN)
     return kind == "frame"
 
 

@@ -24,6 +24,8 @@ from cake.core.sandbox.client import Channel, WorkerSandbox, WorkerStreams
 from cake.core.sandbox.defaults import defaults, matches
 from cake.core.sandbox.environment import at_home, open_environment
 from cake.core.sandbox.interface import Command, Finished
+from cake.core.sandbox.limits.bounds import bounds_of
+from cake.core.sandbox.limits.watcher import LimitWatcher
 from cake.core.sandbox.network.proxy import EgressProxy
 from cake.core.sandbox.paths import inside, outermost
 from cake.core.sandbox.policy import Policy
@@ -32,7 +34,7 @@ from cake.errors import SandboxError
 
 T = TypeVar("T")
 
-_KILLED = 137
+_SECONDS_TO_FILL_MEMORY = 0.02
 _KILL_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
 # Where engines usually listen and keep their other sockets, which are as powerful.
 _ENGINE_PLACES = ("/var/run/docker.sock", "/run/docker", "/run/containerd", "/run/podman")
@@ -56,17 +58,19 @@ async def open_container(
 async def _open(
     policy: Policy, settings: Settings, proxy: EgressProxy | None, progress: Progress
 ) -> "DockerSandbox":
-    if settings.sandbox.memory is not None:
-        memory_bytes(settings.sandbox.memory)
+    memory = None if settings.sandbox.memory is None else memory_bytes(settings.sandbox.memory)
 
     def prepare() -> tuple[Container, Image, Policy]:
         engine = Engine()
         try:
             walls = _for_container(policy, engine.socket)
-            wanted = limits(settings.sandbox, engine.info)
+            bounds = bounds_of(settings.limits, engine.info.get("MemTotal"))
+            if memory:
+                bounds = bounds._replace(memory=memory, memory_setting="--sandbox-memory")
+            wanted = limits(settings.sandbox, bounds, engine.info)
             engine.remove_leftovers()
             image = choose_image(engine, settings.sandbox.image, progress)
-            return Container(engine, image, walls, wanted), image, walls
+            return Container(engine, image, walls, bounds, wanted), image, walls
         except BaseException:
             engine.api.close()
             raise
@@ -112,9 +116,14 @@ class DockerSandbox(WorkerSandbox):
             "paths": [("write", "/"), *(("socket", str(path)) for path in policy.sockets)],
             "close_network": False,
         }
-        super().__init__("docker", self._connect_container, setup, policy=policy, proxy=proxy)
+        watcher = LimitWatcher(
+            container.bounds, setup, policy, engine_memory="Memory" in container.limits
+        )
+        super().__init__(
+            "docker", self._connect_container, setup, policy=policy, proxy=proxy, limits=watcher
+        )
         self.container = container
-        self._memory = settings.sandbox.memory
+        self._lingered = False
         self._kills = 0
         self._replaced = False
 
@@ -135,7 +144,10 @@ class DockerSandbox(WorkerSandbox):
             raise
         notes = list(finished.notes)
         # In a pipeline or a test runner, the process that is killed need not be the last.
-        if (self._memory or finished.exit_code == _KILLED) and await self._killed_for_memory():
+        is_long = time.time() - started > _SECONDS_TO_FILL_MEMORY
+        is_due = finished.exit_code or (command.is_shown and (is_long or self._lingered))
+        self._lingered = self.lingers or (self._lingered and not is_due)
+        if is_due and await self._killed_for_memory():
             notes.insert(0, self._memory_note())
         return finished._replace(notes=notes)
 
@@ -182,12 +194,7 @@ class DockerSandbox(WorkerSandbox):
         return False
 
     def _memory_note(self) -> str:
-        if not self._memory:
-            return "A process was killed because Docker's machine ran out of memory."
-        return (
-            f"A process was killed for passing the memory limit of {self._memory.strip()}, which "
-            "counts files in /tmp too. The user can raise `--sandbox-memory`."
-        )
+        return f"A process was killed: {self.container.bounds.memory_reason()}."
 
 
 async def _abandonable(work: Callable[[], T]) -> T:

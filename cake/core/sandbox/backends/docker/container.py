@@ -19,6 +19,7 @@ from cake.core.sandbox.backends.docker.image import Image
 from cake.core.sandbox.backends.docker.mounts import HOSTNAME, SUPPORT, Mounts, SupportFiles
 from cake.core.sandbox.backends.docker.staging import reclaim
 from cake.core.sandbox.client import WorkerStreams
+from cake.core.sandbox.limits.bounds import Bounds
 from cake.core.sandbox.paths import inside
 from cake.core.sandbox.policy import Policy
 from cake.core.sandbox.worker.caches import take_slot
@@ -71,11 +72,14 @@ async def _open_streams(line: socket.socket) -> tuple[ContainerOutput, asyncio.S
 
 
 class Container:
-    def __init__(self, engine: Engine, image: Image, policy: Policy, limits: dict[str, int]):
+    def __init__(
+        self, engine: Engine, image: Image, policy: Policy, bounds: Bounds, limits: dict[str, int]
+    ):
         self._engine = engine
         self._image = image
         self.policy = policy
-        self._limits = limits
+        self.bounds = bounds
+        self.limits = limits
         # Under a rootless engine, the container's root is the user.
         self._owner = (0, 0) if engine.rootless else (os.geteuid(), os.getegid())
         self.files = SupportFiles(policy, *self._owner)
@@ -201,8 +205,8 @@ class Container:
                     {"PathOnHost": path, "PathInContainer": path, "CgroupPermissions": "rw"}
                     for path in map(str, mounts.devices)
                 ],
-                "Tmpfs": {str(path): options for path, options in mounts.tmpfs.items()},
-                **self._limits,
+                "Tmpfs": mounts.sized_tmpfs(self.bounds.temporary),
+                **self.limits,
             },
         }
 

@@ -14,6 +14,7 @@ from docker.context import ContextAPI
 from docker.errors import APIError, DockerException, NotFound
 
 from cake.config.settings import SandboxSettings
+from cake.core.sandbox.limits.bounds import LEAST_MEMORY, MOST_MEMORY, Bounds
 from cake.errors import SandboxError
 from cake.text import one_line
 
@@ -22,8 +23,6 @@ MACHINE, PROCESS, CONTAINER = "cake.machine", "cake.process", "cake.container"
 
 _SECONDS_TO_ANSWER = 60
 
-MAX_PROCESSES = 4096
-_LEAST_MEMORY, _MOST_MEMORY = 32 << 20, 1 << 50
 _LEAST_CPUS = 0.01
 _SIZE = re.compile(r"([0-9]{1,16}(?:\.[0-9]{1,9})?) *(?:([kmgt])i?)?b?", re.IGNORECASE | re.ASCII)
 
@@ -140,7 +139,7 @@ def _runs(pid: int) -> bool:
 def memory_bytes(text: str) -> int:
     size = _SIZE.fullmatch(text.strip())
     count = int(float(size[1]) * 1024 ** " kmgt".index((size[2] or " ").lower())) if size else 0
-    if not _LEAST_MEMORY <= count <= _MOST_MEMORY:
+    if not LEAST_MEMORY <= count <= MOST_MEMORY:
         raise SandboxError(
             f"--sandbox-memory takes a size from 32m to 1024t, such as 512m or 2g, "
             f"not {one_line(text, 40)!r}"
@@ -148,12 +147,15 @@ def memory_bytes(text: str) -> int:
     return count
 
 
-def limits(settings: SandboxSettings, engine: Mapping[str, Any]) -> dict[str, int]:
+def limits(settings: SandboxSettings, bounds: Bounds, engine: Mapping[str, Any]) -> dict[str, int]:
     """An engine drops a limit that its kernel lacks and runs the container, so ask it first."""
-    wanted = {"PidsLimit": MAX_PROCESSES}
-    needs = {"PidsLimit": "a process limit"}
+    wanted, needs = {}, {}
+    if bounds.process_ceiling:
+        wanted["PidsLimit"] = bounds.process_ceiling
+        needs["PidsLimit"] = "[limits] max_processes"
+    if bounds.memory and engine.get("MemoryLimit"):  # Otherwise cake measures it.
+        wanted["Memory"] = wanted["MemorySwap"] = bounds.memory
     if settings.memory is not None:
-        wanted["Memory"] = wanted["MemorySwap"] = memory_bytes(settings.memory)
         needs["MemoryLimit"] = "--sandbox-memory"
     if settings.cpus is not None:
         if not _LEAST_CPUS <= settings.cpus <= engine["NCPU"]:

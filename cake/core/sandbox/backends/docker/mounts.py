@@ -149,6 +149,17 @@ class Mounts:
         self._make_room_at_home()
         self._make_room_for_links()
 
+    def sized_tmpfs(self, total: int | None) -> dict[str, str]:
+        """The engine cannot give them one size together, so each gets a share of `total`."""
+        shares = {Path("/tmp"): 8, Path("/var/tmp"): 2, Path("/dev/shm"): 3, self._policy.home: 2}
+        mine = {path: 32 * shares[path] if path in shares else 1 for path in self.tmpfs}
+        sized = {}
+        for path, options in self.tmpfs.items():
+            size = max((total or 0) * mine[path] // sum(mine.values()), 1 << 16)
+            bound = f",size={size},nr_inodes={size // 4096 + 1024}" if total else ""
+            sized[str(path)] = options + bound
+        return sized
+
     def _place(self, kind: str, path: Path, source: str | list[str]) -> None:
         if isinstance(source, list):
             self._overlay(path, Layer._make(map(Path, source)))

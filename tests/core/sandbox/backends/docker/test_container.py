@@ -90,18 +90,10 @@ async def test_a_command_killed_for_memory_is_reported_and_the_session_goes_on(b
     await box.ok("touch /tmp/same")
     hog = "python3 -c 'b\"x\" * (1 << 30)'"
     for script, code in ((hog, 137), (f"{hog} | cat", 0)):
-        done = await box.run(script)
-        assert done.exit_code == code and "memory limit of 64m" in done.notes[0]
+        done = await box.run(script, is_shown=True)
+        assert done.exit_code == code and "memory limit of 64 MB" in done.notes[0]
+        assert "--sandbox-memory" in done.notes[0]
     assert (await box.run("test -e /tmp/same && kill -9 $$")).notes == []
-
-
-async def test_a_container_lost_to_memory_says_so_and_comes_back(box):
-    await box.open(memory="48m")
-    # The files outlive the writer, so that the kernel goes on to the worker.
-    with pytest.raises(SandboxError, match="memory limit of 48m"):
-        for _ in range(20):
-            await box.run("cat /dev/zero >> /tmp/flood")
-    assert await box.ok("ls /tmp | grep -c flood || true") == "0\n"
 
 
 async def test_a_link_in_the_private_home_does_not_move_a_mount(box, repo, user):

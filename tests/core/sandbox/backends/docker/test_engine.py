@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 from cake.config.settings import SandboxSettings
 from cake.core.sandbox.backends.docker.container import ContainerOutput
 from cake.core.sandbox.backends.docker.engine import Engine, limits, memory_bytes
+from cake.core.sandbox.limits.bounds import Bounds
 from cake.errors import SandboxError
 from tests.support.docker import run_flags
 from tests.support.model import bash
@@ -107,15 +108,15 @@ def test_a_task_and_its_undo_need_nothing_of_linux_on_the_host(user, repo, model
 @pytest.mark.parametrize("lacking", ["PidsLimit", "MemoryLimit", "CpuCfsQuota"])
 def test_a_limit_that_the_engine_would_drop_stops_the_run(lacking):
     wanted = SandboxSettings(memory="1g", cpus=1.5)
-    assert limits(wanted, ABLE)["NanoCpus"] == 1_500_000_000
+    assert limits(wanted, Bounds(1 << 30, 100), ABLE)["NanoCpus"] == 1_500_000_000
     with pytest.raises(SandboxError, match="cannot enforce"):
-        limits(wanted, ABLE | {lacking: False})
+        limits(wanted, Bounds(1 << 30, 100), ABLE | {lacking: False})
 
 
 @pytest.mark.parametrize("cpus", [0.001, 3])
 def test_cpus_out_of_range(cpus):
     with pytest.raises(SandboxError, match=r"from 0\.01 to 2"):
-        limits(SandboxSettings(cpus=cpus), ABLE)
+        limits(SandboxSettings(cpus=cpus), Bounds(), ABLE)
 
 
 @pytest.mark.parametrize("text", ["2g", "2G", " 2 GB ", "2GiB", "2048m", "2.0g", "2147483648"])

@@ -1,0 +1,66 @@
+"""The disk is a small file system of the test's own, so no writer can go further than that."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from cake.core.changes.roots import Layer
+from tests.support.sandbox import until
+
+pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a small disk")
+
+MB = 1 << 20
+ONE_FILE = "for i in $(seq 200); do head -c 1M /dev/zero; sleep .01; done > {}/fill"
+MANY_FILES = "for i in $(seq 200); do head -c 1M /dev/zero > {}/fill$i; sleep .01; done"
+
+
+@pytest.fixture
+def disk(tmp_path):
+    (folder := tmp_path / "disk").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=96m", "small", folder], check=True)
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def stopped(done, disk):
+    is_named = done.exit_code == 137 and "filling the disk" in done.notes[0]
+    return is_named and shutil.disk_usage(disk).free > 4 * MB
+
+
+@pytest.mark.parametrize("script", [ONE_FILE, MANY_FILES])
+async def test_a_writer_is_stopped_with_room_left_and_rm_still_runs(disk, native, script):
+    await native.open(writable=[disk])
+    assert stopped(await native.run(script.format(disk)), disk)
+    await native.ok(f"head -c 2M /dev/zero > {disk}/note; sleep .1; rm {disk}/fill*")
+    await native.ok(f"head -c 50M /dev/zero > {disk}/fits; sleep .1")
+
+
+async def test_the_private_home_is_watched(disk, current_box, monkeypatch):
+    monkeypatch.setenv("CAKE_CACHE_DIR", str(disk))
+    assert stopped(await current_box.run(ONE_FILE.format("~")), disk)
+
+
+async def test_an_overlay_is_watched(disk, mounted_box, repo):
+    for name in ("upper", "work"):
+        (disk / name).mkdir()
+    layers = [Layer(repo, disk / "upper", disk / "work")]
+    await mounted_box.open(mode="overlay", call={"layers": layers})
+    assert stopped(await mounted_box.run(ONE_FILE.format(".")), disk)
+
+
+async def test_a_command_is_not_blamed_for_what_someone_else_writes(disk, native):
+    await native.open(writable=[disk])
+    busy = "head -c 20M /dev/zero > /dev/null; echo line; sleep .01"
+    script = f"until [ -e {disk}/done ]; do {busy}; done > {disk}/log"
+    running = asyncio.create_task(native.run(script))
+    await until((disk / "log").exists)
+    with open(disk / "theirs", "wb") as file:
+        for _ in range(46):
+            file.write(bytes(2 * MB))
+            await asyncio.sleep(0.015)
+    (disk / "done").touch()
+    done = await running
+    assert (done.exit_code, done.notes) == (0, [])
