@@ -39,7 +39,7 @@ async def test_a_writer_is_stopped_with_room_left_and_rm_still_runs(disk, native
 
 
 async def test_the_private_home_is_watched(disk, current_box, monkeypatch):
-    monkeypatch.setenv("CAKE_CACHE_DIR", str(disk))
+    monkeypatch.setenv("CAKE_DATA_DIR", str(disk))
     assert stopped(await current_box.run(ONE_FILE.format("~")), disk)
 
 

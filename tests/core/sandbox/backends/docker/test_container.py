@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from cake.core.sandbox.backends.docker.engine import MAX_PROCESSES
+from cake.core.sandbox.limits.bounds import Bounds
 from cake.errors import SandboxError
 from tests.support.sandbox import tree, until, write
 from tests.support.user import git
@@ -34,7 +34,9 @@ async def test_one_confined_container_serves_every_call(box, engine, repo, made_
         await box.fails(script)
     assert b"busy" in (await box.fails("mv .git old")).output
     limits = "cd /sys/fs/cgroup; cat pids.max cpu.max pids/pids.max cpu*/cpu.cfs_quota_us || true"
-    assert {str(MAX_PROCESSES), "50000"} <= set((await box.ok(limits)).split())
+    assert {str(Bounds(processes=4096).process_ceiling), "50000"} <= set(
+        (await box.ok(limits)).split()
+    )
     assert "cake sandbox build" in (await box.fails("no-such-program")).notes[-1]
 
     found = engine.api.inspect_container(sandbox.container.name)
@@ -93,7 +95,8 @@ async def test_a_command_killed_for_memory_is_reported_and_the_session_goes_on(b
         done = await box.run(script, is_shown=True)
         assert done.exit_code == code and "memory limit of 64 MB" in done.notes[0]
         assert "--sandbox-memory" in done.notes[0]
-    assert (await box.run("test -e /tmp/same && kill -9 $$")).notes == []
+    await box.ok("test -e /tmp/same")
+    assert (await box.run("kill -9 $$")).notes == []
 
 
 async def test_a_link_in_the_private_home_does_not_move_a_mount(box, repo, user):
