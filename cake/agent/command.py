@@ -54,6 +54,7 @@ class DirectCommand(Bash):
                 keep=None,
                 merge_stderr=False,
                 on_output=self._on_output,
+                is_shown=True,
             )
         )
         summary = "timed out" if done.timed_out else f"exit {done.exit_code}"

@@ -104,6 +104,7 @@ class Bash(TypedTool[BashArgs]):
                 hosts=call.hosts,
                 keep=MAX_FILE_BYTES,
                 kill_after=cap,
+                is_shown=True,
                 on_output=progress.hear,
             )
         )
