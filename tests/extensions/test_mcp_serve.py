@@ -38,6 +38,8 @@ async def test_the_official_client_gets_the_gate_and_the_walls(repo, user, model
         assert "no edits" in (await use(client, "Edit", path="a", edits=edits))[1]
         assert "PRIVATE" not in (await use(client, "Bash", command=f"cat {secret}"))[1]
         assert (await use(client, "Read", path=str(secret)))[0]
+        write(repo / ".env", "TOKEN=Xk29fj3Lq8wZ\n")
+        assert (await use(client, "Read", path=".env"))[1].startswith("1\tTOKEN=[secret:TOKEN:")
         assert "use one of" in (await use(client, "Remember", text="x"))[1]
 
         hanging = asyncio.create_task(use(client, "Bash", command=">started; sleep 600"))

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from cake.config.project import Project
 from cake.config.settings import Settings, UrlPolicy
 from cake.core.gate.tool import CallContext
+from cake.core.masking.secrets import ProjectSecrets
+from cake.core.masking.values import Secret
 from cake.errors import SetupError, ToolError
 from cake.tools.builtin import builtin_tools
 from cake.tools.fetch import Fetch, denial, host_of, parse_url
@@ -30,6 +32,16 @@ def docs(site):
 @pytest.fixture(autouse=True)
 def trust_the_test_authority(monkeypatch, certificates):
     monkeypatch.setenv("SSL_CERT_FILE", str(certificates / "ca.pem"))
+
+
+async def test_a_secret_is_masked_before_the_page_is_cut(user, internet, site, docs, monkeypatch):
+    monkeypatch.setattr("cake.tools.fetch.MAX_BODY_BYTES", 20)
+    site.page("/", "Xk29fj3Lq8wZ Xk29fj3Lq8wZ")
+    secrets, tool = ProjectSecrets(), Fetch(Settings(), print)
+    secrets.learn({".env": [Secret("TOKEN", "Xk29fj3Lq8wZ")]}, b"")
+    call = CallContext("1", ("docs.test",), print, secrets=secrets)
+    text = (await tool.run(tool.parse({"url": docs}), call)).text
+    assert text.startswith("[secret:TOKEN:") and "Xk" not in text
 
 
 def test_the_judge_sees_the_url_as_it_is_sent():
