@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
-from cake.config.settings import Limits, ModelSettings, Section, Settings
+from cake.config.settings import CredentialSettings, Limits, ModelSettings, Section, Settings
 from cake.errors import SetupError
 
 Values = dict[str, Any]
@@ -42,12 +42,14 @@ def absolute(path: Path | str, base: Path) -> Path:
     return Path(os.path.normpath(base / os.path.expanduser(path)))
 
 
-def parse_settings(text: str, path: Path, base: Path) -> SettingsFile:
+def parse_settings(
+    text: str, path: Path, base: Path, *, from_project: bool = False
+) -> SettingsFile:
     try:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise SetupError(f"{path} is not valid TOML: {error}") from error
-    reader = _Reader(path)
+    reader = _Reader(path, from_project)
     models = reader.models(table.pop("models", []))
     profiles = {}
     for name, profile in reader.table(table.pop("profiles", {}), "profiles").items():
@@ -67,8 +69,9 @@ def _stripped(value: object) -> object:
 
 
 class _Reader:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, from_project: bool) -> None:
         self.path = path
+        self.from_project = from_project
         self.warnings: list[str] = []
 
     def error(self, problem: str) -> SetupError:
@@ -82,19 +85,18 @@ class _Reader:
     def section(self, kind: type[Section], table: Values, header: str) -> Values:
         inner = kind.subsections()
         own = {key: value for key, value in table.items() if key not in inner}
+        lent = self._credentials(own.pop("credentials", None)) if kind is Settings else {}
         checked = self._checked(kind, own, f"[{header}]" if header else "the top level")
         values = {key: value for key, value in checked if key in checked.model_fields_set}
         for key in filter(inner.__contains__, table):
             inner_header = f"{header}.{key}".lstrip(".")
             found = self.section(inner[key], self.table(table[key], inner_header), inner_header)
             values |= {f"{key}.{name}": value for name, value in found.items()}
-        return values
+        return values | lent
 
     def models(self, entries: object) -> Values:
-        if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-            raise self.error("each model needs its own [[models]] header, with double brackets")
         models: Values = {}
-        for number, entry in enumerate(entries, 1):
+        for number, entry in enumerate(self._entries(entries, "model"), 1):
             place = f"[[models]] entry {entry.get('name', number)!r}"
             model = self._checked(ModelSettings, entry, place)
             embedded = (model.provider or "").lower() == "embedded"
@@ -110,6 +112,26 @@ class _Reader:
                 raise self.error(f"{place} is defined twice; rename or remove one")
             models[f"models.{model.name}"] = model
         return models
+
+    def _credentials(self, entries: object) -> Values:
+        if entries is None:
+            return {}
+        # Even a trusted project must not choose where the user's tokens go.
+        if self.from_project:
+            self.warnings.append(
+                f"{self.path}: [[credentials]] counts only in your own settings; ignored"
+            )
+            return {}
+        checked = (
+            self._checked(CredentialSettings, entry, f"[[credentials]] entry {number}")
+            for number, entry in enumerate(self._entries(entries, "credential"), 1)
+        )
+        return {"credentials": tuple(checked)}
+
+    def _entries(self, entries: object, kind: str) -> list[Values]:
+        if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+            raise self.error(f"each {kind} needs its own [[{kind}s]] header, with double brackets")
+        return entries
 
     def _checked(self, kind: type[AnySection], table: Values, place: str) -> AnySection:
         # No file may switch the sandbox off.

@@ -26,6 +26,7 @@ _WRITE_GRANTS = ("directories", "sandbox.writable")
 _GRANTS = (*_WRITE_GRANTS, "sandbox.read_only", "sandbox.sockets")
 _UNIONS = (
     *_GRANTS,
+    "credentials",
     "sandbox.env",
     "sandbox.hide",
     "sandbox.allow_hosts",

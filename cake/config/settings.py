@@ -33,6 +33,12 @@ def _check_hide(pattern: str) -> str:
     return pattern
 
 
+def _check_variable(name: str) -> str:
+    if not (name.isascii() and name.isidentifier()):
+        raise ValueError("should be the name of a variable, such as GH_TOKEN, without $")
+    return name
+
+
 Positive = Annotated[StrictInt, Field(gt=0)]
 Limit = Annotated[
     Positive | None, BeforeValidator(lambda value: None if value == "unlimited" else value)
@@ -123,6 +129,11 @@ class SecretSettings(Section):
     mask: StrictBool = True
 
 
+class CredentialSettings(Section):
+    env: Annotated[str, AfterValidator(_check_variable)]
+    hosts: Annotated[tuple[str, ...], Field(min_length=1)]
+
+
 class Limits(Section):
     """`None` is unlimited."""
 
@@ -167,6 +178,8 @@ class Settings(Section):
     tools: ToolSettings = ToolSettings()
     sandbox: SandboxSettings = SandboxSettings()
     secrets: SecretSettings = SecretSettings()
+    credentials: tuple[CredentialSettings, ...] = ()
+    """From the user's own file only."""
     limits: Limits = Limits()
     url_policy: UrlPolicy = UrlPolicy()
     skills: SkillSettings = SkillSettings()

@@ -35,7 +35,14 @@ class Box:
         self.opened = []
 
     async def open(
-        self, access="workspace-write", *, directories=(), call=None, limits=None, **sandbox
+        self,
+        access="workspace-write",
+        *,
+        directories=(),
+        credentials=(),
+        call=None,
+        limits=None,
+        **sandbox,
     ):
         """`call` holds further arguments of `open_sandbox`, and the rest is `[sandbox]`."""
         model = ModelSettings(name="m", model="m", base_url="http://m.test", api_key_env="MY_KEY")
@@ -43,6 +50,7 @@ class Box:
             access=access,
             models=[model],
             directories=directories,
+            credentials=credentials,
             limits=Limits(**limits or {}),
             sandbox=SandboxSettings(**self.choice | sandbox),
         )

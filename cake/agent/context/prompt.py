@@ -1,5 +1,6 @@
 """What the model is told besides the task: the system prompt, and context rebuilt for each run."""
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from datetime import date
@@ -99,7 +100,22 @@ def _environment(project: Project, settings: Settings, backend: str) -> str:
     ):
         if paths:
             lines.append(f"{label}: {', '.join(map(str, paths))}")
+    if settings.credentials and settings.sandbox.network == "judged" and backend != "none":
+        lines += _lent(settings)
     return "\n".join(lines)
+
+
+def _lent(settings: Settings) -> list[str]:
+    lent = [
+        f"${entry.env} at {', '.join(entry.hosts)}"
+        for entry in settings.credentials
+        if os.environ.get(entry.env, "").strip()
+    ]
+    sentence = (
+        f"The user lends these tokens: {'; '.join(lent)}. Each variable holds a placeholder, which"
+        " becomes the real token in a request header for those hosts. Name the host in `hosts`."
+    )
+    return [sentence] if lent else []
 
 
 async def _instructions(

@@ -49,9 +49,12 @@ async def open_sandbox(
     if not confined:
         return await _open_unconfined(project, settings, layers)
 
+    judged, lender = settings.sandbox.network == "judged", None
+
     def proxy() -> EgressProxy | None:
-        judged = settings.sandbox.network == "judged"
-        return EgressProxy(settings.sandbox, on_connection, on_server=on_server) if judged else None
+        if not judged:
+            return None
+        return EgressProxy(settings.sandbox, on_connection, on_server=on_server, lender=lender)
 
     with ExitStack() as stack:
         hiding = None
@@ -67,6 +70,11 @@ async def open_sandbox(
             protected=protected,
             hide=hiding.paths if hiding else (),
         ).on(backend)
+        if judged and (settings.credentials or policy.registries):
+            from cake.core.sandbox.network.tokens.lender import Lender
+
+            lender = stack.enter_context(closing(Lender(policy, settings)))
+            policy = lender.policy
         if hiding:
             hiding.check([project.root, *policy.writable])
         covered = hiding.covered(policy) if hiding else policy

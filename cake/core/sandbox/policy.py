@@ -21,6 +21,7 @@ from cake.core.sandbox.environment import confined_environment, without_provider
 from cake.core.sandbox.paths import inside, outermost, planted_link
 from cake.core.sandbox.toolchains.caches import WarmCache
 from cake.core.sandbox.toolchains.places import Places
+from cake.core.sandbox.toolchains.registries import Registry
 from cake.core.sandbox.toolchains.setup import find_user_tools, spare_venv
 from cake.errors import SandboxError
 from cake.store.files import private_dir
@@ -49,6 +50,10 @@ class Policy:
     """Without HOME; see `environment.at_home`."""
     provider_keys: Sequence[str] = ()
     """The names of the user's variables that no setting can pass."""
+    registries: Sequence[Registry] = ()
+    """Those that the user's package settings hold a login for. No backend passes them in."""
+    certificates: Sequence[ResolvedPath] = ()
+    """The bundles that the package settings name."""
     unsigned: Sequence[str] = ()
     """Which of "commit" and "tag" the user's git signs, and the sandbox's does not."""
 
@@ -198,8 +203,9 @@ def build_policy(
         secrets=hidden,
         home_store=home_store,
     )
+    needless = [*hidden, *(route.end for route in system)]
     system += tools.toolchains
-    shown += [route for route in tools.certificates if not inside(route.end, hidden)]
+    shown += [route for route in tools.certificates if not inside(route.end, needless)]
     emptied = [path for path in tools.credentials if path not in named]
     hidden += emptied
     git_dirs = layout.git_dirs(project.root, working)
@@ -245,6 +251,8 @@ def build_policy(
         hidden=outermost(hidden),
         emptied=emptied,
         caches=tools.caches,
+        registries=tools.registries,
+        certificates=tools.certificates,
         pythons=tools.pythons,
         control=control,
         git_copies=plan_copies(

@@ -35,6 +35,7 @@ class TrustedConfig:
         self._project = self._files.project
         self.settings, self.origins, warnings = resolve(scan.settings_files, self._project, options)
         self.warnings: list[str] = warnings + scan.warnings + self._withheld_keys()
+        self.warnings += self._idle_credentials()
         self.project_files: Mapping[str, bytes] = {
             name: entry.data for name, entry in self._files.cake_files.items()
         }
@@ -107,6 +108,16 @@ class TrustedConfig:
             f"[sandbox] env lists {name}, but no command gets a provider's key"
             for name in listed
             if name not in passed
+        ]
+
+    def _idle_credentials(self) -> list[str]:
+        names = dict.fromkeys(entry.env for entry in self.settings.credentials)
+        if names and self.settings.sandbox.network == "host":
+            return ['[[credentials]] lends nothing, since the network "host" bypasses the proxy']
+        return [
+            f"{name} is not set, so its entry in [[credentials]] lends nothing"
+            for name in names
+            if not os.environ.get(name, "").strip()
         ]
 
     def _is_writable(self, path: Path) -> bool:

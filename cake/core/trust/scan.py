@@ -65,7 +65,7 @@ class TrustScan:
             path = folder / "settings.toml"
             # From the folder that holds `.cake/`, so a grant means the same in every subfolder.
             text = decode_typed(entry.data, path)
-            self.project_settings = parse_settings(text, path, folder.parent)
+            self.project_settings = parse_settings(text, path, folder.parent, from_project=True)
             self.settings_files.append(self.project_settings)
         for layer in (layer for file in self.settings_files for layer in file.layers):
             for key in layer.values.keys() & FILE_KEYS:

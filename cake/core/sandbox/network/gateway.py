@@ -7,14 +7,14 @@ import asyncio
 import base64
 import os
 import re
-from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from http import HTTPStatus
-from typing import Any, NamedTuple
+from typing import Any
 
 import h11
 
 from cake.core.sandbox.network.addresses import is_local, split_authority
+from cake.core.sandbox.network.peer import CHUNK, Peer, Target, copy_body, end_to_end, join, upload
 from cake.core.sandbox.network.rules import (
     AllowedHost,
     Grant,
@@ -23,22 +23,14 @@ from cake.core.sandbox.network.rules import (
     NotGranted,
     not_granted_note,
 )
+from cake.core.sandbox.network.tokens.connection import LendingConnection
+from cake.core.sandbox.network.tokens.lender import Lender
 from cake.text import authority
 
 HEAD_SECONDS = 30
 
 CONNECT_SECONDS = 10
-MAX_HEAD_BYTES = 64 << 10
-_CHUNK = 256 << 10
-_THIS_HOP = {b"connection", b"keep-alive", b"te", b"upgrade", b"host"}
-
-
-class Target(NamedTuple):
-    host: str
-    port: int
-    path: str | None
-    """`None` asks for a tunnel."""
-    login: str | None
+_CLOSE = (b"Connection", b"close")
 
 
 def _parse_target(request: h11.Request) -> Target:
@@ -63,44 +55,14 @@ def _login(request: h11.Request) -> str | None:
     return None
 
 
-class Peer:
-    """One side of the proxy."""
-
-    def __init__(
-        self, role: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
-        self.http = h11.Connection(role, max_incomplete_event_size=MAX_HEAD_BYTES)
-        self.reader = reader
-        self.writer = writer
-
-    async def receive(self) -> object:
-        while (event := self.http.next_event()) is h11.NEED_DATA:
-            self.http.receive_data(await self.reader.read(MAX_HEAD_BYTES))
-        return event
-
-    async def send(self, event: h11.Event) -> None:
-        await self.write(self.http.send(event) or b"")
-
-    async def write(self, data: bytes) -> None:
-        if data:
-            self.writer.write(data)
-            await self.writer.drain()
-
-    async def refuse(self, status: int, message: str) -> None:
-        body = f"cake: {message}\n".encode(errors="replace")
-        challenge = 'Proxy-Authenticate: Basic realm="cake"\r\n' if status == 407 else ""
-        head = (
-            f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n{challenge}Connection: close\r\n"
-            f"Content-Type: text/plain; charset=utf-8\r\nContent-Length: {len(body)}\r\n\r\n"
-        )
-        await self.write(head.encode() + body)
-
-
 class Gateway:
-    def __init__(self, rules: HostRules, grants: Mapping[str, Grant]) -> None:
+    def __init__(
+        self, rules: HostRules, grants: Mapping[str, Grant], lender: Lender | None
+    ) -> None:
         """`grants` holds those in force, by login."""
         self._rules = rules
         self._grants = grants
+        self._lender = lender
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         client = Peer(h11.SERVER, reader, writer)
@@ -121,7 +83,7 @@ class Gateway:
         self, target: Target, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         """Plain TCP, from a client that knows nothing of the proxy."""
-        with suppress(OSError):
+        with suppress(OSError, h11.ProtocolError):
             await self._carry(Peer(h11.SERVER, reader, writer), None, target)
 
     async def _carry(self, client: Peer, request: h11.Request | None, target: Target) -> None:
@@ -148,12 +110,16 @@ class Gateway:
             except OSError as error:
                 status, note, wanted = 502, f"Could not reach {place}: {error}.", None
             else:
+                lending = None
+                if self._lender and self._lender.at(target.host, target.port):
+                    lending = LendingConnection(self._lender, client, server, target, route, grant)
                 if request and target.path is not None:
-                    await _forward(client, server, request, target, route)
+                    if not (lending and await lending.carry_request(request)):
+                        await _forward(client, server, request, target, route)
                     return
                 if request:
                     await client.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
-                await _run_both(_pipe(client, server), _pipe(server, client))
+                await (lending.carry_tunnel() if lending else join(client, server))
                 return
         if grant:
             grant.report(note, wanted)
@@ -183,7 +149,7 @@ async def _dial(route: AllowedHost, target: Target) -> AsyncIterator[Peer]:
     for host in hosts:
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
-                streams = await asyncio.open_connection(host, port, ssl=tls or None, limit=_CHUNK)
+                streams = await asyncio.open_connection(host, port, ssl=tls or None, limit=CHUNK)
             break
         except OSError as error:
             plain = type(error).__module__ == "builtins" and error.errno
@@ -217,68 +183,26 @@ async def _ask_for_tunnel(proxy: Peer, place: str, headers: list[tuple[str, str]
         raise OSError(f"the user's proxy answered {reply.status_code}")
 
 
-async def _pipe(source: Peer, sink: Peer) -> None:
-    await sink.write(source.http.trailing_data[0])
-    while data := await source.reader.read(_CHUNK):
-        await sink.write(data)
-    if not sink.writer.can_write_eof():
-        sink.writer.close()
-    elif not sink.writer.is_closing():
-        sink.writer.write_eof()
-
-
-async def _run_both(*work: Coroutine[Any, Any, None]) -> None:
-    tasks = [asyncio.create_task(each) for each in work]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-
-
 async def _forward(
     client: Peer, server: Peer, request: h11.Request, target: Target, route: AllowedHost
 ) -> None:
     """Pass on exactly one request, framed afresh, so that no second one can ride along."""
     place = authority(target.host, target.port).removesuffix(":80")
     login = route.upstream.headers if route.upstream else []
-    headers: list[Any] = [("Host", place), *login, *_end_to_end(request.headers.raw_items())]
+    headers: list[Any] = [("Host", place), *login, *end_to_end(request.headers.raw_items()), _CLOSE]
     path = f"http://{place}{target.path}" if route.upstream else str(target.path)
     await server.send(h11.Request(method=request.method, target=path, headers=headers))
-    upload = asyncio.create_task(_upload(client, server))
+    sending = asyncio.create_task(upload(client, server))
     try:
         while isinstance(reply := await server.receive(), h11.InformationalResponse):
             if reply.status_code == 100 and client.http.they_are_waiting_for_100_continue:
                 await client.send(h11.InformationalResponse(status_code=100, headers=[]))
         if not isinstance(reply, h11.Response):
             return
-        headers = _end_to_end(reply.headers.raw_items())
+        headers = [*end_to_end(reply.headers.raw_items()), _CLOSE]
         await client.send(
             h11.Response(status_code=reply.status_code, reason=reply.reason, headers=headers)
         )
-        await _copy_body(server, client)
+        await copy_body(server, client)
     finally:
-        upload.cancel()
-
-
-async def _upload(client: Peer, server: Peer) -> None:
-    try:
-        await _copy_body(client, server)
-    except h11.ProtocolError:
-        server.writer.transport.abort()
-    except OSError:
-        pass  # A server may answer and hang up before the body has ended.
-
-
-async def _copy_body(source: Peer, sink: Peer) -> None:
-    while isinstance(event := await source.receive(), h11.Data):
-        await sink.send(event)
-    await sink.send(h11.EndOfMessage())
-
-
-def _end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
-    kept = [(n, v) for n, v in headers if n.lower() not in _THIS_HOP and n[:6].lower() != b"proxy-"]
-    # With both, the next hop might end the body at another place than we do.
-    if any(name.lower() == b"transfer-encoding" for name, _ in kept):
-        kept = [(name, value) for name, value in kept if name.lower() != b"content-length"]
-    return [*kept, (b"Connection", b"close")]
+        sending.cancel()

@@ -3,12 +3,16 @@
 import asyncio
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from cake.config.settings import SandboxSettings
 from cake.core.sandbox.interface import ConnectionAttempt, PublishedServer
 from cake.core.sandbox.network.addresses import StandingHost, is_local
 from cake.core.sandbox.network.publish import Publisher
 from cake.core.sandbox.network.rules import Grant, HostRules, Resolver
+
+if TYPE_CHECKING:
+    from cake.core.sandbox.network.tokens.lender import Lender
 
 
 class EgressProxy:
@@ -19,6 +23,7 @@ class EgressProxy:
         resolver: Resolver | None = None,
         *,
         on_server: Callable[[PublishedServer], None] | None = None,
+        lender: "Lender | None" = None,
     ) -> None:
         """Raises `SetupError` for a bad entry in `allow_hosts` or `deny_hosts`."""
         self.rules = HostRules(settings, on_connection or (lambda _: None), resolver)
@@ -26,11 +31,15 @@ class EgressProxy:
         self.grants: dict[str, Grant] = {}
         self._connections: set[asyncio.Task[None]] = set()
         self._closed = False
+        self._lender = lender
 
     @contextmanager
     def grant(self, hosts: Iterable[str]) -> Iterator[Grant]:
         """`hosts` are in the form that `plain_grant` gives."""
         grant = Grant(hosts)
+        if self._lender:
+            listed = (host for host, _ in self.rules.listed)
+            grant.variables |= self._lender.trust_variables(grant.hosts, listed)
         self.grants[grant.login] = grant
         try:
             yield grant
@@ -52,12 +61,13 @@ class EgressProxy:
 
         `direct` holds the host, port and login of a client that speaks plain TCP.
         """
-        from cake.core.sandbox.network.gateway import Gateway, Target  # Most never need h11.
+        from cake.core.sandbox.network.gateway import Gateway  # Most never need h11.
+        from cake.core.sandbox.network.peer import Target
 
         if self._closed:
             writer.close()
             return
-        gateway = Gateway(self.rules, self.grants)
+        gateway = Gateway(self.rules, self.grants, self._lender)
         if direct:
             host, port, login = direct
             work = gateway.relay(Target(host, port, None, login), reader, writer)

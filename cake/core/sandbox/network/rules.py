@@ -55,7 +55,7 @@ class AllowedHost(NamedTuple):
     """The user's own list allows it, so it outlives a grant."""
 
 
-class _HostPattern(NamedTuple):
+class HostPattern(NamedTuple):
     host: str
     """A name, an address, `*.name` or `*`."""
     port: int | None
@@ -84,8 +84,10 @@ class HostRules:
         resolver: Resolver | None = None,
     ) -> None:
         self._on_connection = on_connection
-        self._allow = [_parse_pattern(text, "allow_hosts") for text in settings.allow_hosts]
-        self._deny = [_parse_pattern(text, "deny_hosts") for text in settings.deny_hosts]
+        self._allow = [
+            parse_pattern(text, "[sandbox] allow_hosts") for text in settings.allow_hosts
+        ]
+        self._deny = [parse_pattern(text, "[sandbox] deny_hosts") for text in settings.deny_hosts]
         self._resolver = resolver or _resolve
 
     @property
@@ -136,7 +138,7 @@ class HostRules:
         # The judge can grant the same words, and they open nothing on this machine.
         for each in named:
             if isinstance(each, ApprovedHost) and each != host and is_local(host):
-                entries.append(_HostPattern(host, port))
+                entries.append(HostPattern(host, port))
                 listed |= isinstance(each, StandingHost)
         # This comes before the look-up, since a DNS query carries data out too.
         if not entries and not named:
@@ -158,7 +160,7 @@ class HostRules:
         direct = kind_of(found[0]) == "loopback"
         return AllowedHost(found, None if direct else upstream, listed)
 
-    def _check_address(self, address: Address, port: int, entries: list[_HostPattern]) -> None:
+    def _check_address(self, address: Address, port: int, entries: list[HostPattern]) -> None:
         plain, kind = str(unwrapped(address)), kind_of(address)
         self.check_denied(plain, port)
         entries = entries + [entry for entry in self._allow if entry.covers(plain, port)]
@@ -191,20 +193,20 @@ async def _resolve(host: str) -> list[str]:
     return [str(entry[4][0]) for entry in found]
 
 
-def _parse_pattern(text: str, key: str) -> _HostPattern:
+def parse_pattern(text: str, key: str) -> HostPattern:
     entry = text.strip()
     if entry == "*":
-        return _HostPattern(entry, None)
+        return HostPattern(entry, None)
     with suppress(ValueError):
-        return _HostPattern(plain_host(entry), None)
+        return HostPattern(plain_host(entry), None)
     with suppress(ValueError):
         host, port = split_authority(entry.removeprefix("*."))
         if not entry.startswith("*."):
-            return _HostPattern(host, port)
+            return HostPattern(host, port)
         if not literal_address(host):
-            return _HostPattern(f"*.{host}", port)
+            return HostPattern(f"*.{host}", port)
     raise SetupError(
-        f"[sandbox] {key} has {text!r}; write name, *.name or address, each with an optional"
+        f"{key} has {text!r}; write name, *.name or address, each with an optional"
         " :port and without scheme or path"
     )
 
@@ -216,6 +218,8 @@ class Grant:
         self.hosts = tuple(hosts)
         self.login = f"cake:{os.urandom(16).hex()}"
         """Sent with each request. What an earlier command left running holds an older one."""
+        self.variables: dict[str, str] = {}
+        """What the command needs to reach those hosts, besides the proxy's address."""
         self.refused: list[str] = []
         """The hosts that this command wanted and that a grant could open."""
         self.notes: list[str] = []
@@ -234,7 +238,7 @@ class Grant:
         lower = {"http_proxy": url, "https_proxy": url, "no_proxy": "localhost,127.0.0.1,::1"}
         # Otherwise git first tries without the login, which would go on record as a refusal.
         git = {"GIT_HTTP_PROXY_AUTHMETHOD": "basic"}
-        return lower | {name.upper(): value for name, value in lower.items()} | git
+        return lower | {name.upper(): value for name, value in lower.items()} | git | self.variables
 
     def report(self, note: str, refused_host: str | None = None) -> None:
         if note not in self.notes and len(self.notes) < _MAX_NOTES:

@@ -65,7 +65,7 @@ _MOVES = {
 _CERTIFICATE_KEYS = ("cert", "cafile", "http.cainfo", "https-ca-file-path")
 _GO_RUNS_A_PROGRAM = re.compile(r"""(["'])?--?(toolexec|exec|vettool)=(?(1).*?\1|\S*)""")
 _MISE_OPTIONS = re.compile(r"\.(postinstall|install-env|.*token.*|.*password.*)(\.|$)")
-_COPIED_LIST = ".installed/copied"
+COPIED_LIST = ".installed/copied"
 
 
 class PackageSettings:
@@ -93,10 +93,10 @@ class PackageSettings:
 
     def home_files(self, store: Path | None) -> dict[str, str]:
         """`files`, and an empty one for each earlier copy whose source has gone."""
-        earlier = os.fsdecode(read_small(store / _COPIED_LIST)).split("\n") if store else []
+        earlier = os.fsdecode(read_small(store / COPIED_LIST)).split("\n") if store else []
         stale = dict.fromkeys(self._copyable.intersection(earlier), "")
         files = stale | self.files
-        return files | {_COPIED_LIST: "\n".join(self.files)} if files else {}
+        return files | {COPIED_LIST: "\n".join(self.files)} if files else {}
 
     def _text(self, path: Path | str) -> str | None:
         # A file that a command can write or redirect must not choose what is opened, or lent.

@@ -4,6 +4,7 @@ import base64
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
@@ -78,8 +79,12 @@ def _tables(value: object, *keys: str) -> list[Table]:
 def _npm(table: Table) -> Iterator[tuple[Any, str]]:
     for key, value in table.items():
         place, _, kind = str(key).rpartition(":")
-        scheme = {"_authToken": "Bearer", "_auth": "Basic"}.get(kind)
+        scheme = {"_authToken": "Bearer", "_auth": "Basic", "_password": "Basic"}.get(kind)
         if scheme and place.startswith("//") and (token := with_variables(str(value))):
+            if kind == "_password":
+                user = os.fsencode(with_variables(str(table.get(f"{place}:username", ""))))
+                with suppress(ValueError):
+                    token = base64.b64encode(user + b":" + base64.b64decode(token)).decode()
             plain = any(str(url).startswith(f"http:{place.rstrip('/')}") for url in table.values())
             yield f"{'http' if plain else 'https'}:{place}", f"{scheme} {token}"
 

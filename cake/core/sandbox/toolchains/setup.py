@@ -12,6 +12,7 @@ from cake.core.sandbox.toolchains.caches import WarmCache, find_caches
 from cake.core.sandbox.toolchains.discovery import Toolchains
 from cake.core.sandbox.toolchains.package_settings import PackageSettings
 from cake.core.sandbox.toolchains.places import Places
+from cake.core.sandbox.toolchains.registries import Registry
 
 
 class UserTools(NamedTuple):
@@ -23,6 +24,8 @@ class UserTools(NamedTuple):
     variables: dict[str, str]
     home_files: dict[str, str]
     caches: list[WarmCache]
+    registries: list[Registry]
+    """Those with a login."""
 
 
 def find_user_tools(
@@ -48,8 +51,9 @@ def find_user_tools(
     return UserTools(
         toolchains=toolchains.routes,
         credentials=toolchains.credentials(),
-        certificates=[each for each in settings.certificates if not inside(each.end, system)],
+        certificates=settings.certificates,
         pythons=toolchains.pythons,
+        registries=[each for each in settings.registries if each.authorization],
         variables=variables,
         home_files=settings.home_files(home_store),
         caches=find_caches(places, [*secrets, *hide], [*places.writable, *granted]),

@@ -1,0 +1,132 @@
+"""Which tokens are lent at which hosts, and what stands for them inside the sandbox."""
+
+import base64
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from urllib.parse import unquote, urlsplit
+
+from cake.config.settings import Settings
+from cake.core.sandbox.network.addresses import plain_host
+from cake.core.sandbox.network.rules import HostPattern, parse_pattern
+from cake.core.sandbox.toolchains.registries import Registry
+from cake.errors import SetupError
+
+REGISTRY_PLACEHOLDER = "cake-lent-registry-placeholder"
+LOCALHOST = ("localhost", "127.0.0.1", "::1")
+
+_FITS_A_HEADER = re.compile(r"[!-~]([ -~]*[!-~])?")
+# A shorter password is likely to be a word, and masking that would spoil downloads.
+_SHORTEST_PASSWORD = 8
+_SHORTEST_TOKEN_AS_USER = 20
+# These tools send a login to every path of its server, where downloads lie beside the index.
+_WHOLE_SERVER = ("pip", "uv", "cargo")
+
+
+def same_host(host: str) -> Sequence[str]:
+    """A listed port answers inside under each name of this machine."""
+    return LOCALHOST if host in LOCALHOST else (host,)
+
+
+@dataclass(frozen=True)
+class Loan:
+    hosts: Sequence[HostPattern]
+    placeholder: str
+    value: str = field(repr=False)
+
+    def covers(self, host: str, port: int) -> bool:
+        return any(each.covers(name, port) for each in self.hosts for name in same_host(host))
+
+    def secrets(self) -> list[bytes]:
+        """What a reply must not show."""
+        return [self.value.encode()]
+
+
+@dataclass(frozen=True)
+class VariableLoan(Loan):
+    """An entry of `[[credentials]]`."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class RegistryLoan(Loan):
+    """A login from the user's package settings. Its `value` is a whole Authorization header."""
+
+    tool: str
+    url: str
+    tls: bool
+    folder: str
+
+    def secrets(self) -> list[bytes]:
+        scheme, _, token = self.value.encode().rpartition(b" ")
+        found = [token]
+        if scheme == b"Basic":
+            with suppress(ValueError):
+                found.append(login := base64.b64decode(token))
+                user, _, password = login.partition(b":")
+                found += [password] if len(password) >= _SHORTEST_PASSWORD else []
+                found += [user] if not password or len(user) >= _SHORTEST_TOKEN_AS_USER else []
+        return found
+
+    def holds(self, path: str) -> bool:
+        return f"{path}/".startswith(self.folder)
+
+
+def variable_loans(settings: Settings) -> list[VariableLoan]:
+    """Those whose variable is set. Raises `SetupError` for a bad entry."""
+    loans = []
+    for entry in settings.credentials:
+        key = f"[[credentials]] hosts for {entry.env}"
+        hosts = [parse_pattern(text, key) for text in entry.hosts]
+        if any(each.host == "*" for each in hosts):
+            raise SetupError(f"{key} has '*', which lets any server have the token; name the hosts")
+        if not (value := os.environ.get(entry.env, "").strip()):
+            continue
+        if not _FITS_A_HEADER.fullmatch(value):
+            raise SetupError(
+                f"{entry.env} holds a line break or a character that no HTTP header can carry; "
+                "correct its value, or take it out of [[credentials]]"
+            )
+        # The same in each session, since sessions share the private home and what is saved there.
+        loans.append(VariableLoan(hosts, f"cake-lent-{entry.env}-placeholder", value, entry.env))
+    return loans
+
+
+def registry_loans(registries: Iterable[Registry]) -> Iterator[RegistryLoan]:
+    for registry in registries:
+        value = (registry.authorization or "").strip()
+        with suppress(ValueError):  # The tool could not use such a URL either.
+            url = urlsplit(registry.url)
+            if url.scheme in ("http", "https") and _FITS_A_HEADER.fullmatch(value):
+                tls = url.scheme == "https"
+                host = HostPattern(plain_host(url.hostname or ""), url.port or (443 if tls else 80))
+                folder = unquote(url.path).rstrip("/") + "/"
+                yield RegistryLoan(
+                    [host], REGISTRY_PLACEHOLDER, value, registry.tool, registry.url, tls, folder
+                )
+
+
+def login_for(loans: Iterable[Loan], target: str) -> RegistryLoan | None:
+    """The login that the user's own tool would send with a request for `target`."""
+    path = unquote(target.partition("?")[0])
+    # The server would resolve these, and so leave the registry's folder.
+    if re.search(r"[/\\]\.\.([/\\;#]|$)", unquote(path)):
+        return None
+    fitting = [
+        loan
+        for loan in loans
+        if isinstance(loan, RegistryLoan)
+        and (
+            loan.holds(path)
+            or loan.tool in _WHOLE_SERVER
+            or (loan.tool in ("npm", "yarn") and re.fullmatch(r"[^;#?]*/-/[^;#?]*\.tgz", path))
+        )
+    ]
+    return max(
+        fitting,
+        key=lambda loan: (loan.holds(path), len(os.path.commonpath([loan.folder, path]))),
+        default=None,
+    )

@@ -1,0 +1,1 @@
+from tests.support.tokens import serve, service  # noqa: F401

@@ -1,0 +1,119 @@
+"""Logins from the user's package settings: they install, and cannot publish."""
+
+import base64
+import json
+import os
+import shutil
+from urllib.parse import quote
+
+import pytest
+
+from cake.config.settings import CredentialSettings
+from tests.core.sandbox.network.test_clients import publish_tarball, publish_wheel
+from tests.support.sandbox import write
+from tests.support.tokens import TOKEN
+from tests.support.user import require
+
+HOSTS = ["index.test"]
+QUIET = "--no-update-notifier --fetch-retries 0"
+
+
+def program(name):
+    path = shutil.which(name, path=os.defpath) or shutil.which(name)
+    require(path, name)
+    return path
+
+
+@pytest.fixture(autouse=True)
+def no_other_registry(monkeypatch):
+    for name in list(os.environ):
+        if name.upper().startswith(("PIP_", "UV_", "NPM_CONFIG_", "CARGO_REG")):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def url(service):
+    return f"https://index.test:{service.port}"
+
+
+def log_in(user, url, login=f"_authToken={TOKEN}"):
+    write(user.home / ".npmrc", f"registry={url}/\n{url.partition(':')[2]}/:{login}\n")
+
+
+async def test_npm_installs_and_cannot_publish(native, service, url, user, repo, certificates):
+    publish_tarball(service, url, user)
+    log_in(user, url, f"_authToken={TOKEN}\ncafile={certificates}/ca.pem")
+    write(repo / "package.json", json.dumps({"name": "mine", "version": "1.0.0"}))
+    npm = program("npm")
+    seen = await native.ok(f"{npm} install {QUIET} crumb; cat ~/.npmrc; env", hosts=HOSTS)
+    assert (repo / "node_modules/crumb/index.js").read_text() == "arrived" and TOKEN not in seen
+    done = await native.run(f"{npm} publish {QUIET}", hosts=HOSTS)
+    assert done.exit_code and "PUT" in done.notes[0] and "[[credentials]]" in done.notes[0]
+    assert {line.split()[0] for line in service.with_token} == {"GET"}
+
+
+async def test_uv_installs_with_the_login_in_its_index_url(native, service, url, user, repo):
+    publish_wheel(service, url, user)
+    index = url.replace("//", f"//me:{quote(TOKEN, safe='')}@")
+    write(user.home / ".config/uv/uv.toml", f'index-url = "{index}"\n')
+    await native.ok(f"{program('uv')} pip install -p python3 --target got crumb", hosts=HOSTS)
+    assert (repo / "got/crumb.py").read_text() == "arrived"
+
+
+async def test_nothing_but_a_plain_read_in_the_registry_gets_the_login(both, service, url, user):
+    log_in(user, f"{url}/npm")
+    attempts = [
+        *(f"-X {method} {url}/npm/a" for method in ("PUT", "POST", "DELETE", "TRACE", "get")),
+        *(
+            f"-H '{name}: PUT' {url}/npm/a"
+            for name in ("X-HTTP-Method-Override", "X_Method_Override", "x-http-method")
+        ),
+        f"'{url}/npm/a?x=1&%5Fmethod=PUT'",
+        f"-X GET -d _method=PUT {url}/npm/a",
+        f"-H 'Host: docs.test' {url}/npm/a",
+        f"-H 'Authorization: Bearer own' {url}/npm/a",
+        *(f"{url}/{path}" for path in ("api", "npm2/a", "npm/../api", "npm/%2e%2e/api")),
+        f"{url}/npm/read",
+        f"-I {url}/npm/read",
+        f"{url}/files/a/-/a-1.tgz",
+    ]
+    done = await both.run("; ".join(f"curl -s --path-as-is {a}" for a in attempts), hosts=HOSTS)
+    assert service.with_token == ["GET /npm/read", "HEAD /npm/read", "GET /files/a/-/a-1.tgz"]
+    assert "only for plain GET and HEAD" in done.notes[0]
+
+
+async def test_a_password_is_masked_in_each_form(native, service, url, user):
+    place, password = url.partition(":")[2], base64.b64encode(TOKEN.encode()).decode()
+    log_in(user, url, f"username=me\n{place}/:_password={password}")
+    service.page("/auth", f"{TOKEN} {password} {quote(TOKEN, safe='')}")
+    seen = await native.ok(f"curl -s {url}/auth; echo; curl -s {url}/echo/gzip", hosts=HOSTS)
+    forms, echo = seen.splitlines()
+    assert forms.count("cake-lent-registry-placeholder") == 3
+    assert json.loads(echo)[0] == "Basic cake-lent-registry-placeholder"
+
+
+async def test_the_same_token_in_credentials_may_publish(native, service, url, user, monkeypatch):
+    monkeypatch.setenv("NPM_TOKEN", TOKEN)
+    log_in(user, url, "_authToken=${NPM_TOKEN}")
+    await native.open(credentials=[CredentialSettings(env="NPM_TOKEN", hosts=HOSTS)])
+    header = "Authorization: Bearer $(sed -n s/.*_authToken=//p ~/.npmrc)"
+    await native.ok(f'curl -fs -X PUT -H "{header}" {url}/mine', hosts=HOSTS)
+    assert service.with_token == ["PUT /mine"]
+
+
+async def test_a_hidden_or_removed_file_lends_nothing(native, service, url, user):
+    file = write(user.home / ".npmrc", f"{url.partition(':')[2]}/:_authToken={TOKEN}\n")
+    script = f"curl -s {url}; cat ~/.npmrc 2>/dev/null || true"
+    assert (await native.ok(script, hosts=HOSTS)).startswith("hello//index.test")
+    await native.open(hide=["~/.npmrc"])
+    assert (await native.ok(script, hosts=HOSTS)).startswith("who?")
+    file.unlink()
+    await native.open()
+    assert await native.ok(script, hosts=HOSTS) == "who?"
+
+
+async def test_a_registry_on_plain_http_elsewhere_is_told_why(native, serve, user):
+    plain = serve(tls=False)
+    log_in(user, url := f"http://index.test:{plain.port}")
+    done = await native.run(f"curl -s {url}", hosts=HOSTS)
+    assert done.output == b"who?" and "plain HTTP" in done.notes[0]
