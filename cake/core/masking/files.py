@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from cake.core.changes.git import index as gitindex
 from cake.core.changes.store.dependencies import CACHE_NAMES
-from cake.core.changes.watch import Inotify
+from cake.core.changes.watch import MOVED_FROM, MOVED_TO, FileEvent, Inotify
 from cake.core.disk import READ
 from cake.core.entries import ancestors, within
 from cake.core.masking.values import is_named_for_secrets, may_be_a_key
@@ -32,6 +32,8 @@ Stamp = tuple[int, int, int] | None
 class FoundFile(NamedTuple):
     path: str
     """As commands see it."""
+    name: str
+    """The one that says what kind of file it is, which it may have had before a rename."""
     data: bytes
 
 
@@ -45,6 +47,8 @@ class SecretFiles:
         self._events = b""
         self._stamps: dict[str, Stamp] = {}
         """For what the kernel may not report: a write through an overlay or another name."""
+        self._former_names: dict[str, str] = {}
+        self._moving: dict[int, str] = {}
         self._listed: dict[str, Stamp] = {}
         self._indexes: dict[str, tuple[Stamp, bytes]] = {}
 
@@ -71,13 +75,14 @@ class SecretFiles:
                     folders.update(self._roots)
                 else:
                     (folders if event.places_folder else paths).add(event.path)
+                    self._follow_rename(event)
             if self._inotify.is_deaf:
                 folders.update(path for path, old in self._listed.items() if _stamp(path) != old)
         for folder in folders:
             with suppress(OSError, RecursionError):
                 yield from self._walk(folder, self._inotify)
         for folder, group in groupby(sorted(map(os.path.split, paths)), itemgetter(0)):
-            if names := _candidates([name for _, name in group]):
+            if names := self._candidates(folder, [name for _, name in group]):
                 with suppress(OSError), _opened(folder) as fd:
                     yield from self._look_in(folder, fd, names)
 
@@ -109,7 +114,7 @@ class SecretFiles:
             entries = list(os.scandir(listing))
             names = sorted(each.name for each in entries if not each.is_dir(follow_symlinks=False))
             below = sorted(each.name for each in entries if each.is_dir(follow_symlinks=False))
-            yield from self._look_in(top, listing, _candidates(names))
+            yield from self._look_in(top, listing, self._candidates(top, names))
         finally:
             os.close(listing)
         if top in self._roots or _MADE_BY_A_TOOL.isdisjoint(names):
@@ -119,14 +124,36 @@ class SecretFiles:
                     with suppress(OSError):
                         yield from self._walk(path, inotify)
 
+    def _follow_rename(self, event: FileEvent) -> None:
+        """A command may write a file and move it away before it can be read."""
+        if event.mask & MOVED_FROM:
+            if is_named_for_secrets(name := self._name_of(event.path)):
+                self._moving[event.cookie] = name
+            self._former_names.pop(event.path, None)
+        elif event.mask & MOVED_TO and event.cookie in self._moving:
+            self._former_names[event.path] = self._moving.pop(event.cookie)
+
+    def _name_of(self, path: str) -> str:
+        name = os.path.basename(path)
+        return name if is_named_for_secrets(name) else self._former_names.get(path, name)
+
+    def _candidates(self, folder: str, names: list[str]) -> list[str]:
+        guesses = list(filter(may_be_a_key, names))
+        if len(guesses) > _MAX_GUESSES_IN_A_FOLDER:  # That is a data set.
+            guesses = []
+        named = [
+            n for n in names if is_named_for_secrets(n) or f"{folder}/{n}" in self._former_names
+        ]
+        return list(dict.fromkeys([*named, *guesses]))
+
     def _look_in(self, folder: str, fd: int, names: list[str]) -> Iterator[FoundFile]:
         for name in names:
             with suppress(OSError):
                 yield from self._look_at(f"{folder}/{name}", fd)
 
     def _look_at(self, path: str, folder: int) -> Iterator[FoundFile]:
-        name = os.path.basename(path)
-        is_named, found = is_named_for_secrets(name), os.lstat(name, dir_fd=folder)
+        name, kind = os.path.basename(path), self._name_of(path)
+        is_named, found = is_named_for_secrets(kind), os.lstat(name, dir_fd=folder)
         root = max((root for root in self._roots if within(path, root)), key=len)
         shown = self._roots[root] + path[len(root) :]
         if is_named and stat.S_ISLNK(found.st_mode):
@@ -134,7 +161,7 @@ class SecretFiles:
         elif stat.S_ISREG(found.st_mode) and (is_named or found.st_size <= _MAX_KEY_BYTES):
             if is_named:
                 self._stamps[path] = _stamp(path)
-            yield FoundFile(shown, _read_in(folder, name, MAX_FILE_BYTES))
+            yield FoundFile(shown, kind, _read_in(folder, name, MAX_FILE_BYTES))
 
     def _restamped(self) -> set[str]:
         changed = {path for path, old in self._stamps.items() if _stamp(path) != old}
@@ -144,13 +171,6 @@ class SecretFiles:
 
     def _index_changed(self) -> bool:
         return any(_stamp(path) != old for path, (old, _) in self._indexes.items())
-
-
-def _candidates(names: list[str]) -> list[str]:
-    guesses = list(filter(may_be_a_key, names))
-    if len(guesses) > _MAX_GUESSES_IN_A_FOLDER:  # That is a data set.
-        guesses = []
-    return list(dict.fromkeys([*filter(is_named_for_secrets, names), *guesses]))
 
 
 def _stamp(path: str) -> Stamp:

@@ -208,10 +208,10 @@ class ProjectSecrets:
                 return
             found: dict[str, list[Secret]] = {}
             contents = []
-            for path, data in files.changed():
+            for path, name, data in files.changed():
                 if self._files is not files:
                     return
-                secrets = secrets_in(os.path.basename(path), data)
+                secrets = secrets_in(name, data)
                 if secrets and not files.is_tracked(path):
                     found.setdefault(path, []).extend(secrets)
                     contents.append(data)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import closing
 
 import pytest
 
@@ -74,9 +75,10 @@ async def test_no_tool_shows_a_value_and_programs_read_it(user, repo, model, env
     assert_nothing_left(user, model, session, *secrets)
 
 
-async def test_no_cut_leaves_a_part_of_a_value(user, repo, model, env, monkeypatch):
+@pytest.mark.parametrize("room", [400, 200_000])
+async def test_no_cut_leaves_a_part_of_a_value(user, repo, model, env, monkeypatch, room):
     monkeypatch.setattr(bash_tool, "MAX_FILE_BYTES", 1010)
-    user.configure(limits={"bash_output_max_bytes": 400})
+    user.configure(limits={"bash_output_max_bytes": room})
     write(repo / "long.txt", f"{'.' * 1990}{KEY}{'.' * 88}needle{'.' * 180}{KEY}{'.' * 99}\n")
     write(repo / "flood.txt", "." * 1000 + KEY + "." * 500 + KEY + "." * ((64 << 10) - 15))
     model.script(
@@ -87,7 +89,7 @@ async def test_no_cut_leaves_a_part_of_a_value(user, repo, model, env, monkeypat
     )
     _, session = await run_task()
     assert re.match(r"long.txt:1:…\[secret:.*needle.*\]…", model.results[1])
-    assert "left out" in model.results[2] and "left out" in model.results[3]
+    assert "left out" in model.results[2] and ("left out" in model.results[3]) == (room == 400)
     assert_nothing_left(user, model, session, KEY, PASSWORD)
 
 
@@ -100,13 +102,20 @@ async def test_files_that_appear_or_change_are_masked(user, repo, model, mode):
     write(repo / "seed", KEY)
     model.script(
         bash("mkdir -p a/b; echo K=$(cat seed) > a/b/.env; cat a/b/.env"),
-        bash("echo L=$(rev seed) >> a/b/.env; cat a/b/.env; mv a/b/.env kept"),
+        bash("echo L=$(rev seed) >> a/b/.env; mv a/b/.env kept; cat kept"),
         bash("cat kept"),
         user_saves,
     )
     _, session = await run_task(sandbox_mode=mode)
     assert [len(PLACEHOLDER.findall(result)) for result in model.results] == [1, 2, 2, 1]
     assert_nothing_left(user, model, session, KEY, PASSWORD)
+
+
+def test_a_file_that_is_moved_before_it_is_read_stays_a_secret_file(repo):
+    with closing(files.SecretFiles({str(repo): str(repo)})) as found:
+        assert not list(found.changed()) and not found.has_news()
+        write(repo / ".env", ENV).rename(repo / "old.txt")
+        assert list(found.changed()) == [(f"{repo}/old.txt", ".env", ENV.encode())]
 
 
 async def test_edits_keep_values_also_after_a_resume(user, repo, model, env):
