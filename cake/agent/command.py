@@ -51,6 +51,7 @@ class DirectCommand(Bash):
                 self._timeout,
                 stdin=self._stdin,
                 hosts=call.hosts,
+                ask=call.ask,
                 keep=None,
                 merge_stderr=False,
                 on_output=self._on_output,

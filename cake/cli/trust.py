@@ -12,11 +12,12 @@ from cake.cli.terminal import confirm, say
 from cake.config.options import Options
 from cake.config.project import find_project
 from cake.core.control_files import held
+from cake.core.sandbox.network.remotes.record import KnownRemotes
 from cake.core.trust import record
 from cake.core.trust.programs import Hook
 from cake.core.trust.scan import TrustScan
 from cake.errors import SetupError
-from cake.presentation.held import held_review
+from cake.presentation.held import held_review, remotes_review
 from cake.presentation.trust import review
 from cake.text import one_line
 
@@ -74,6 +75,15 @@ def _trust_git(workspace: Path, *, yes: bool, check: bool, revoke: bool) -> None
         click.echo("The sandbox has your own git settings and hooks again.")
         return
     changes = held.pending_changes(workspace)
+    remotes = KnownRemotes(workspace, [])
+    remotes.refresh()
+    if pending := remotes.pending():
+        click.echo(remotes_review(pending.values()))
+        question = "Are these yours, for cake to use with your credentials?"
+        if check or not (yes or _agrees(question, "cake trust --git")):
+            raise SetupError("these are not confirmed; remove those that are not yours")
+        remotes.confirm(pending)
+        click.echo("cake uses these with your credentials now.")
     if not changes.names(workspace):
         click.echo("The sandbox has the same git settings and hooks as you.")
         return
@@ -81,7 +91,15 @@ def _trust_git(workspace: Path, *, yes: bool, check: bool, revoke: bool) -> None
     question = "Let your own git obey these, outside the sandbox?"
     if check or not (yes or _agrees(question, "cake trust --git")):
         raise SetupError("these hold in the sandbox only; `cake trust --git --revoke` drops them")
+    before = remotes.config.marks.keys()
     held.approve(workspace, changes)
+    remotes.refresh()
+    shown = {
+        value for keys in changes.settings.values() for key in keys.values() for value in key.values
+    }
+    remotes.confirm(
+        {r.mark for r in remotes.config.remotes if r.mark and r.written in shown} - before
+    )
     click.echo("Your own git has these now.")
 
 

@@ -28,6 +28,7 @@ _UNIONS = (
     *_GRANTS,
     "credentials",
     "sandbox.env",
+    "git.push",
     "sandbox.hide",
     "sandbox.allow_hosts",
     "sandbox.deny_hosts",

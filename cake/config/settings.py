@@ -134,6 +134,10 @@ class CredentialSettings(Section):
     hosts: Annotated[tuple[str, ...], Field(min_length=1)]
 
 
+class GitSettings(Section):
+    push: tuple[str, ...] = ()
+
+
 class Limits(Section):
     """`None` is unlimited."""
 
@@ -180,6 +184,7 @@ class Settings(Section):
     secrets: SecretSettings = SecretSettings()
     credentials: tuple[CredentialSettings, ...] = ()
     """From the user's own file only."""
+    git: GitSettings = GitSettings()
     limits: Limits = Limits()
     url_policy: UrlPolicy = UrlPolicy()
     skills: SkillSettings = SkillSettings()

@@ -2,7 +2,7 @@
 
 import difflib
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from cake.core.control_files.held import HeldChanges, HookFile, read_hooks
@@ -12,6 +12,11 @@ from cake.text import one_line
 def held_review(held: HeldChanges, workspace: Path) -> str:
     """Nothing is cut short, since what is shown is what the user's git will run."""
     return "\n".join(map(one_line, _lines(held, workspace)))
+
+
+def remotes_review(pending: Iterable[str]) -> str:
+    lines = (f"  {one_line(text)}" for text in dict.fromkeys(pending))
+    return "\n".join(["Remotes and settings in this repository that may not be yours:", *lines])
 
 
 def _lines(held: HeldChanges, workspace: Path) -> Iterator[str]:

@@ -14,6 +14,7 @@ from cake.text import one_line
 
 _MEANINGS = {
     "directories": "commands may write there",
+    "git.push": "commands PUSH TO THESE REMOTES AS YOU, without a question",
     "sandbox.writable": "commands may write there",
     "sandbox.read_only": "commands may read there",
     "sandbox.sockets": "commands may use these sockets of yours",

@@ -14,7 +14,10 @@ _HEADINGS = {
     "block": "The judge blocked this command",
     "unavailable": "The judge is unavailable, so this command has not been judged",
     "host": "This command was refused a host",
+    "push": "This command wants to push with your credentials",
+    "remote": "This command wants your credentials for a remote that you have not confirmed",
 }
+_TITLES = {"host": "Let it connect?", "push": "Let it push?", "remote": "Is that yours?"}
 
 
 def stops(verdict: Verdict) -> bool:
@@ -43,4 +46,4 @@ def question_heading(question: Question) -> str:
 
 
 def question_title(question: Question) -> str:
-    return "Let it connect?" if question.kind == "host" else "Run it anyway?"
+    return _TITLES.get(question.kind, "Run it anyway?")

@@ -102,6 +102,7 @@ class Bash(TypedTool[BashArgs]):
                 shell_argv(self._sandbox, args.command),
                 args.timeout,
                 hosts=call.hosts,
+                ask=call.ask,
                 keep=MAX_FILE_BYTES,
                 kill_after=cap,
                 is_shown=True,

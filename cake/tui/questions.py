@@ -1,4 +1,4 @@
-"""Asks the user about a blocked command, a judge outage or a refused host."""
+"""Asks the user about a blocked command, a judge outage, a refused host or a push."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from rich.cells import chop_cells
 from rich.text import Text
 
 from cake.agent.events import Decision, Question
+from cake.core.gate.events import REMEMBERABLE
 from cake.presentation.verdicts import question_heading, question_title
 from cake.text import one_line, plural, spelled_out
 from cake.tui.chooser import Chooser
@@ -46,9 +47,9 @@ class QuestionChooser(Chooser):
         self._choices: list[tuple[Decision, str]] = [
             ("deny", "Deny"),
             ("deny", "Deny, and tell the agent what to do instead"),
-            ("once", "Allow once"),
+            ("once", "Allow from now on" if question.kind == "remote" else "Allow once"),
         ]
-        if question.kind != "unavailable":
+        if question.kind in REMEMBERABLE:
             hosts = "these hosts" if question.hosts[1:] else "this host"
             what = hosts if host else "exactly this command"
             self._choices += [

@@ -142,13 +142,14 @@ class GitCopies:
             self._held.settings.setdefault(str(file), {}).update(
                 {name: HeldKey(known.get(name, []), values) for name, values in changed.items()}
             )
-        wanted = host
+        wanted = self._policy.shown_settings(host)
         if str(file) in self._held.settings:
             host, keys = self._carry(file, host)
+            shown = self._policy.shown_settings(host)
             is_current = by_name(self._git.parse(found) or []) == {
-                name: values for name, values in (self._values(host) | keys).items() if values
+                name: values for name, values in (self._values(shown) | keys).items() if values
             }
-            wanted = found if is_current else self._git.edit(host, keys) or host
+            wanted = found if is_current else self._git.edit(shown, keys) or shown
         if wanted != found or not found:
             copy = folder / file.name
             held.write_hooks([copy], {copy: HookFile(0o100600, wanted.decode("latin-1"))})

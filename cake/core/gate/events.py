@@ -50,7 +50,9 @@ class Verdict(NamedTuple):
     digest: Any = None
 
 
-QuestionKind = Literal["block", "unavailable", "host"]
+QuestionKind = Literal["block", "unavailable", "host", "push", "remote"]
+REMEMBERABLE = ("block", "host")
+"""The kinds that can be allowed for the session or the project."""
 
 
 class Question(NamedTuple):

@@ -4,6 +4,7 @@ import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby, islice
 from typing import Any, Protocol
 
@@ -222,6 +223,9 @@ class Gate:
         context = CallContext(
             call.call_id, permit.hosts, show, self.seen(), self.caller.id, self.tools, self.secrets
         )
+        if judged:
+            ask = partial(self.permissions.ask_meanwhile, self.caller, original, judged.command)
+            context = context._replace(ask=ask)
         label = one_line(f"{tool.name}: {tool.describe(call.args)}", 80)
         command = judged.command if judged and tool.where == "sandbox" else None
         step = self.sandbox.step(call.call_id, self.caller.id, label, command)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, get_args
 
 from cake.config.project import Project
 from cake.core.gate.events import (
+    REMEMBERABLE,
     REMEMBERED,
     Answered,
     Decision,
@@ -21,6 +22,7 @@ from cake.core.gate.events import (
 from cake.core.gate.tool import JudgedCommand, Refusal
 from cake.core.judge.judge import Judge
 from cake.core.judge.verdict import Ruling
+from cake.core.sandbox.interface import UserAnswer, UserQuestion
 from cake.core.sandbox.network.addresses import ApprovedHost, StandingHost, is_local
 from cake.errors import CakeError, ToolError
 from cake.providers.conversation import ToolCall, Usage
@@ -187,6 +189,13 @@ class Permissions:
             return f"\nThe user denied access to {', '.join(hosts)}. {answer.advice}".rstrip()
         return f"\nThe user has now allowed {', '.join(hosts)}. Repeat exactly the same call."
 
+    async def ask_meanwhile(
+        self, caller: Caller, call: ToolCall, command: str, kind: UserQuestion, reason: str
+    ) -> UserAnswer | None:
+        """A question that comes up while the command runs. No verdict or rule answers it."""
+        answer = await self._ask(caller, call, kind, command, reason, ())
+        return answer and UserAnswer(answer.decision != "deny", answer.advice)
+
     @property
     def open_questions(self) -> list[Question]:
         return [question for question, _ in self._open.values()]
@@ -207,6 +216,8 @@ class Permissions:
         question, waiting = self._open[question_id]
         if question.kind == "unavailable" and decision in ("session", "project"):
             raise CakeError("a command that was never judged can be allowed once, not remembered")
+        if question.kind not in REMEMBERABLE and decision in ("session", "project"):
+            raise CakeError("this question takes only once or deny")
         waiting.set_result(Answered(question_id, question.call_id, decision, advice))
 
     async def _overrule(

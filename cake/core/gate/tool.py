@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from cake.core.masking.secrets import ProjectSecrets
+from cake.core.sandbox.interface import AskUser
 
 Args = TypeVar("Args")
 Refusal = Literal["blocked", "unjudged"]
@@ -33,6 +34,7 @@ class CallContext(NamedTuple):
     """The names of those that the caller has."""
     secrets: ProjectSecrets = ProjectSecrets()
     """The gate masks each result. A tool that cuts text must mask it first."""
+    ask: AskUser | None = None
 
 
 class Output(NamedTuple):

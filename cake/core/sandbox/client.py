@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import ExitStack, asynccontextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -19,6 +19,8 @@ from cake.core.sandbox.limits.bounds import Bounds
 from cake.core.sandbox.limits.watcher import LimitWatcher
 from cake.core.sandbox.network.direct import DirectNetwork
 from cake.core.sandbox.network.proxy import EgressProxy
+from cake.core.sandbox.network.remotes.access import RemoteAccess
+from cake.core.sandbox.network.rules import Grant
 from cake.core.sandbox.notes import LAST_BYTES, WallNotes
 from cake.core.sandbox.policy import Policy
 from cake.core.sandbox.prestart import take_worker
@@ -205,6 +207,7 @@ class WorkerSandbox:
         self._walls = WallNotes(policy, backend, setup["environment"]) if policy else None
         self._proxy = proxy
         self._limits = limits
+        self.remotes: RemoteAccess | None = None
         self._channel: Channel | None = None
         self._network: DirectNetwork | None = None
         self._own_network = mounted
@@ -216,6 +219,12 @@ class WorkerSandbox:
     def sealed(self) -> Sequence[Path]:
         mounted = list(self._monitor.mounts.inodes) if self._monitor else []
         return [] if self._lent else mounted
+
+    def use_remotes(self, remotes: RemoteAccess) -> None:
+        """Also without a proxy, since a later session must know what commands did in this one."""
+        self.remotes = remotes
+        if self._proxy:
+            self._proxy.remotes = remotes
 
     async def start(self) -> None:
         try:
@@ -243,11 +252,15 @@ class WorkerSandbox:
             if network := self._network:
                 with network.grant(command) as (grant, fields):
                     fields["env"] = {**grant.environment(self._port), **command.env}
-                    finished = await self._run(channel, command, fields, last)
+                    grant.ask = command.ask
+                    with self._remotes_watched(not command.host_git) as remotes:
+                        fields["git_relay"] = remotes and remotes.plan(self.python)
+                        finished = await self._run(channel, command, fields, last, grant)
                     await network.explain(grant, bytes(last) + finished.tail)
             else:
                 grant = None
-                finished = await self._run(channel, command, {"env": dict(command.env)}, last)
+                with self._remotes_watched(not command.host_git):
+                    finished = await self._run(channel, command, {"env": dict(command.env)}, last)
         notes = list(grant.notes) if grant else []
         if self._walls and not notes:
             output = bytes(last) + finished.tail
@@ -273,7 +286,10 @@ class WorkerSandbox:
     async def write(self, path: str, data: bytes, *, stamp: str | None = None) -> bool:
         async with self._writing() as channel:
             self.on_write(os.path.join(str(self._setup["cwd"]), path), len(data))
-            reply = await self._on_file(channel, wire.WRITE, {"path": path, "stamp": stamp}, data)
+            with self._remotes_watched():
+                reply = await self._on_file(
+                    channel, wire.WRITE, {"path": path, "stamp": stamp}, data
+                )
             return channel.field(reply, "new", bool)
 
     async def list_dir(self, path: str) -> list[str]:
@@ -304,7 +320,12 @@ class WorkerSandbox:
         return await self._monitor.finish() if self._monitor else []
 
     async def _run(
-        self, channel: Channel, command: Command, fields: Fields, last: bytearray
+        self,
+        channel: Channel,
+        command: Command,
+        fields: Fields,
+        last: bytearray,
+        grant: Grant | None = None,
     ) -> Finished:
         """`last` collects the end of both streams, also of a command that keeps nothing."""
         kept = {1: bytearray(), 2: bytearray()}
@@ -332,7 +353,7 @@ class WorkerSandbox:
         }
         number, pending = channel.request(wire.RUN, request, command.stdin, collect)
         try:
-            in_time, _ = await asyncio.wait([pending], timeout=command.timeout)
+            in_time = await _ends_in_time(pending, command.timeout, grant)
         finally:
             if not pending.done():
                 channel.send(wire.KILL, number)
@@ -381,6 +402,11 @@ class WorkerSandbox:
             finally:
                 if channel.lost:
                     await channel.aclose()
+
+    def _remotes_watched(
+        self, may_write: bool = True
+    ) -> AbstractContextManager[RemoteAccess | None]:
+        return self.remotes.watching() if self.remotes and may_write else nullcontext()
 
     def _renew_mounts_early(self) -> None:
         """Nothing relies on its success, since the next call renews them again."""
@@ -437,6 +463,8 @@ class WorkerSandbox:
             self.lingers = kind == wire.BUSY
             if self._limits:
                 self._limits.lingers = self.lingers
+            if self.remotes:
+                self.remotes.set_background(self.lingers)
             if self._monitor:
                 self._monitor.set_background(self.lingers)
             if not self.lingers:
@@ -445,6 +473,19 @@ class WorkerSandbox:
             self._network.handle(kind, number, data)
         else:
             raise ValueError("unknown frame")
+
+
+async def _ends_in_time(
+    pending: asyncio.Future[WorkerReply], timeout: float | None, grant: Grant | None
+) -> bool:
+    """The clock stands still while the user is being asked."""
+    started, left = time.monotonic(), timeout
+    while not (await asyncio.wait([pending], timeout=left))[0]:
+        left = (timeout or 0) + started + (grant.waited if grant else 0) - time.monotonic()
+        if left <= 0:
+            return False
+        left = max(left, 0.05)
+    return True
 
 
 async def open_on_host(

@@ -1,12 +1,23 @@
 """What the rest of cake may ask of a sandbox, whichever backend stands behind it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from types import MappingProxyType
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from cake.core.control_files.repair import Repaired
+
+UserQuestion = Literal["push", "remote"]
+
+
+class UserAnswer(NamedTuple):
+    allowed: bool
+    advice: str = ""
+
+
+AskUser = Callable[[UserQuestion, str], Awaitable[UserAnswer | None]]
+"""Puts a question to the user while a command runs. None if nobody is there."""
 
 
 class Command(NamedTuple):
@@ -28,6 +39,7 @@ class Command(NamedTuple):
     """Someone reads its notes, so they may bring news of a background process."""
     host_git: bool = False
     """Git is to run no program that only the sandbox's own git settings name."""
+    ask: AskUser | None = None
 
 
 class Finished(NamedTuple):

@@ -19,6 +19,8 @@ from cake.core.sandbox.environment import open_environment
 from cake.core.sandbox.interface import ConnectionAttempt, PublishedServer, Sandbox
 from cake.core.sandbox.limits.bounds import bounds_of
 from cake.core.sandbox.network.proxy import EgressProxy
+from cake.core.sandbox.network.remotes.access import RemoteAccess
+from cake.core.sandbox.network.remotes.record import KnownRemotes
 from cake.core.sandbox.policy import Policy, build_policy
 from cake.core.sandbox.unwritable import refuse_unwritable
 from cake.core.sandbox.worker.wire import Fields
@@ -81,6 +83,8 @@ async def open_sandbox(
         sandbox, rebuild = await _open(backend, covered, settings, proxy, confirm, progress)
         if hiding:
             sandbox.renewal = partial(hiding.renewal, policy, rebuild)
+        known = KnownRemotes(project.root, policy.writable, staged=bool(layers))
+        sandbox.use_remotes(RemoteAccess(known, settings.git.push))
         sandbox.resources.push(stack.pop_all())
         return sandbox
 

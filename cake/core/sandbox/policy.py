@@ -1,5 +1,6 @@
 """What a session may touch, as plain data that each backend translates."""
 
+import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -15,16 +16,18 @@ from cake.core.changes.roots import Layer
 from cake.core.control_files import git_config as git
 from cake.core.control_files import layout
 from cake.core.control_files.copy_plan import CopyPlan, plan_copies
+from cake.core.control_files.settings import SETTINGS_FILES
 from cake.core.sandbox import installation
 from cake.core.sandbox.defaults import defaults
 from cake.core.sandbox.environment import confined_environment, without_provider_keys
-from cake.core.sandbox.paths import inside, outermost, planted_link
+from cake.core.sandbox.network.remotes.urls import without_secrets
+from cake.core.sandbox.paths import inside, outermost, planted_link, read_small
 from cake.core.sandbox.toolchains.caches import WarmCache
 from cake.core.sandbox.toolchains.places import Places
 from cake.core.sandbox.toolchains.registries import Registry
 from cake.core.sandbox.toolchains.setup import find_user_tools, spare_venv
 from cake.errors import SandboxError
-from cake.store.files import private_dir
+from cake.store.files import private_dir, write_private
 
 _GIT_CONTROL = (
     *("hooks", "config", "config.worktree", "commondir", "gitdir"),
@@ -80,6 +83,8 @@ class Policy:
     control: Sequence[Path]
     """Paths in `writable` that the host would run or obey. They need not exist, or be real."""
     git_dirs: Sequence[Path]
+    git_settings: Sequence[Path] = ()
+    """The repository's configuration files, also where nothing is writable."""
     git_copies: CopyPlan | None = None
     """The part of `control` that commands get a version of their own of."""
     installation: Sequence[Path]
@@ -104,6 +109,22 @@ class Policy:
             for path, copy in (self.git_copies.copies if self.git_copies else {}).items()
             if not any(inside(secret, [path]) for secret in self.hidden)
         }
+
+    def shown_settings(self, text: bytes) -> bytes:
+        """Git's configuration for commands. On the host's network no relay makes up for a login."""
+        return text if self.network == "host" else without_secrets(text)
+
+    def settings_stand_ins(self) -> dict[Path, Path]:
+        """A file to mount over each of `git_settings` that holds a secret and has no copy."""
+        stand_ins = {}
+        for path in set(self.git_settings) - self.copy_mounts.keys():
+            text = b"" if inside(path, self.hidden) or trace(path).links else read_small(path)
+            if (shown := self.shown_settings(text)) != text:
+                folder = private_dir(cache_dir().resolve() / "git-settings")
+                stand_ins[path] = file = folder / hashlib.sha256(shown).hexdigest()[:24]
+                if read_small(file) != shown:
+                    write_private(file, shown)
+        return stand_ins
 
     def on(self, backend: str) -> "Policy":
         """Only the native backend can give git settings that it may write."""
@@ -255,6 +276,7 @@ def build_policy(
         certificates=tools.certificates,
         pythons=tools.pythons,
         control=control,
+        git_settings=[folder / name for folder in git_dirs for name in SETTINGS_FILES],
         git_copies=plan_copies(
             settings.sandbox.mode,
             control,

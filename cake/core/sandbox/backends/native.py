@@ -57,6 +57,9 @@ def worker_setup(policy: Policy) -> Fields:
         if policy.git_copies and path in policy.git_copies.settings:
             copies[path] = place.with_suffix(".link")
             mounts[copies[path]] = ("link", str(place / path.name))
+    for number, (path, stand_in) in enumerate(policy.settings_stand_ins().items()):
+        copies[path] = place = _COPIES / f"shown-{number}"
+        mounts[place] = ("read", str(stand_in))
     rights = {"read": "read", "proc": "read", "frame": None, "mask": None, "link": None}
     paths = [("list", "/"), *(("socket", str(path)) for path in policy.sockets)]
     paths += [

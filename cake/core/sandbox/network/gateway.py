@@ -7,7 +7,7 @@ import asyncio
 import base64
 import os
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
@@ -25,6 +25,7 @@ from cake.core.sandbox.network.rules import (
 )
 from cake.core.sandbox.network.tokens.connection import LendingConnection
 from cake.core.sandbox.network.tokens.lender import Lender
+from cake.core.sandbox.worker.wire import RELAY_HOST
 from cake.text import authority
 
 HEAD_SECONDS = 30
@@ -63,6 +64,7 @@ class Gateway:
         self._rules = rules
         self._grants = grants
         self._lender = lender
+        self.git: Callable[[Peer, h11.Request, Target, Grant | None], Awaitable[None]] | None = None
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         client = Peer(h11.SERVER, reader, writer)
@@ -77,7 +79,10 @@ class Gateway:
             except (ValueError, h11.ProtocolError):
                 await client.refuse(400, "this proxy takes CONNECT host:port, or an http:// URL")
                 return
-            await self._carry(client, request, target)
+            if target.host == RELAY_HOST and self.git:
+                await self.git(client, request, target, self._grants.get(target.login or ""))
+            else:
+                await self._carry(client, request, target)
 
     async def relay(
         self, target: Target, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -101,9 +106,9 @@ class Gateway:
                 route = await self._rules.route(target.host, target.port, hosts, tls=tls)
                 if grant and route.listed:
                     grant.connections.discard(task)
-                server = await stack.enter_async_context(_dial(route, target))
+                server = await stack.enter_async_context(dial(route, target))
             except HostRefused as refusal:
-                status, note = _explain(refusal, target, grant)
+                status, note = explain(refusal, target, grant)
                 if grant and is_local(target.host):
                     grant.proxied_ports.add((target.host, target.port))
                 wanted = target.host if isinstance(refusal, NotGranted) else None
@@ -127,7 +132,7 @@ class Gateway:
             await client.refuse(status, note)
 
 
-def _explain(refusal: HostRefused, target: Target, grant: Grant | None) -> tuple[int, str]:
+def explain(refusal: HostRefused, target: Target, grant: Grant | None) -> tuple[int, str]:
     place = authority(target.host, target.port)
     if not isinstance(refusal, NotGranted):
         status, why = 403, str(refusal)
@@ -141,7 +146,7 @@ def _explain(refusal: HostRefused, target: Target, grant: Grant | None) -> tuple
 
 
 @asynccontextmanager
-async def _dial(route: AllowedHost, target: Target) -> AsyncIterator[Peer]:
+async def dial(route: AllowedHost, target: Target) -> AsyncIterator[Peer]:
     """The server, or the user's proxy on the way to it. Raises `OSError`."""
     proxy = route.upstream
     hosts = [proxy.host] if proxy else [str(address) for address in route.addresses]

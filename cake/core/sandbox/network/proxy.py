@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from cake.config.settings import SandboxSettings
 from cake.core.sandbox.interface import ConnectionAttempt, PublishedServer
 from cake.core.sandbox.network.addresses import StandingHost, is_local
 from cake.core.sandbox.network.publish import Publisher
+from cake.core.sandbox.network.remotes.access import RemoteAccess
 from cake.core.sandbox.network.rules import Grant, HostRules, Resolver
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ class EgressProxy:
         """Raises `SetupError` for a bad entry in `allow_hosts` or `deny_hosts`."""
         self.rules = HostRules(settings, on_connection or (lambda _: None), resolver)
         self.publisher = Publisher(on_server) if on_server else None
+        self.remotes: RemoteAccess | None = None
         self.grants: dict[str, Grant] = {}
         self._connections: set[asyncio.Task[None]] = set()
         self._closed = False
@@ -68,6 +71,7 @@ class EgressProxy:
             writer.close()
             return
         gateway = Gateway(self.rules, self.grants, self._lender)
+        gateway.git = partial(self.remotes.serve, self.rules) if self.remotes else None
         if direct:
             host, port, login = direct
             work = gateway.relay(Target(host, port, None, login), reader, writer)

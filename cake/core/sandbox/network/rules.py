@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
@@ -10,7 +11,7 @@ from typing import NamedTuple, get_args
 
 from cake.config.proxy import Upstream, upstream_for
 from cake.config.settings import SandboxSettings
-from cake.core.sandbox.interface import ConnectionAttempt
+from cake.core.sandbox.interface import AskUser, ConnectionAttempt, UserAnswer, UserQuestion
 from cake.core.sandbox.network.addresses import (
     Address,
     ApprovedHost,
@@ -228,6 +229,29 @@ class Grant:
         """Those that end with the command."""
         self.proxied_ports: set[tuple[str, int]] = set()
         """This machine's ports that the proxy has refused it."""
+        self.ask: AskUser | None = None
+        self._waited = 0.0
+        self._asking_since: float | None = None
+        self._one_question = asyncio.Lock()
+        self._denial: UserAnswer | None = None
+
+    @property
+    def waited(self) -> float:
+        """The seconds spent on questions so far, which do not count against the timeout."""
+        return self._waited + (time.monotonic() - self._asking_since if self._asking_since else 0)
+
+    async def question(self, kind: UserQuestion, reason: str) -> UserAnswer | None:
+        """None if nobody is there. After one no, a loop cannot wear the user down."""
+        async with self._one_question:
+            if self._denial or not self.ask:
+                return self._denial
+            self._asking_since = time.monotonic()
+            try:
+                answer = await self.ask(kind, reason)
+            finally:
+                self._waited, self._asking_since = self.waited, None
+            self._denial = None if answer and answer.allowed else answer
+            return answer
 
     def ports(self, host: str) -> set[int | None]:
         """`None` stands for every port."""

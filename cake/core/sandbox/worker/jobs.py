@@ -7,7 +7,7 @@ import socket
 from contextlib import suppress
 from functools import partial
 
-from . import kernel, wire
+from . import git_programs, kernel, wire
 from .limits import KillOrder, fork_when_free, limit_processes
 from .loopback import Loopback
 from .supervisor import end_descendants, reap
@@ -64,6 +64,8 @@ def _run_commands(worker: socket.socket, setup: Fields) -> None:
 
 def _run(request: Fields, streams: list[int], setup: Fields) -> int:
     argv, environment = request["argv"], setup["environment"] | request["env"]
+    if plan := request.get("git_relay"):
+        environment |= git_programs.variables(plan, environment, setup["workspace"])
     try:
         for fd in streams:
             os.set_inheritable(fd, False)

@@ -28,6 +28,9 @@ NETWORK = 30
 NAMES = "127.77."
 """How the addresses begin that stand for hosts' names inside."""
 
+RELAY_HOST = "git.cake.invalid"
+"""What git inside asks the proxy for, to reach the user's remotes."""
+
 Fields = dict[str, Any]
 
 

@@ -142,6 +142,9 @@ class Mounts:
             else:
                 self._bind(path, path)
                 self.read_only.append(path)
+        for path, stand_in in policy.settings_stand_ins().items():
+            if self._comes_from_host(path):
+                self._bind(stand_in, path)
         for number, folder in enumerate(filter(os.path.isdir, policy.pinned)):
             # An overlay renames no folder of the host's in any case.
             if not self._layer_of(folder):

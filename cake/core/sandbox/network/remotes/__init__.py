@@ -1,0 +1,1 @@
+"""The git relay: fetch and push with credentials that stay outside the sandbox."""

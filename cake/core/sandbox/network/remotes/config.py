@@ -1,0 +1,198 @@
+"""A repository's remotes, and the settings that the user's git would reach them with."""
+
+import hashlib
+import os
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from cake.config.paths import trace
+from cake.core.control_files.git_config import HostGit, Option, config_text, values_of
+from cake.core.sandbox.defaults import matches
+from cake.core.sandbox.network.remotes.urls import RemoteUrl, parse_url, without_login
+from cake.core.sandbox.paths import inside, planted_link
+
+_ACCESS = (
+    *("credential.*", "core.askpass", "core.sshcommand", "http.*extraheader"),
+    *("http.*sslcainfo", "http.*sslcapath", "http.*sslcert", "http.*sslkey", "http.*sslverify"),
+)
+_PLAIN = ("credential.*username", "credential.*usehttppath", "http.*extraheader")
+_STOCK_HELPER = re.compile(
+    r"|osxkeychain|libsecret|manager(-core)?|(store|cache)( --(file|timeout)[= ][\w./~-]+)?"
+)
+_PROGRAMS = ("credential.*helper", "core.askpass", "core.sshcommand")
+
+
+class Remote(NamedTuple):
+    """One address of one remote, for one direction."""
+
+    name: str
+    push: bool
+    written: str
+    address: str
+    """After `insteadOf`. It may hold a password."""
+    rewritten_by: str | None
+    url: RemoteUrl
+    mark: str | None
+    """Stands for what the repository's own files say about it. None if they say nothing."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({without_login(self.address)})"
+
+
+class RepositoryGit(HostGit):
+    """Reads one repository's configuration from outside its tree."""
+
+    def __init__(self, git_dir: Path, writable: Sequence[Path]) -> None:
+        super().__init__(writable)
+        self._git_dir = git_dir
+
+    def read(self) -> list[Option]:
+        return self.options(Path("/"), [])
+
+    def for_url(self, options: Sequence[Option], url: str) -> list[tuple[str, str]]:
+        """The `http` options that hold for a URL, by their last word. Git does the matching."""
+        numbered = [
+            (f"{name}-{number}" if name.endswith(".extraheader") else name, value)
+            for number, (_, _, name, value) in enumerate(options, 100_000)
+            if name.startswith("http.")
+        ]
+        asking = ("config", "-z", "--file", "-", "--get-urlmatch", "http", url)
+        found = numbered and self._run(Path("/"), *asking, text=os.fsencode(config_text(numbered)))
+        entries = (entry.partition("\n") for entry in os.fsdecode(found or b"").split("\0")[:-1])
+        return [(name.removeprefix("http.").partition("-")[0], value) for name, _, value in entries]
+
+    def _run(self, folder: Path, *arguments: str | Path, text: bytes = b"") -> bytes | None:
+        return super()._run(folder, "--git-dir", self._git_dir, *arguments, text=text)
+
+
+class RemoteConfig:
+    def __init__(self, options: Sequence[Option]) -> None:
+        self.files = {option.origin for option in options if _is_local(option)}
+        self._options = options
+        self._access = [option for option in options if matches(option.name, _ACCESS)]
+        names = (re.fullmatch(r"remote\.(.+)\.(?:push)?url", option.name) for option in options)
+        self.remotes = [
+            remote
+            for name in dict.fromkeys(found[1] for found in names if found)
+            for remote in self._addresses(name)
+        ]
+
+    @property
+    def marks(self) -> dict[str, str]:
+        """All that the repository's own files decide, each in words without a secret."""
+        return {r.mark: r.label for r in self.remotes if r.mark} | self.setting_marks
+
+    @property
+    def setting_marks(self) -> dict[str, str]:
+        return {
+            _mark(name, value): without_login(
+                name if "extraheader" in name else f"{name} = {value}"
+            )
+            for _, _, name, value in filter(_is_local, self._access)
+        }
+
+    @property
+    def weighty(self) -> set[str]:
+        """Marks of what runs a program or weakens TLS. The repository may come from an archive."""
+        return {
+            _mark(option.name, option.value)
+            for option in filter(_is_local, self._access)
+            if not matches(option.name, _PLAIN) and not _is_stock_helper(option)
+        }
+
+    def access(self, confirmed: Collection[str], writable: Sequence[Path]) -> list[Option]:
+        """The settings that cake may use outside the sandbox."""
+        return [
+            option
+            for option in self._access
+            if not _is_local(option) or _mark(option.name, option.value) in confirmed
+            if _is_stock_helper(option)
+            or not (matches(option.name, _PROGRAMS) and _names_any(option.value, writable))
+        ]
+
+    def rewrites(self) -> list[str]:
+        """The user's `insteadOf`, as options for these remotes alone: others get no credentials."""
+        rules = (
+            f"url.{without_login(r.address)}.{r.rewritten_by}={without_login(r.written)}"
+            for r in self.remotes
+            if r.rewritten_by
+        )
+        return list(dict.fromkeys(rules))
+
+    def _addresses(self, name: str) -> list[Remote]:
+        urls, push_urls = (
+            [option for option in self._options if option.name == f"remote.{name}.{key}"]
+            for key in ("url", "pushurl")
+        )
+        wanted = [(False, url, self._rule(url, "insteadof")) for url in urls]
+        wanted += [(True, url, self._rule(url, "insteadof")) for url in push_urls]
+        if not push_urls:
+            rules = [(url, self._rule(url, "pushinsteadof")) for url in urls]
+            special = [(True, url, rule) for url, rule in rules if rule]
+            wanted += special or [(True, url, rule) for _, url, rule in wanted]
+        remotes = []
+        for push, option, rule in wanted:
+            address = written = option.value
+            if rule:
+                address = rule.name[4:].rpartition(".")[0] + written.removeprefix(rule.value)
+            said = [
+                part for each in (option, rule) if each and _is_local(each) for part in each[2:]
+            ]
+            if url := parse_url(address):
+                mark = _mark(name, push, *map(without_login, said)) if said else None
+                key = rule.name.rpartition(".")[2] if rule else None
+                remotes.append(Remote(name, push, written, address, key, url, mark))
+        return remotes
+
+    def _rule(self, url: Option, key: str) -> Option | None:
+        rules = (option for option in self._options if matches(option.name, [f"url.*.{key}"]))
+        fitting = (rule for rule in rules if url.value.startswith(rule.value))
+        return max(fitting, key=lambda rule: len(rule.value), default=None)
+
+
+def host_environment(writable: Sequence[Path], access: Sequence[Option] = ()) -> dict[str, str]:
+    """For the user's helpers and ssh: nothing in it leads to a file that a command can write."""
+    kept = ("GIT_ASKPASS", "GIT_SSH", "GIT_SSH_COMMAND", "GIT_SSL_CAINFO", "GIT_SSL_CAPATH")
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if (name in kept or not name.startswith("GIT_")) and not _names_any(value, writable)
+    }
+    routes = {folder: trace(Path(folder)) for folder in os.get_exec_path() if os.path.isabs(folder)}
+    folders = [
+        folder
+        for folder, route in routes.items()
+        if not inside(route.end, writable) and not planted_link(route, writable)
+    ]
+    variables.pop("SSH_ASKPASS", None)
+    if commands := values_of("core.sshcommand", access):
+        variables.setdefault("GIT_SSH_COMMAND", commands[-1])
+    return variables | {
+        "PATH": os.pathsep.join(folders) or os.defpath,
+        "GIT_TERMINAL_PROMPT": "0",
+        "GCM_INTERACTIVE": "never",
+        "SSH_ASKPASS_REQUIRE": "never",
+    }
+
+
+def _names_any(text: str, folders: Sequence[Path]) -> bool:
+    text = re.sub(r"~(?=/)|\$HOME|\$\{HOME\}", lambda _: str(Path.home()), text)
+    paths = re.findall(r"/[^\s:;'\"=]*", text[:4096])
+    return any(f"{folder}/" in text for folder in folders) or any(
+        inside(trace(Path(path)).end, folders) for path in paths
+    )
+
+
+def _is_stock_helper(option: Option) -> bool:
+    return option.name.endswith(".helper") and bool(_STOCK_HELPER.fullmatch(option.value))
+
+
+def _is_local(option: Option) -> bool:
+    return option.scope not in ("system", "global")
+
+
+def _mark(*facts: object) -> str:
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]

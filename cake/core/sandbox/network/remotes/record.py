@@ -1,0 +1,157 @@
+"""Tells the remotes that the user set up from those that a command may have."""
+
+import fcntl
+import os
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+
+from pydantic import Field
+
+from cake.config.paths import data_dir
+from cake.config.project import Project
+from cake.core.control_files import layout
+from cake.core.sandbox.network.remotes.config import RemoteConfig, RepositoryGit
+from cake.core.sandbox.paths import inside, read_small
+from cake.store.files import private_dir
+from cake.store.records import Stored
+
+
+class _RemotesFile(Stored):
+    WHEN_DAMAGED = "check `git remote -v`, and delete it if all those remotes are yours"
+
+    confirmed: dict[str, bool] = Field(default_factory=dict)
+    """By mark. What was in doubt once stays so, even if it goes and comes back."""
+
+
+class KnownRemotes:
+    """One repository's. Its sessions share a record, and leave a file there while commands run."""
+
+    def __init__(self, workspace: Path, writable: Sequence[Path], *, staged: bool = False) -> None:
+        self.writable = [workspace, *writable]
+        self._workspace = workspace
+        self._exposed = writable
+        self._staged = staged
+        self._files: set[Path] = set()
+        self._stamps: object = None
+        self._busy = False
+        self._running: int | None = None
+        self.config = RemoteConfig([])
+        self.confirmed: set[str] = set()
+
+    @property
+    def git(self) -> RepositoryGit:
+        own = layout.way_to_git_dir(self._workspace).end
+        is_ours = inside(own, [self._workspace]) and inside(self._common_dir(), [self._workspace])
+        is_ours = is_ours or bool(layout.outside_git_dir(self._workspace))
+        return RepositoryGit(own if is_ours else Path(os.devnull), self.writable)
+
+    def pending(self) -> dict[str, str]:
+        """What awaits the user's word, by mark."""
+        marks = self.config.marks if self.config.remotes else {}
+        return {mark: text for mark, text in marks.items() if mark not in self.confirmed}
+
+    def confirm(self, marks: Collection[str]) -> None:
+        with self._record() as record:
+            record.confirmed |= dict.fromkeys(marks, True)
+
+    def refresh(self) -> None:
+        """Reads the configuration, and rules on whatever is new in it."""
+        files = {self._common_dir() / "config", self._workspace / ".git/config"}
+        files.add(layout.way_to_git_dir(self._workspace).end / "config.worktree")
+        self._files |= files
+        stamps = self._take_stamps()
+        texts = [read_small(file).lower() for file in files]
+        may_have_any = any(b"remote" in text or b"include" in text for text in texts)
+        self.config = config = RemoteConfig(self.git.read() if may_have_any else [])
+        self._files |= config.files
+        with self._record() as record:
+            in_doubt = self._could_be_a_commands()
+            for mark in config.marks:
+                record.confirmed.setdefault(mark, not in_doubt and mark not in config.weighty)
+        self._stamps = stamps
+
+    def begin(self) -> None:
+        """Before anything can write. All that came since the last `end` is the user's."""
+        if self._busy:
+            return
+        try:
+            if self._stamps is None:
+                self._note_exposure()
+            self._refresh_if_changed()
+        finally:
+            self._busy = True
+            if self._running is None:
+                self._running = os.open(self._running_file, os.O_CREAT | os.O_RDONLY, 0o600)
+                fcntl.flock(self._running, fcntl.LOCK_EX)
+
+    def end(self) -> None:
+        """Once no process is left. If it fails, all that is new stays in doubt."""
+        if self._busy:
+            self._refresh_if_changed()
+            self._busy = False
+        if self._running is not None:
+            self._running_file.unlink(missing_ok=True)
+            os.close(self._running)
+            self._running = None
+
+    def _refresh_if_changed(self) -> None:
+        if self._take_stamps() != self._stamps:
+            self.refresh()
+
+    def _take_stamps(self) -> dict[Path, object]:
+        stamps: dict[Path, object] = {}
+        for file in self._files:
+            with suppress(OSError):
+                status = os.stat(file)
+                stamps[file] = status.st_ino, status.st_size, status.st_ctime_ns
+        return stamps
+
+    def _common_dir(self) -> Path:
+        return layout.named_git_dir(self._workspace)
+
+    @cached_property
+    def _top(self) -> Path:
+        """The same for all worktrees of one repository."""
+        outside = layout.outside_git_dir(self._workspace)
+        return outside.parent if outside and outside.name == ".git" else self._workspace
+
+    @cached_property
+    def _running_file(self) -> Path:
+        return private_dir(_folder(self._top)) / f"running-{os.urandom(8).hex()}"
+
+    def _note_exposure(self) -> None:
+        """Commands can make or change repositories that no session watches."""
+        has_repository = os.path.isfile(self._common_dir() / "config")
+        for root in self._exposed:
+            is_watched = root == self._workspace and (has_repository or not self._staged)
+            (private_dir(_folder(root)) / ("watched" if is_watched else "unwatched")).touch()
+
+    def _could_be_a_commands(self) -> bool:
+        running = list(_folder(self._top).glob("running-*"))
+        for file in running:
+            with suppress(OSError), file.open() as left:
+                fcntl.flock(left, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                file.unlink()  # Its session was killed.
+        signs = [_folder(self._top) / "unwatched"]
+        signs += [
+            _folder(up) / name for up in self._top.parents for name in ("watched", "unwatched")
+        ]
+        return bool(running) or self._busy or any(map(os.path.exists, signs))
+
+    @contextmanager
+    def _record(self) -> Iterator[_RemotesFile]:
+        folder = private_dir(_folder(self._top))
+        with (folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            record = _RemotesFile.load(folder / "remotes.json") or _RemotesFile.model_construct()
+            before = dict(record.confirmed)
+            yield record
+            if record.confirmed != before:
+                _RemotesFile(confirmed=record.confirmed).save(folder / "remotes.json")
+            self.confirmed = {mark for mark, is_users in record.confirmed.items() if is_users}
+
+
+def _folder(root: Path) -> Path:
+    return data_dir() / "git" / "remotes" / Project(root, root).key
