@@ -48,6 +48,7 @@ class EgressProxy:
             yield grant
         finally:
             del self.grants[grant.login]
+            grant.ask = None
             for task in grant.connections:
                 task.cancel()
             # A server that the command left running keeps the ports that the user opened for good.

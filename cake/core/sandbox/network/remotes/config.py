@@ -118,7 +118,7 @@ class RemoteConfig:
         rules = (
             f"url.{without_login(r.address)}.{r.rewritten_by}={without_login(r.written)}"
             for r in self.remotes
-            if r.rewritten_by
+            if r.rewritten_by and "=" not in without_login(r.address)
         )
         return list(dict.fromkeys(rules))
 

@@ -75,7 +75,8 @@ class Operation:
         # Not every server checks the old value, on which all the rest depends.
         if any(now.get(u.ref) != (None if u.creates else u.old) for u in push.updates):
             return push.rejection("fetch first")
-        losses = {u: loss for u in push.updates if (loss := await self._loss(u, push))}
+        taken = set(map(str.casefold, now))
+        losses = {u: loss for u in push.updates if (loss := await self._loss(u, push, taken))}
         if not push.updates or (not losses and remote.name in self.pushable):
             return None
         what = _describe(push, losses)
@@ -99,14 +100,14 @@ class Operation:
         await self.report(f"Nothing was pushed to {remote.name} ({one_line(what, 300)}): {why}")
         return push.rejection("cake: needs the user's approval")
 
-    async def _loss(self, update: RefUpdate, push: Push) -> str | None:
+    async def _loss(self, update: RefUpdate, push: Push, taken: set[str]) -> str | None:
         """What the update would take away, as a verb."""
         if update.deletes:
             return "DELETE"
         if update.ref.startswith("refs/replace/"):
             return "REPLACE HISTORY through"
-        if update.creates:
-            return None
+        if update.creates:  # On some file systems, MAIN is main.
+            return "MAYBE OVERWRITE, through its case," if update.ref.casefold() in taken else None
         if update.ref.startswith("refs/tags/"):
             return "MOVE"
         await self.tell(prove=[update.old, update.new])
@@ -163,9 +164,9 @@ class GitRelay:
                 self._operations[key] = operation
                 await operation.tell(key=key)
                 while size := int(await line.reader.readline() or 0):
-                    if not 0 < size <= MAX_PROOF_BYTES:
+                    if not 0 < size <= MAX_PROOF_BYTES or operation.proofs.full():
                         return
-                    await operation.proofs.put(await line.reader.readexactly(size))
+                    operation.proofs.put_nowait(await line.reader.readexactly(size))
             except HostRefused:
                 pass
             except (RelayError, CakeError, OSError) as error:

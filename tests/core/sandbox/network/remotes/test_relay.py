@@ -93,6 +93,7 @@ async def test_nothing_is_rewound_or_deleted_without_a_yes(native, origin, repo)
     for attempt in (
         "git push -f origin main~:main",
         "git push origin main:fine :side",
+        "git push origin main~:refs/heads/MAIN",
         "git tag -f v1; git push -f origin v1",
         "git push origin main~:refs/replace/$(git rev-parse main)",
         "c=$(git commit-tree -m X main^{tree}); git replace --graft $c main;"
