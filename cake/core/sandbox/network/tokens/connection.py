@@ -185,6 +185,7 @@ class LendingConnection:
         dropped |= set() if bodiless else {b"content-length"}  # Masking changes the length.
         dropped |= {b"content-encoding"} if packed else set()
         dropped |= {b"accept-ranges"} if outgoing.lent else set()
+        dropped |= {b"set-cookie"} if outgoing.for_reading else set()  # It might allow writing.
         headers = [
             (n, v) for n, v in end_to_end(reply.headers.raw_items()) if n.lower() not in dropped
         ]

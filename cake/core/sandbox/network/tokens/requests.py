@@ -47,6 +47,8 @@ class Outgoing(NamedTuple):
     """Each encoded login that was made for this request, and the one that it replaced."""
     if_denied: str | None = None
     """The note for a server that then misses the login."""
+    for_reading: bool = False
+    """It has a login that is lent only for that."""
 
 
 def prepare(request: h11.Request, target: Target, loans: Sequence[Loan], *, tls: bool) -> Outgoing:
@@ -74,6 +76,7 @@ def prepare(request: h11.Request, target: Target, loans: Sequence[Loan], *, tls:
     # A login of the command's own is left alone. `${` is a variable that npm found unset.
     wanted = asked or not given or b"${" in given
     login = login_for(logins, path) if wanted else None
+    for_reading = False
     if asked or login:
         headers, sent = (_without(each, b"authorization") for each in (headers, sent))
     if login:
@@ -81,6 +84,7 @@ def prepare(request: h11.Request, target: Target, loans: Sequence[Loan], *, tls:
         whole = any(loan.value.encode() in login.secrets() for loan in variables)
         if whole or _only_reads(request):
             sent.append((b"Authorization", login.value.encode()))
+            for_reading = not whole
         else:
             note = _only_for_reading(request, path, place, login)
             # A POST may be a query that needs no login, such as npm's audit.
@@ -91,7 +95,8 @@ def prepare(request: h11.Request, target: Target, loans: Sequence[Loan], *, tls:
         sent = [
             (n, v) for n, v in sent if not (_REROUTING.fullmatch(_key(n)) or _key(n) in _PARTIAL)
         ]
-    return Outgoing(path, unlent.host, [(b"Host", named), *sent], lent, tuple(masks.items()), note)
+    sent.insert(0, (b"Host", named))
+    return Outgoing(path, unlent.host, sent, lent, tuple(masks.items()), note, for_reading)
 
 
 def holds_placeholder(headers: Headers, loans: Sequence[Loan]) -> bool:

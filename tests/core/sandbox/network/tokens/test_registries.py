@@ -62,6 +62,7 @@ async def test_uv_installs_with_the_login_in_its_index_url(native, service, url,
 
 async def test_nothing_but_a_plain_read_in_the_registry_gets_the_login(both, service, url, user):
     log_in(user, f"{url}/npm")
+    service.page("/npm/read", set_cookie="session=open")
     attempts = [
         *(f"-X {method} {url}/npm/a" for method in ("PUT", "POST", "DELETE", "TRACE", "get")),
         *(
@@ -80,6 +81,7 @@ async def test_nothing_but_a_plain_read_in_the_registry_gets_the_login(both, ser
     done = await both.run("; ".join(f"curl -s --path-as-is {a}" for a in attempts), hosts=HOSTS)
     assert service.with_token == ["GET /npm/read", "HEAD /npm/read", "GET /files/a/-/a-1.tgz"]
     assert "only for plain GET and HEAD" in done.notes[0]
+    assert b"200 OK" in done.output and b"session=open" not in done.output
 
 
 async def test_a_password_is_masked_in_each_form(native, service, url, user):
