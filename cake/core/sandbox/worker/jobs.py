@@ -51,7 +51,7 @@ class _Subreaper:
 def _run_commands(worker: socket.socket, setup: Fields) -> None:
     os.setsid()  # Here, since Pythons built for an old libc cannot spawn into a new session.
     kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
-    limit_processes(setup.get("process_ceiling"))
+    limit_processes(setup.get("process_ceiling"), own_namespace="root" in setup)
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     while streams := socket.recv_fds(worker, 1, 3)[1]:
         request, _ = wire.unpack(wire.receive(worker.fileno())[2])

@@ -45,11 +45,13 @@ def fork_when_free() -> int:
     return os.fork()
 
 
-def limit_processes(ceiling: int | None) -> None:
-    """The kernel may count the user's other threads too, so all that exist are added."""
+def limit_processes(ceiling: int | None, *, own_namespace: bool) -> None:
+    """From Linux 5.14 a user namespace has its own count. Otherwise the user's other threads
+    count too, so room is made for all that exist."""
     if ceiling:
         with suppress(OSError, ValueError), open("/proc/loadavg", "rb") as file:
-            ceiling += int(file.read().split()[3].partition(b"/")[2])
+            if not own_namespace or os.uname().release.startswith("5.13."):
+                ceiling += int(file.read().split()[3].partition(b"/")[2])
             soft, hard = (
                 ceiling if limit == resource.RLIM_INFINITY else min(limit, ceiling)
                 for limit in resource.getrlimit(resource.RLIMIT_NPROC)

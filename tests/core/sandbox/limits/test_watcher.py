@@ -1,11 +1,14 @@
 """Every runaway here stops by itself, at a few hundred processes or megabytes."""
 
 import asyncio
+import os
 import threading
+from pathlib import Path
 
 import pytest
 
 from cake.core.changes.usage import UsageMeter
+from cake.core.sandbox.limits.watcher import LimitWatcher
 from tests.support.sandbox import marker, sleepers, until, workers
 
 SMALL = {"max_memory_mb": 128, "max_processes": 40}
@@ -138,3 +141,30 @@ async def test_watching_leaves_the_sandbox_idle_and_ends_with_the_last_process(n
     assert UsageMeter().sample(sandbox.top_pid).is_idle_since(before)
     sleepers(mark)[0].kill()
     await until(lambda: all(thread.name != "limits" for thread in threading.enumerate()))
+
+
+@pytest.mark.skipif(os.geteuid() == 0, reason="RLIMIT_NPROC does not bind root")
+async def test_the_kernel_refuses_forks_if_the_watch_falls_behind(native, monkeypatch):
+    monkeypatch.setattr(LimitWatcher, "_check", lambda self: None)
+    await native.open(limits=SMALL)
+    done = await native.python(
+        "import os, time\nfor _ in range(200):\n    if not os.fork():\n"
+        "        time.sleep(20)\n        os._exit(0)"
+    )
+    assert b"Resource temporarily unavailable" in done.output
+
+
+@pytest.mark.parametrize("box", ["landlock"], indirect=True)
+async def test_without_mounts_a_commands_files_in_shared_memory_count_and_no_others(box):
+    ours, theirs = (Path(f"/dev/shm/cake-test-{marker()}") for _ in range(2))
+    await box.open(limits=SMALL)
+    try:
+        theirs.write_bytes(bytes(140 << 20))
+        await box.ok(HOG.format(60, 0.2))
+        fill = f"for i in $(seq 40); do head -c 5M /dev/zero; sleep .02; done > {ours}"
+        done = await shown(box, fill)
+        assert done.exit_code == 137 and "max_memory_mb" in done.notes[0]
+        await box.ok(f"sleep .2; rm {ours}")
+    finally:
+        for path in (ours, theirs):
+            path.unlink(missing_ok=True)

@@ -136,3 +136,13 @@ async def test_a_start_that_is_cancelled_leaves_nothing(box, made_by):
     for sandbox in box.opened:
         await sandbox.aclose()
     assert made_by(os.getpid()) == []
+
+
+async def test_a_container_lost_to_memory_says_so_and_comes_back(box):
+    await box.open(memory="48m")
+    # System V segments outlive the writer, so that the kernel goes on to the worker.
+    flood = "perl -e 'shmwrite(shmget(0, 65536, 0600), q(x) x 65536, 0, 65536) for 1..2000'"
+    with pytest.raises(SandboxError, match="memory limit of 48 MB"):
+        for _ in range(20):
+            await box.run(flood)
+    await box.ok("true")
