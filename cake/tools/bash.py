@@ -124,6 +124,8 @@ class Bash(TypedTool[BashArgs]):
                 f"Killed: {summary}. Pass a larger `timeout` (at most {MAX_SECONDS}), or start it"
                 " with & and send its output to a file."
             )
+        elif done.limit:
+            summary += f", killed at the {done.limit} limit"
         elif cap is not None and done.size > cap and done.exit_code:
             notes.append(f"Killed: the output passed [limits] bash_read_cap ({cap:,} bytes).")
         footer = "\n".join(f"[{note}]" for note in [*notes, f"exit:{done.exit_code} | {elapsed}ms"])

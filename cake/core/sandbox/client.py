@@ -238,9 +238,7 @@ class WorkerSandbox:
         with self._limits.watching() if self._limits else nullcontext() as call:
             finished = await self._run_within_walls(command, last)
         if self._limits:
-            output = bytes(last) + finished.tail
-            notes = self._limits.notes(call, finished.exit_code, output, is_shown=command.is_shown)
-            return finished._replace(notes=[*notes, *finished.notes])
+            return self._limits.explain(call, command, finished, bytes(last) + finished.tail)
         return finished
 
     async def _run_within_walls(self, command: Command, last: bytearray) -> Finished:

@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple, Protocol
 
 from cake.core.control_files.repair import Repaired
 
+Resource = Literal["memory", "process", "disk"]
+
 UserQuestion = Literal["push", "remote"]
 
 
@@ -56,6 +58,8 @@ class Finished(NamedTuple):
     notes: Sequence[str] = ()
     """What the sandbox has to say: the wall that was hit and its setting, a memory kill."""
     refused_hosts: Sequence[str] = ()
+    limit: Resource | None = None
+    """What it was killed for taking too much of."""
 
 
 class ConnectionAttempt(NamedTuple):

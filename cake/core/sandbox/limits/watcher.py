@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from cake.core.sandbox.interface import Command, Finished, Resource
 from cake.core.sandbox.limits.bounds import MB, Bounds
 from cake.core.sandbox.limits.cgroup import Cgroup, delegated_folder
 from cake.core.sandbox.limits.disk import DiskGauge
@@ -23,7 +24,7 @@ from cake.core.sandbox.policy import Policy
 from cake.core.sandbox.worker.wire import Fields
 from cake.text import one_line
 
-KILLED = 128 + signal.SIGKILL
+_KILLED = 128 + signal.SIGKILL
 _SHORTEST_PAUSE, _USUAL_PAUSE, _LONGEST_PAUSE = 0.01, 0.1, 1.0
 _FASTEST_GROWTH = 4096 * MB
 """Bytes a second, of memory or of disk."""
@@ -31,6 +32,7 @@ _PAUSE_PER_WORK = 20
 
 
 class _Kill(NamedTuple):
+    limit: Resource
     reason: str
     program: str
     calls: frozenset[object]
@@ -84,7 +86,7 @@ class LimitWatcher:
 
     @contextmanager
     def watching(self) -> Iterator[object]:
-        """Surrounds a command, and gives the token for `notes`."""
+        """Surrounds a command, and gives the token for `explain`."""
         call = object()
         if not self._calls:
             for disk in self._disks:
@@ -101,23 +103,21 @@ class LimitWatcher:
                 self._timer.cancel()
                 self._timer = None
 
-    def notes(self, call: object, exit_code: int, output: bytes, *, is_shown: bool) -> list[str]:
-        """For a command that has ended, whose `output` ended thus.
-
-        News of a background process waits for a result that `is_shown` to someone.
-        """
+    def explain(self, call: object, command: Command, finished: Finished, last: bytes) -> Finished:
+        """Adds what the limits did to a command that has ended. Its output ended with `last`."""
         notes = []
         for kill in list(self._kills):
-            if exit_code == KILLED and call in kill.calls:
+            if finished.exit_code == _KILLED and call in kill.calls:
                 notes.append(f"Killed: {kill.reason}.")
-            elif is_shown and kill.calls.isdisjoint(self._calls):
+                finished = finished._replace(limit=kill.limit)
+            elif command.is_shown and kill.calls.isdisjoint(self._calls):
                 notes.append(f"A background process ({kill.program}) was killed: {kill.reason}.")
             else:
                 continue
             self._kills.remove(kill)
-        if is_shown and self._cgroup and self._cgroup.has_killed():
+        if command.is_shown and self._cgroup and self._cgroup.has_killed():
             notes.append(f"A process was killed: {self.bounds.memory_reason()}.")
-        return notes or self._refusal_notes(output)
+        return finished._replace(notes=[*(notes or self._refusal_notes(last)), *finished.notes])
 
     def _refusal_notes(self, output: bytes) -> list[str]:
         if b"fork: retry: Resource temporarily unavailable" in output and self.bounds.processes:
@@ -169,18 +169,19 @@ class LimitWatcher:
         most = self.bounds.processes
         if most and sum(tree.threads for tree in trees) > most:
             large = [tree for tree in trees if tree.threads > most // 10] or trees
-            self._kill(max(large, key=lambda tree: tree.started), self.bounds.process_reason())
+            newest = max(large, key=lambda tree: tree.started)
+            self._kill(newest, "process", self.bounds.process_reason())
         elif self._memory and (tree := self._memory.culprit(trees)):
-            self._kill(tree, self.bounds.memory_reason())
+            self._kill(tree, "memory", self.bounds.memory_reason())
         else:
             for disk in self._disks:
                 if tree := disk.culprit(trees):
-                    self._kill(tree, disk.reason())
+                    self._kill(tree, "disk", disk.reason())
                     return
 
-    def _kill(self, tree: CommandTree, reason: str) -> None:
+    def _kill(self, tree: CommandTree, limit: Resource, reason: str) -> None:
         largest = max(tree.members, key=lambda member: member.resident)
-        self._kills.append(_Kill(reason, one_line(largest.name), self._calls))
+        self._kills.append(_Kill(limit, reason, one_line(largest.name), self._calls))
         self._killed.add(tree.subreaper)
         tree.kill()
 

@@ -37,6 +37,7 @@ async def test_a_runaway_dies_and_the_session_and_its_server_live(current_box):
     ):
         done = await shown(box, script)
         assert done.exit_code == 137 and not done.timed_out
+        assert done.limit in setting
         assert (
             f"[limits] {setting}" in done.notes[0] and "background process (" not in done.notes[0]
         )

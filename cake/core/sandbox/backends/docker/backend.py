@@ -149,6 +149,7 @@ class DockerSandbox(WorkerSandbox):
         self._lingered = self.lingers or (self._lingered and not is_due)
         if is_due and await self._killed_for_memory():
             notes.insert(0, self._memory_note())
+            finished = finished._replace(limit="memory" if finished.exit_code else None)
         return finished._replace(notes=notes)
 
     async def restore_control_files(self) -> list[Repaired]:

@@ -140,9 +140,8 @@ async def test_a_start_that_is_cancelled_leaves_nothing(box, made_by):
 
 async def test_a_container_lost_to_memory_says_so_and_comes_back(box):
     await box.open(memory="48m")
-    # System V segments outlive the writer, so that the kernel goes on to the worker.
-    flood = "perl -e 'shmwrite(shmget(0, 65536, 0600), q(x) x 65536, 0, 65536) for 1..2000'"
+    # The kernel takes the worker last, so the command has to stand in for it.
+    hog = "python3 -c 'b\"x\" * (200 << 20)'"
     with pytest.raises(SandboxError, match="memory limit of 48 MB"):
-        for _ in range(20):
-            await box.run(flood)
+        await box.run(f"{hog}; sleep .3; kill -9 $(cut -d' ' -f4 /proc/$PPID/stat); sleep 20")
     await box.ok("true")
