@@ -45,13 +45,15 @@ class MemoryGauge:
 
         own = {tree.subreaper: _own_memory(tree) for tree in trees}
         earlier, self._held = self._held, self._in_folders(trees)
+        written = {tree.subreaper: tree.counted("io", "wchar")["wchar"] for tree in trees}
+        had_written, self._written = self._written, written
+        wrote = sum(max(count - had_written.get(key, 0), 0) for key, count in written.items())
+        is_filling = 0 < self._held - earlier <= 2 * wrote
         # Files that merely lie there must leave room for the command that removes them.
-        held = self._held if self._held > earlier > 0 else min(self._held, self._temporary)
+        held = self._held if is_filling else min(self._held, self._temporary)
         # A mapped page of shared memory is usually a page of one of those files.
         mapped = sum(each for _, each in own.values())
         self.room = self._limit - sum(each for each, _ in own.values()) - max(held, mapped)
-        written = {tree.subreaper: tree.counted("io", "wchar")["wchar"] for tree in trees}
-        had_written, self._written = self._written, written
         if self.room >= 0:
             return None
 
