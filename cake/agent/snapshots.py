@@ -3,12 +3,13 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
 from cake.core.changes.known_tree import WritingCall
 from cake.core.changes.results import Summary
 from cake.core.changes.tracker import Tracker
+from cake.errors import CakeError
 from cake.text import some
 
 REST_SECS = 1.0
@@ -71,9 +72,10 @@ class Snapshots:
             await asyncio.shield(self._scan(self._tracker.recorder.catch_up))
 
     async def tried(self) -> None:
-        """Wait for a snapshot that is under way, whether or not it succeeds."""
+        """Wait for all of a snapshot that is under way, whether or not it succeeds."""
         if self._taking:
-            await asyncio.wait([self._taking])
+            with suppress(CakeError):
+                await self.taken()
 
     async def finish(self, *, may_rest: bool) -> Summary:
         """With `may_rest`, a run of calls costs two scans in all."""

@@ -48,7 +48,6 @@ _NOTES: dict[NoteKind, str] = {
     "merged": "Merged with your edits: {paths}",
     "withheld": "Left as they are, since git or cake would obey them: {paths}",
     "lost": "Could not restore, since no sound copy was kept: {paths}",
-    "not_in_snapshot": "Not in the snapshot, so left as they are: {paths}",
     "changed_meanwhile": "{0} changed meanwhile and stays; the other version is {1}",
     "refused_by_git": "Not in the patch, since git would refuse it: {0}",
     "too_large_for_patch": "Not in the patch, as too large or lost: {0}",

@@ -22,7 +22,6 @@ _WHY_LEFT = {
     "open": "a program has them open",
     "withheld": "git or cake would obey them",
     "lost": "no copy was kept",
-    "not_in_snapshot": "no copy was kept",
     "changed_meanwhile": "they were changed by someone else",
 }
 

@@ -1,21 +1,27 @@
 """Says who made a write, from what the sandbox was doing at that moment.
 
 The kernel reports what was written, not by whom. A write is someone else's only on evidence, and
-evidence that a command could dodge clears nothing but a save.
+evidence that a command could dodge clears nothing but a save. It is the run's only on evidence too.
 """
 
 import os
 import re
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
 from cake.core.changes import watch
+from cake.core.changes.evidence import CommandEvidence, Window
+from cake.core.changes.git.authors import GitAuthors
 from cake.core.changes.known_tree import WritingCall
 from cake.core.changes.peers import Peers
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.content import Store
+from cake.core.changes.store.snapshot import View
 from cake.core.changes.store.steps import Author
 from cake.core.changes.store.writers import open_for_writing
 from cake.core.changes.usage import Usage, counts_dirty_pages
@@ -39,7 +45,7 @@ class Writers(Protocol):
     def top_pid(self) -> int | None: ...
 
     @property
-    def sealed(self) -> Sequence[os.PathLike[str]]: ...
+    def read_only_mounts(self) -> Sequence[os.PathLike[str]]: ...
 
 
 class Moment(NamedTuple):
@@ -51,6 +57,8 @@ class Moment(NamedTuple):
     """Of each sandbox in the project by its top process, from before the event."""
     earlier: Mapping[int, Usage] = {}
     """The sample before that one."""
+    time: int = 0
+    """When this moment began."""
 
     @property
     def could_write(self) -> bool:
@@ -77,22 +85,30 @@ def joint(one: Author | None, other: Author) -> Author:
 
 
 class Authorship:
-    def __init__(self, roots: Roots, peers: Peers) -> None:
+    def __init__(self, roots: Roots, peers: Peers, git: GitAuthors) -> None:
         self.sandbox: Writers | None = None
-        self.unsealed: set[str] = set()
+        self.replaced: set[str] = set()
         """Replacing a file takes its read-only mount away until the next call."""
-        self._roots, self._peers = roots, peers
+        self._roots, self._peers, self._git = roots, peers, git
         self._counting: dict[int, bool] = {}
         self._holders: dict[str, tuple[int, set[int]]] = {}
+        self._held_inside: set[str] = set()
         self._made_by_others: dict[str, int] = {}
         self._others_wrote = 0
+        self._evidence = WeakKeyDictionary[WritingCall, CommandEvidence]()
+
+    @property
+    def top_pid(self) -> int | None:
+        return self.sandbox.top_pid if self.sandbox else None
 
     def judge(
-        self, store: Store, batch: Sequence[tuple[Change, Heard]], usage: Mapping[int, Usage]
+        self, known: View, batch: Sequence[tuple[Change, Heard]], usage: Mapping[int, Usage]
     ) -> dict[str, Author]:
         """`usage` was sampled after the new content was read."""
         self._peers.listen()
-        authors = {c.path: self._author(store, c, heard, usage) for c, heard in batch}
+        self._held_inside.clear()
+        authors = {c.path: self._author(known.store, c, heard, usage) for c, heard in batch}
+        self._require_evidence(known, batch, authors, usage)
         for change, heard in batch:
             if authors[change.path] == "other" and heard.moment.could_write and change.new:
                 self._others_wrote = max(self._others_wrote, change.new.ctime)
@@ -101,6 +117,68 @@ class Authorship:
         if self._others_wrote:
             self._complete_saves(batch, authors, usage)
         return authors
+
+    def note_quiet(self, moment: Moment, usage: Mapping[int, Usage]) -> None:
+        """Nothing was written from the start of `moment` until `usage` was sampled."""
+        for evidence in self._commands_at(moment):
+            evidence.note_unrelated(self._window(moment, usage))
+
+    def _commands_at(self, moment: Moment) -> list[CommandEvidence]:
+        """Empty beside a hook or a tool, of which nothing is known."""
+        if any(call.command is None and not call.files for call in moment.calls):
+            return []
+        commands = [call for call in moment.calls if call.command is not None]
+        for call in commands:
+            if call not in self._evidence:
+                self._evidence[call] = CommandEvidence(call, self._roots)
+        return [self._evidence[call] for call in commands]
+
+    def _window(self, moment: Moment, usage: Mapping[int, Usage]) -> Window:
+        top = self.top_pid or 0
+        return Window(moment.time, moment.usage.get(top), usage.get(top))
+
+    def _require_evidence(
+        self,
+        known: View,
+        batch: Sequence[tuple[Change, Heard]],
+        authors: dict[str, Author],
+        usage: Mapping[int, Usage],
+    ) -> None:
+        """That a command was running does not make a write its own."""
+        for moment, group in groupby(batch, lambda pair: pair[1].moment):
+            if not (commands := self._commands_at(moment)):
+                continue
+            heard = {change: events for change, events in group if authors[change.path] == "run"}
+            changes = list(heard)
+            window, own = self._window(moment, usage), set[str]()
+            own.update(*(evidence.own(known, changes, window) for evidence in commands))
+            own.update(*(call.files for call in moment.calls), self._held_inside)
+            if not (doubted := [change for change in changes if change.path not in own]):
+                continue
+            checkouts = self._git.checkouts_between(window.start / 1e9, time.time())
+            for change in doubted:
+                if self._is_more_than_written(known.store, change, heard[change], window):
+                    authors[change.path] = "other"
+                elif checkouts.isdisjoint(ancestors(change.path)):
+                    authors[change.path] = "uncertain"
+
+    def _is_more_than_written(
+        self, store: Store, change: Change, heard: Heard, window: Window
+    ) -> bool:
+        """Whether more text arrived than the sandbox wrote in all. Binary files may be mapped."""
+        (path, old, new), (_, then, now) = change, window
+        if not (then and now and is_file(new)) or window.dirtied is None:
+            return False
+        if heard.is_open or not heard.mask & watch.MODIFY or self._roots.is_control(path):
+            return False
+        is_same_file = old is not None and old.inode == new.inode
+        added = new.size if heard.is_fresh else new.size - old.size if old and is_same_file else 0
+        return (
+            added > now.written - then.written
+            and isinstance(new.ref, bytes)
+            and b"\0" not in new.ref
+            and self._counts(store, path)
+        )
 
     def is_held_outside(self, path: str) -> bool:
         return bool(self._holders.get(path, (0, set()))[1])
@@ -114,10 +192,13 @@ class Authorship:
                 return "run"
             if not moment.lingers and all(call.files for call in moment.calls):
                 return "other"
-        if self._peers.wrote(path, change.new) or not moment.could_write or self._is_sealed(path):
+        if (
+            self._peers.wrote(path, change.new)
+            or not moment.could_write
+            or self._is_read_only(path)
+        ):
             return "other"
-        top = self.sandbox.top_pid if self.sandbox else None
-        then, now = moment.usage.get(top or 0), usage.get(top or 0)
+        _, then, now = self._window(moment, usage)
         dirtied = None
         if then and now and not heard.is_mixed:
             if now.is_idle_since(then):
@@ -127,11 +208,12 @@ class Authorship:
                 return "other"
         holders = self._holders_of(path, now) if heard.is_open and now else set()
         if now and holders and holders <= now.cpu.keys():
+            self._held_inside.add(path)
             return "run"
         if now and holders and holders.isdisjoint(now.cpu) and self._is_only_theirs(change, heard):
             return "other"
-        is_shared = self.is_held_outside(path) or path in self.unsealed
-        if heard.is_mixed or is_shared or _peer_wrote(top, moment, usage):
+        is_shared = self.is_held_outside(path) or path in self.replaced
+        if heard.is_mixed or is_shared or _peer_wrote(self.top_pid, moment, usage):
             return "uncertain"
         # A job that writes its result and ends takes its counts with it.
         has_ended = then and now and dirtied is None and then.cpu.keys() - now.cpu.keys()
@@ -142,10 +224,10 @@ class Authorship:
             "run" if dirtied and is_file(change.new) and dirtied >= change.new.size else "uncertain"
         )
 
-    def _is_sealed(self, path: str) -> bool:
-        for sealed in map(os.fspath, self.sandbox.sealed if self.sandbox else ()):
-            if within(path, sealed) and sealed not in self.unsealed:
-                self.unsealed.update({path} & {sealed})
+    def _is_read_only(self, path: str) -> bool:
+        for mount in map(os.fspath, self.sandbox.read_only_mounts if self.sandbox else ()):
+            if within(path, mount) and mount not in self.replaced:
+                self.replaced.update({path} & {mount})
                 return True
         return False
 
@@ -192,8 +274,8 @@ class Authorship:
         if inside := {pid for pid in now.cpu if _holds(pid, path)}:
             return inside
         if now.time > self._holders.get(path, (0, set()))[0] + HOLDERS_NS:
-            found = re.findall(r"\(pid (\d+)\)$", open_for_writing([path]).get(path, ""))
-            self._holders[path] = now.time, set(map(int, found)) - now.cpu.keys()
+            found = {holder.pid for holder in open_for_writing([path]).values()}
+            self._holders[path] = now.time, found - now.cpu.keys()
         return self._holders[path][1]
 
     def _counts(self, store: Store, path: str) -> bool:
@@ -213,9 +295,8 @@ class Authorship:
         """A save brings folders, backups and renames with it, which alone would prove nothing."""
         saved = {c.path for c, _ in batch if c.new and authors[c.path] == "other"}
         parents = {above for path in saved for above in ancestors(path)}
-        top = (self.sandbox.top_pid if self.sandbox else None) or 0
         for (path, old, new), heard in sorted(batch, key=lambda pair: pair[0].path, reverse=True):
-            then, now = heard.moment.usage.get(top), usage.get(top)
+            _, then, now = self._window(heard.moment, usage)
             if authors[path] == "other" or not (then and now) or now.dirtied_since(then) != 0:
                 continue
             source = heard.source or ""

@@ -25,6 +25,11 @@ class Ignored:
 
         An edit to an ignored file such as `.env` is work, not output.
         """
+        place = self.place_of(change)
+        return None if place and self._is_tracked(change.path) else place
+
+    def place_of(self, change: Change) -> str | None:
+        """Like `output_in`, without reading the index for files that git tracks all the same."""
         path = change.path
         if not path.startswith(self._workspace + "/") or self._changes.roots.in_git(path):
             return None
@@ -34,10 +39,8 @@ class Ignored:
                 is_dependency = self._changes.is_dependency(folder)
                 self._folders[folder] = is_dependency or self._is_ignored(folder, True)
             if self._folders[folder]:
-                return None if self._is_tracked(path) else folder
-        if change.old is None and self._is_ignored(path, False) and not self._is_tracked(path):
-            return path
-        return None
+                return folder
+        return path if change.old is None and self._is_ignored(path, False) else None
 
     def _folders_above(self, path: str) -> list[str]:
         return [folder for folder in ancestors(path) if within(folder, self._workspace)]

@@ -54,7 +54,7 @@ class Observer:
             elif new != old and is_file(new):
                 tree.learn([Change(path, old, old and new._replace(ref=old.ref))])
         usage = self._sample() if any(events.moment.usage for _, events in batch) else {}
-        authors = self._authorship.judge(store, batch, usage) if batch else {}
+        authors = self._authorship.judge(known, batch, usage) if batch else {}
         for call, group in groupby(batch, lambda pair: self._call_of(pair[1].moment)):
             pairs, writes = list(group), []
             for change, _ in pairs:

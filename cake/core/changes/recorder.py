@@ -56,7 +56,7 @@ class Recorder:
         self.began: dict[str, int] = {}
         """When the latest call with each id began, since a model may use an id again."""
         self._peers = Peers(history, session.id)
-        self.authorship = Authorship(roots, self._peers)
+        self.authorship = Authorship(roots, self._peers, self.git)
         self._history, self._session, self._roots = history, session, roots
         self._progress, self._lingers = progress, lingers
         self._lock = threading.RLock()
@@ -116,13 +116,13 @@ class Recorder:
         """Quick. Call `catch_up` first if `is_behind`."""
         self._calls, self._ran = (*self._calls, call), True
         self._latest_call, self.began[call.call_id] = call, call.time
-        self.authorship.unsealed.clear()
+        self.authorship.replaced.clear()
         if call.command is not None:
             self.git.begin(call.command)
         self.note_writers()
         if watcher := self._watcher:
             with suppress(OSError):
-                self._peers.join(self._top_pid)
+                self._peers.join(self.authorship.top_pid)
                 # Even a quick command must be told from the other session's.
                 if self._peers.sandboxes():
                     self._renew_sample(watcher)
@@ -138,7 +138,7 @@ class Recorder:
                 call.files.add(path)
 
     def note_writers(self) -> None:
-        moment = Moment(self._calls, bool(self._lingers and self._lingers()))
+        moment = Moment(self._calls, bool(self._lingers and self._lingers()), time=time.time_ns())
         self._could_write |= moment.could_write
         self._wrote_unscanned |= moment.could_write
         if watcher := self._watcher:
@@ -216,10 +216,6 @@ class Recorder:
         with self._lock:
             self._stop()
 
-    @property
-    def _top_pid(self) -> int | None:
-        return self.authorship.sandbox.top_pid if self.authorship.sandbox else None
-
     def _watch(self, path: str, fd: int) -> None:
         if self._watcher:
             self._watcher.inotify.watch(path, fd)
@@ -237,7 +233,7 @@ class Recorder:
         elif self._lingers:
             watcher = self._watcher = Watcher(Moment())
             self._observer = Observer(watcher, self.authorship, self.git, self._sample)
-            self._peers.join(self._top_pid)
+            self._peers.join(self.authorship.top_pid)
             self.note_writers()
         if not pause:
             self._stopped = threading.Event()
@@ -319,18 +315,22 @@ class Recorder:
         return step
 
     def _sample(self) -> Mapping[int, Usage]:
-        top = self._top_pid
+        top = self.authorship.top_pid
         if not top or any(call.command is None for call in self._calls):
             return {}
         samples = {pid: self._meter.sample(pid) for pid in (top, *self._peers.sandboxes())}
         return {pid: usage for pid, usage in samples.items() if usage}
 
-    def _renew_sample(self, watcher: Watcher[Moment]) -> None:
+    def _renew_sample(self, watcher: Watcher[Moment], *, is_quiet: bool = False) -> None:
         moment = watcher.tag
         usage = self._sample()
         with watcher.lock:
             if watcher.tag is moment:
-                watcher.retag(moment._replace(usage=usage, earlier=moment.usage))
+                watcher.retag(
+                    moment._replace(usage=usage, earlier=moment.usage, time=time.time_ns())
+                )
+                if is_quiet and not watcher.queued_bytes:
+                    self.authorship.note_quiet(moment, usage)
 
     def _attend(self, stopped: threading.Event) -> None:
         """Looks at writes as they happen, and shows that the run is alive."""
@@ -344,7 +344,7 @@ class Recorder:
                     self._look_soon(watcher, stopped)
             elif watcher and is_busy:
                 wait = min(wait * 2, LAST_SAMPLE_SECONDS)
-                self._renew_sample(watcher)
+                self._renew_sample(watcher, is_quiet=True)
             if time.monotonic() > beat + HEARTBEAT_SECONDS:
                 beat = time.monotonic()
                 self._heartbeat()

@@ -35,7 +35,6 @@ NoteKind = Literal[
     "no_room",
     "withheld",
     "lost",
-    "not_in_snapshot",
     "changed_meanwhile",
     # About a patch.
     "refused_by_git",

@@ -5,11 +5,13 @@ import signal
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 _COUNTING_FILE_SYSTEMS = ("ext2", "ext3", "ext4")
 """They have no reflinks, which fill a file without dirtying a page."""
 _STATE, _PARENT, _CHILD_FAULTS, _IGNORED_SIGNALS = 0, 1, 8, 30
+
+Activity = Literal["ran", "spawned", "wrote", "dirtied"]
 
 
 class Usage(NamedTuple):
@@ -22,6 +24,17 @@ class Usage(NamedTuple):
     """Bytes given to write calls, also those to pipes and to pages that were dirty already."""
     hidden: dict[int, tuple[int, int]] | None
     """Changes when a process whose counts cannot be read may have added to them."""
+    collected: int
+    """Grows with each child that has ended, also one that no sample saw."""
+
+    def activities_since(self, earlier: "Usage") -> set[Activity]:
+        found: dict[Activity, bool] = {
+            "ran": not self.is_idle_since(earlier),
+            "spawned": self.cpu.keys() != earlier.cpu.keys() or self.collected != earlier.collected,
+            "wrote": self.written != earlier.written,
+            "dirtied": self.dirtied_since(earlier) != 0,
+        }
+        return {activity for activity, happened in found.items() if happened}
 
     def is_idle_since(self, earlier: "Usage") -> bool:
         return not self.is_running and self.cpu == earlier.cpu
@@ -69,11 +82,12 @@ class UsageMeter:
 
 def _usage(pids: list[int]) -> Usage:
     cpu, hidden, is_running, is_complete = {}, {}, False, True
-    dirtied = written = 0
+    dirtied = written = collected = 0
     for pid in pids:
         name, status = _status(pid)
         # The clock that `clock_getcpuclockid` gives, which counts every thread.
         cpu[pid] = time.clock_gettime_ns(~pid << 3 | 2)
+        collected += int(status[_CHILD_FAULTS])
         is_running |= status[_STATE] in (b"R", b"D")
         # The children of a process that ignores them take their counts with them.
         is_complete &= not int(status[_IGNORED_SIGNALS]) >> signal.SIGCHLD - 1 & 1
@@ -84,7 +98,8 @@ def _usage(pids: list[int]) -> Usage:
         except PermissionError:
             # cake's own processes only pass output on, but they collect the commands.
             hidden[pid] = int(status[_CHILD_FAULTS]), 0 if name == b"cake-worker" else cpu[pid]
-    return Usage(time.time_ns(), cpu, is_running, dirtied, written, hidden if is_complete else None)
+    unread = hidden if is_complete else None
+    return Usage(time.time_ns(), cpu, is_running, dirtied, written, unread, collected)
 
 
 def _status(pid: int) -> tuple[bytes, list[bytes]]:

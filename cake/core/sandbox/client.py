@@ -216,7 +216,7 @@ class WorkerSandbox:
         self._closed = False
 
     @property
-    def sealed(self) -> Sequence[Path]:
+    def read_only_mounts(self) -> Sequence[Path]:
         mounted = list(self._monitor.mounts.inodes) if self._monitor else []
         return [] if self._lent else mounted
 

@@ -106,7 +106,7 @@ class Sandbox(Protocol):
     """The host's id of the process that everything which writes for a command descends from."""
 
     @property
-    def sealed(self) -> Sequence[Path]:
+    def read_only_mounts(self) -> Sequence[Path]:
         """The paths in writable folders that the latest command could not write on the host."""
 
     async def run(self, command: Command) -> Finished:

@@ -354,7 +354,7 @@ def test_files_that_a_program_can_write_are_found(plain):
         program.stdout.readline()
         found = open_for_writing([*map(str, plain.root.iterdir()), f"{plain.root}/absent"])
     assert sorted(map(os.path.basename, found)) == ["alias", "mapped", "written"]
-    assert all(name.endswith(f"(pid {program.pid})") for name in found.values())
+    assert {holder.pid for holder in found.values()} == {program.pid}
 
 
 @FORKS

@@ -352,7 +352,8 @@ def _together(parts: Iterable[Revised]) -> Revised:
 
 def _left(roots: Roots, plan: Plan) -> list[Note]:
     def named(path: str) -> str:
-        return roots.shown(path) + (f" in {plan.holders[path]}" if path in plan.holders else "")
+        holder = plan.holders.get(path)
+        return roots.shown(path) + (f" in {holder.name} (pid {holder.pid})" if holder else "")
 
     reasons = get_args(Reason)
     return [n for reason in reasons for n in note_about(reason, map(named, plan.left_for(reason)))]

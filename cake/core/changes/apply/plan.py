@@ -12,7 +12,7 @@ from cake.core.changes.progress import Progress
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.content import Packer, Store
 from cake.core.changes.store.snapshot import View, compare
-from cake.core.changes.store.writers import open_for_writing
+from cake.core.changes.store.writers import Holder, open_for_writing
 from cake.core.changes.writes import carry_over, merged_file
 from cake.core.control_files.rules import ControlFileRules
 from cake.core.control_files.settings import SETTINGS_FILES
@@ -37,7 +37,7 @@ class Plan(NamedTuple):
     """They hold both versions, between conflict markers."""
     set_aside: dict[str, str]
     """Where the version that had to make way went."""
-    holders: dict[str, str]
+    holders: dict[str, Holder]
     """The program that has each path open."""
 
     def left_for(self, reason: Reason) -> list[str]:
@@ -226,7 +226,7 @@ class _Planner:
             holders,
         )
 
-    def _leave_open_files(self) -> dict[str, str]:
+    def _leave_open_files(self) -> dict[str, Holder]:
         """A program would go on writing to a file that nobody can find."""
         paths = [path for path in self._effects if not self._roots.git_dir(path)]
         open_files = open_for_writing({file for path in paths for file in database_files(path)})

@@ -9,6 +9,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from cake.core.changes.git import files as gitfiles
@@ -42,6 +43,16 @@ _READERS = frozenset(
 _TRANSFERS = frozenset(
     {"fetch", "gc", "index-pack", "maintenance", "pack-objects", "push", "remote-curl", "repack"}
 )
+_MOVE_NO_REF = frozenset(
+    {"add", "apply", "archive", "checkout-index", "clean", "commit-tree", "format-patch", "mv"}
+    | {"hash-object", "read-tree", "restore", "rm", "update-index", "write-tree"}
+)
+_STAGE_NOTHING = frozenset({"branch", "commit-tree", "hash-object", "notes", "tag", "update-ref"})
+_WRITE_THE_CHECKOUT = frozenset(
+    {"am", "apply", "checkout", "cherry-pick", "clean", "merge", "mv", "rebase", "reset"}
+    | {"restore", "revert", "rm", "stash", "switch"}
+)
+_STASHES_NOTHING = frozenset({"apply", "branch", "clear", "create", "drop", "list", "pop", "show"})
 _UNLOGGED = re.compile(
     r"(?s)\benv\b\s*[-=:].*\bgit\b|\bgit\b.*\benv\b\s*[=:]|GIT_TRACE2|(?<!\w)\.git(/\w|;| &)"
     r"|git2|dulwich|isomorphic-git|\b(jj|gix) "
@@ -60,6 +71,8 @@ class GitAuthors:
         self._began = self._looked = time.time()
         self._new: set[str] = set()
         self._repacked: set[str] = set()
+        self._makers: dict[bytes, Author] = {}
+        """Of the commits and stash entries that were seen, by their ids."""
 
     def begin(self, command: str) -> None:
         """Call this as a command starts, so that no earlier one's git is taken for its own."""
@@ -94,6 +107,17 @@ class GitAuthors:
         # Git writes packed refs before it removes the files that hide them.
         return sorted(judged, key=lambda write: basename(write.change.path) != "packed-refs")
 
+    def checkouts_between(self, start: float, end: float) -> set[str]:
+        """The worktrees whose files the sandbox's git set about changing then, or just before."""
+        if self.marks:
+            self._log.read(self.marks)
+        return {
+            process.worktree
+            for process in self._log.processes.values()
+            if process.command in _WRITE_THE_CHECKOUT and process.worktree
+            if any(start - 1 <= span.start <= end and start <= span.end for span in process.spans)
+        }
+
     def _in_repository(self, batch: "_Batch") -> list[PathWrite]:
         git_dir = batch.git_dir
         if not batch.before.entry(f"{git_dir}/objects"):
@@ -102,6 +126,9 @@ class GitAuthors:
             self._repacked.add(git_dir)
         processes = self._processes_in(batch)
         marked = {c.path for c, _ in batch.writes if self._is_marked(batch, c, processes)}
+        # The sandbox's git may have been at work on something else.
+        makers = {c.path: self._makers_in(batch, c, processes) for c, _ in batch.writes}
+        marked -= {path for path, found in makers.items() if found == {"other"}}
         unmarked = [change for change, _ in batch.writes if change.path not in marked]
         is_new = any(within(git_dir, folder) for folder in self._new)
         may_clear = bool(self.marks and not is_new and not _UNLOGGED.search(self._command or ""))
@@ -114,7 +141,8 @@ class GitAuthors:
             owner = batch.worktree_of(path)
             is_elsewhere = owner not in (None, own) and _common(own) == git_dir and not is_new
             if path in marked:
-                return "uncertain" if self._hides_another(batch, change, processes) else "run"
+                is_shared = makers[path] - {"run"} or self._hides_another(batch, change, processes)
+                return "uncertain" if is_shared else "run"
             # Such a write is never reverted, and would only be named for nothing.
             if gitfiles.is_noise(batch.before.store, self._roots, change):
                 return "run"
@@ -130,6 +158,24 @@ class GitAuthors:
             return "uncertain" if otherwise == "run" and self.marks and not is_new else otherwise
 
         return [PathWrite(change, author_of(change, author)) for change, author in batch.writes]
+
+    def _makers_in(
+        self, batch: "_Batch", change: Change, processes: list[tuple[GitProcess, str]]
+    ) -> set[Author]:
+        """Of each entry that a ref's log gained. Only commits and stash entries can be told."""
+        inner = batch.inner(change.path)
+        is_stash = inner in (STASH, gitfiles.log_of(STASH))
+        found: set[Author] = set()
+        for line in reflog.since_renaming(batch.entries_behind(change)) if processes else ():
+            if not (is_stash or line.is_commit):
+                found.add("run")
+                continue
+            if line.new not in self._makers:
+                recent = (p for p, _ in processes if p.spans[-1].end >= self._looked - 1)
+                able = [p for p in recent if (_stashes if is_stash else _commits)(p)]
+                self._makers[line.new] = _claim(able)
+            found.add(self._makers[line.new])
+        return found
 
     def _hides_another(
         self, batch: "_Batch", change: Change, processes: list[tuple[GitProcess, str]]
@@ -180,6 +226,8 @@ class GitAuthors:
                 continue
             if process.command in _TRANSFERS and (owner or change.path.endswith(STASH)):
                 continue
+            if not _can_write(process.command, batch.inner(change.path)):
+                continue
             for start, end in process.spans:
                 is_stale = end == math.inf and start < self._began - STALE_SECONDS
                 if start - TICK_SECONDS <= moment <= end and not is_stale:
@@ -203,6 +251,18 @@ class _Batch:
 
     def inner(self, path: str) -> str:
         return path[len(self.git_dir) + 1 :]
+
+    def entries_behind(self, change: Change) -> list[reflog.LogLine]:
+        """The log entries that came with a write to a ref, or to its log."""
+        path, store = change.path, self._store
+        if (kind := kind_of(inner := self.inner(path))) == "log":
+            was, now = (reflog.read(store, side) for side in (change.old, change.new))
+            return [now[place] for place in reflog.only_in(now, was)]
+        if kind != "ref" or inner == "packed-refs":
+            return []
+        old, new = (Refs(view, self.git_dir)[inner].encode() for view in (self.before, self.after))
+        log = store.disk.entry(f"{self.git_dir}/{gitfiles.log_of(inner)}")
+        return reflog.between(reflog.read(store, log), old, new)
 
     def is_repacking(self) -> bool:
         added = (change.path for change, _ in self.writes if change.new)
@@ -280,6 +340,35 @@ class _Batch:
             return False
         with scratch_repository(self._store, self.git_dir, len(new)) as scratch:
             return not ask_git(scratch, ["rev-list", "-1", new, f"^{old}"])
+
+
+def _can_write(command: str, inner: str) -> bool:
+    kind = kind_of(inner)
+    if kind == "index":
+        return command not in _STAGE_NOTHING
+    if kind not in ("ref", "log", "reftable"):
+        return True
+    is_branch = gitfiles.is_head(name := inner.removeprefix("logs/")) or "refs/heads/" in name
+    return command not in _MOVE_NO_REF and not (command == "tag" and is_branch)
+
+
+def _commits(process: GitProcess) -> bool:
+    is_merge = process.command == "merge" and "--continue" in process.arguments
+    return is_merge or process.command == "commit"
+
+
+def _stashes(process: GitProcess) -> bool:
+    action = next((after for word, after in pairwise(process.arguments) if word == "stash"), "")
+    return process.command == "stash" and action not in _STASHES_NOTHING
+
+
+def _claim(able: list[GitProcess]) -> Author:
+    """Each of these makes one entry, so with one too many, any of them may be the user's."""
+    for process in able:
+        if not (process.has_logged or process.has_failed):
+            process.has_logged = True
+            return "run"
+    return "uncertain" if able else "other"
 
 
 def _common(git_dir: str) -> str:

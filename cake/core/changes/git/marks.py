@@ -23,6 +23,10 @@ _EVENTS = (b'"start"', b'"cmd_name"', b'"def_repo"', b'"child_', b'"atexit"', b'
 class GitProcess:
     def __init__(self, start: float) -> None:
         self.command = ""
+        self.arguments: list[str] = []
+        self.has_failed = False
+        self.has_logged = False
+        """Whether the commit or the stash entry that it makes has been seen."""
         self.worktree = ""
         """Empty in a bare repository, and outside any."""
         self.spans = [Span(start, math.inf)]
@@ -67,6 +71,8 @@ class GitLog:
             self.processes[sid] = GitProcess(time)
         process = self.processes[sid]
         match event["event"]:
+            case "start":
+                process.arguments = list(map(str, event["argv"]))
             case "cmd_name":
                 process.command = str(event["name"])
             case "def_repo":
@@ -79,3 +85,4 @@ class GitLog:
                 process.spans.append(Span(time, math.inf))
             case "atexit" | "signal":
                 process.pause(time)
+                process.has_failed = event.get("code") != 0

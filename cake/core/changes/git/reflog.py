@@ -22,6 +22,11 @@ class LogLine(NamedTuple):
         return self.new, self.rest
 
     @property
+    def is_commit(self) -> bool:
+        """Whether `git commit` wrote it."""
+        return self.rest.partition(b"\t")[2].startswith((b"commit: ", b"commit ("))
+
+    @property
     def second(self) -> int:
         found = re.search(rb"> (\d{1,12}) ", self.rest)
         return int(found[1]) if found else 0
@@ -45,6 +50,19 @@ def only_in(lines: list[LogLine], other: list[LogLine]) -> list[int]:
         if spare[line.key] < 0:
             places.append(place)
     return places
+
+
+def between(lines: list[LogLine], old: bytes, new: bytes) -> list[LogLine]:
+    """The latest entries that lead from one value to another, if there are such."""
+    end = max((n + 1 for n, line in enumerate(lines) if line.new == new), default=0)
+    starts = (n for n, line in enumerate(lines[:end]) if line.old.strip(b"0") == old.strip(b"0"))
+    return lines[max(starts, default=end) : end] if old != new else []
+
+
+def since_renaming(lines: list[LogLine]) -> list[LogLine]:
+    """A branch that is renamed or copied brings its old entries along."""
+    places = (n for n, line in enumerate(lines) if b"\tBranch: " in line.rest)
+    return lines[max(places, default=0) :]
 
 
 def revised(

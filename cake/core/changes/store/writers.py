@@ -5,15 +5,21 @@ import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from cake.core.changes.store.records import names_in
 
 
-def open_for_writing(paths: Iterable[str]) -> dict[str, str]:
+class Holder(NamedTuple):
+    name: str
+    pid: int
+
+
+def open_for_writing(paths: Iterable[str]) -> dict[str, Holder]:
     """Those of `paths` that another process can write through a descriptor or a mapping.
 
-    Each comes with that process, such as "sqlite3 (pid 12)". Files are matched by inode, so any
-    of their names counts. Only Linux tells, and only about processes that the user may inspect.
+    Files are matched by inode, so any of their names counts. Only Linux tells, and only about
+    processes that the user may inspect.
     """
     wanted: dict[tuple[int, int], list[str]] = {}
     for path in paths:
@@ -28,7 +34,7 @@ def open_for_writing(paths: Iterable[str]) -> dict[str, str]:
             with suppress(OSError):
                 for file in wanted.keys() & {*_opened(pid), *_mapped(pid, inodes)}:
                     name = os.fsdecode(Path(f"/proc/{pid}/comm").read_bytes().strip())
-                    holders.update(dict.fromkeys(wanted[file], f"{name} (pid {pid})"))
+                    holders.update(dict.fromkeys(wanted[file], Holder(name, int(pid))))
     return holders
 
 

@@ -104,3 +104,33 @@ def test_git_in_another_worktree_or_repository_covers_nothing_here(rig, where):
 def test_a_spoilt_log_is_passed_over(rig):
     rubbish = """printf '{"event":"start"}\\n{"event":"start","sid":1,"time":2}\\n\\377\\n'"""
     assert MAIN in during(rig, run(f"{rubbish} > $GIT_TRACE2_EVENT; {commit('one')}"))["run"]
+
+
+def while_git_is_at_work(command):
+    """A line for git's log, as from a process that has not ended."""
+    events = (
+        '{"event":"start","sid":"s","time":"%s","argv":["git"]}\\n'
+        f'{{"event":"cmd_name","sid":"s","time":"%s","name":"{command}"}}\\n'
+    )
+    return run(f"now=$(date -uIns); printf '{events}' $now $now >> $GIT_TRACE2_EVENT")
+
+
+@pytest.mark.parametrize("command", ["add", "tag", "branch", "rebase"])
+def test_git_that_makes_no_commit_does_not_cover_the_users(rig, command):
+    users = f"{commit('mine')}; echo 1 >> mine; git stash store -m kept $(git stash create)"
+    found = during(rig, while_git_is_at_work(command), user(users))
+    assert {MAIN, "refs/stash"} <= found["other"]
+
+
+@pytest.mark.parametrize(
+    ("make", "ref"), [(commit("{0}"), MAIN), ("echo {0} >> README.md; git stash -q", "refs/stash")]
+)
+def test_one_entry_more_than_the_runs_git_made_is_uncertain(rig, make, ref):
+    mine, theirs = make.format("mine"), make.format("theirs")
+    assert ref in during(rig, run(f"(unset GIT_TRACE2_EVENT; {mine}); {theirs}"))["uncertain"]
+
+
+def test_the_runs_own_series_of_commits_and_stashes_is_certain(rig):
+    stash = "echo 1 >> one; git stash -q; echo 2 >> one; git stash -q; git stash pop -q"
+    script = f"{commit('one')}; {commit('two')}; {stash}; git commit -qam x --amend"
+    assert not during(rig, run(script), run("git branch -m renamed"))["uncertain"]

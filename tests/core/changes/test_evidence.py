@@ -1,0 +1,91 @@
+"""A write is the command's only for a reason. Without one it is named, and `Undo` spares it."""
+
+import asyncio
+
+import pytest
+
+from cake import api
+from cake.core.changes import evidence
+from tests.core.changes.test_authors import authors
+from tests.core.changes.test_beside import BUSY, MOMENTS, counts, moments  # noqa: F401
+from tests.support.waiting import wait_until
+
+LOGS = "touch started; until [[ -e stop ]]; do echo $RANDOM > log; sleep .01; done"
+BUILDS = "mkdir o; touch started; until [[ -e stop ]]; do echo x > o/$((++n)).o; sleep .01; done"
+
+
+def wait_for_samples(count):
+    MOMENTS.clear()
+    wait_until(lambda: len([moment for moment in MOMENTS if moment.usage]) >= count)
+
+
+async def beside(rig, command, users):
+    def work():
+        try:
+            wait_until((rig.root / "started").exists)
+            began = MOMENTS[-1].time
+            wait_until(lambda: MOMENTS[-1].time > began + evidence.ROUTINE_NS)
+            wait_for_samples(4)
+            rig.sh(users)
+            wait_for_samples(3)
+        finally:
+            rig.sh("touch stop")
+
+    async with api.open_workspace() as workspace:
+        rig.session = workspace.session_id
+        await asyncio.gather(workspace.run(command), asyncio.to_thread(work))
+    return authors(rig)
+
+
+@pytest.mark.parametrize("command", [BUSY, LOGS, BUILDS])
+async def test_nothing_of_the_users_passes_for_a_busy_commands(rig, model, command):
+    rig.sh("mkdir d; echo old | tee gone moved emptied shared d/{1..20}")
+    users = "rm -r gone d; mv moved there; : > emptied; echo mine >> shared; echo 1 > new"
+    found = await beside(rig, f"echo run >> shared; {command}", users)
+    for name in ("gone", "d/7", "moved", "there", "emptied"):
+        assert found[name] == {"uncertain"}, name
+    assert "run" not in found["new"] and found["shared"] > {"run"}
+    assert all("run" in by for name, by in found.items() if name.startswith(("log", "o/1.")))
+
+
+async def test_a_save_that_is_larger_than_all_that_a_command_wrote_stays(rig, model):
+    found = await beside(rig, LOGS, "seq 9999 > saved")
+    assert "run" not in found["saved"]
+    assert "other" in found["saved"] or not counts(rig)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "sed -i s/1/2/ lib/*.py; rm -r build",
+        "sh tidy.sh",
+        "mkdir out; for n in {1..30}; do echo $n > out/$n; sleep .01; done",
+        "echo 1 > debug.tmp; echo 1 > package-lock.json",
+        "git checkout -q HEAD~",
+    ],
+)
+async def test_an_ordinary_command_stays_certain_however_late_it_writes(rig, model, command):
+    rig.sh("mkdir lib build; echo 1 | tee lib/{1..20}.py build/out; echo '*.tmp' > .gitignore")
+    rig.sh("echo 'rm lib/1.py; mv lib/2.py lib/two.py; : > lib/3.py' > tidy.sh")
+    rig.sh("git add .; git commit -qm base")
+    async with api.open_workspace() as workspace:
+        rig.session = workspace.session_id
+        await workspace.run(f"for n in {{1..99999}}; do :; done; {command}")
+    assert set().union(*authors(rig).values()) == {"run"}
+
+
+async def test_two_sessions_that_write_at_once_do_not_take_each_others_work(rig, model):
+    async def session(own, other):
+        script = (
+            f"touch {own}-up; until [[ -e {other}-up ]]; do sleep .01; done;"
+            f"for n in {{1..15}}; do echo $n > {own}-$n; sleep .01; done;"
+            f"touch {own}-done; until [[ -e {other}-done ]]; do sleep .01; done"
+        )
+        async with api.open_workspace() as workspace:
+            await workspace.run(script)
+            return workspace.session_id
+
+    sessions = await asyncio.gather(session("a", "b"), session("b", "a"))
+    for rig.session, own in zip(sessions, "ab", strict=True):
+        for name, by in authors(rig).items():
+            assert ("other" if name.startswith(own) else "run") not in by, name
