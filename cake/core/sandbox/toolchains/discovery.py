@@ -16,6 +16,8 @@ from cake.core.sandbox.toolchains.places import Places, matching
 _FOLDERS_SEARCHED = 100
 _LOCAL = (Path("/usr/local"), Path("/opt"))
 _VENV_NAMES = (".venv", "venv", "env", ".env")
+_USER_FOLDERS = ("~", "~/.local", "$XDG_CACHE_HOME", "$XDG_CONFIG_HOME", "$XDG_DATA_HOME")
+_REPOSITORIES = (".git", ".hg", ".jj", ".svn")
 
 
 class Toolchains:
@@ -27,8 +29,8 @@ class Toolchains:
         self._table = defaults("toolchains")
         self._seen: set[Path] = set()
         self._roots: set[Path] = set()
-        # These hold the user's own files beside `bin`.
-        self._personal = (places.home, places.home / ".local")
+        # These hold the user's own files beside `bin`, wherever a link has moved them.
+        self._personal = {trace(Path(places.expand(name))).end for name in _USER_FOLDERS}
         self.routes: list[ResolvedPath] = []
         """What is to be readable."""
         self.pythons: list[ResolvedPath] = []
@@ -143,12 +145,13 @@ class Toolchains:
             return
         self._seen.add(root)
         more = self._parts_by_marks(root)
-        if more is None and os.path.lexists(root / ".git"):
+        is_venv = os.path.isfile(root / "pyvenv.cfg") and not os.path.lexists(root / ".git")
+        if more is None and not is_venv and self._in_a_repository(root):
             return  # Another project, of which only the folder on PATH was asked for.
         self._roots.add(root)
         for name in (*self._table["beside_bin"], *(more or ())):
             self._show(f"{root}/{name}")
-        if os.path.isfile(root / "pyvenv.cfg"):
+        if is_venv:
             self._add_base_of(root)
 
     def _parts_by_marks(self, root: Path) -> list[str] | None:
@@ -191,8 +194,7 @@ class Toolchains:
         is_python = end.parent.name == "bin" and end.name.startswith(("python", "pypy"))
         if not is_python or not _is_program(end) or not self._places.trusted(end):
             return
-        more = [] if inside(end, self._system) else self._parts_by_marks(root)
-        if more is None:
+        if not inside(end, self._system) and self._parts_by_marks(root) is None:
             return
         shown = inside(end, [*self._system, *(route.end for route in self.routes)])
         if not shown and self._in_a_project(root):
@@ -207,20 +209,32 @@ class Toolchains:
         self.routes.append(ResolvedPath(end, way))
         if root in self._seen or inside(end, self._system):
             return
-        if root in self._personal:
-            parts = matching(root, "lib*/python3*") + matching(root, "lib*/libpython*")
-        else:
-            parts = [*self._table["beside_bin"], *more]
+        # A prefix such as ~/opt holds other things too. Only conda's is all one environment.
+        patterns = self._table["python_parts"]
+        if root not in self._personal:
             self._roots.add(root)
-        for part in parts:
+            patterns = ["."] if matching(root, "conda-meta/history") else patterns
+        for part in (name for pattern in patterns for name in matching(root, pattern)):
             route = self._places.trusted(f"{root}/{part}")
-            if route and (not route.links or inside(route.end, self._system)):
+            if route and (not route.links or _is_alias(route) or inside(route.end, self._system)):
                 self.routes.append(route)
 
-    def _in_a_project(self, path: Path) -> bool:
-        """A home that is a repository of dotfiles does not count."""
-        folders = (each for each in (path, *path.parents) if not inside(self._places.home, [each]))
-        return any(os.path.lexists(folder / ".git") for folder in folders)
+    def _in_a_project(self, root: Path) -> bool:
+        beside = self._has_any((root, root.parent), self._table["project_files"])
+        return beside or self._in_a_repository(root)
+
+    def _in_a_repository(self, path: Path) -> bool:
+        return self._has_any((path, *path.parents), _REPOSITORIES)
+
+    def _has_any(self, folders: Iterable[Path], names: Sequence[str]) -> bool:
+        """A home that is a repository of dotfiles, or has a stray package.json, does not count."""
+        below = (each for each in folders if not inside(self._places.home, [each]))
+        return any(os.path.lexists(folder / name) for folder in below for name in names)
+
+
+def _is_alias(route: ResolvedPath) -> bool:
+    """Another name for a file beside it, as libz.so.1 is for libz.so.1.3."""
+    return route.end.is_file() and all(link.parent == route.end.parent for link in route.links)
 
 
 def _project_venvs(project: Project, writable: Sequence[Path]) -> Iterable[Path]:

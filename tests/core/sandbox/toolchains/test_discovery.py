@@ -80,7 +80,9 @@ async def test_a_named_python_opens_no_folder_that_it_links_to(native, repo, use
 async def test_a_venv_may_be_a_link_into_a_store_of_them(native, repo, user):
     on_host(f"{unpack_python(user.home / 'py')} -m venv --without-pip ~/.virtualenvs/a")
     (repo / ".venv").symlink_to(user.home / ".virtualenvs/a")
+    secrets = write(repo / ".venv/bin/postactivate", "export KEY=hunter2")
     assert "Python 3" in await native.ok(".venv/bin/python -V")
+    assert await native.ok(f"cat {secrets}") == ""
 
 
 async def test_a_script_on_path_runs_on_its_own_environment(native, user, monkeypatch):
@@ -100,13 +102,15 @@ async def test_conda_environments_run_without_their_credentials(native, user):
         write(root / "bin/tool", PRINT_LIBRARY, 0o755)
         for name in (".condarc", "conda-meta/state", "pkgs/urls.txt"):
             write(root / name, "hunter2")
+        write(root / "etc/conda/activate.d/env_vars.sh", "export KEY=hunter2")
     for root in roots:
         assert await native.ok(f"{root}/bin/tool; cat {root}/.condarc") == "library"
     await native.fails("grep -rsq hunter2 ~")
 
 
-async def test_another_project_on_path_shows_only_that_folder(native, user, monkeypatch):
-    other = user.make_repo("other")
+@pytest.mark.parametrize("part", [".", "packages/cli"])
+async def test_another_project_on_path_shows_only_that_folder(native, user, monkeypatch, part):
+    other = user.make_repo("other") / part
     write(other / "bin/tool", "#!/bin/sh\necho ran", 0o755)
     monkeypatch.setenv("PATH", f"{other}/bin:{os.environ['PATH']}")
     source = write(other / "lib/source")
@@ -151,3 +155,53 @@ async def test_version_files_above_the_project_apply_until_they_go(native, user,
     await native.close()
     near.unlink()
     assert await native.ok("cat ~/.tool-versions ../.tool-versions") == "nodejs 1\n"
+
+
+async def test_a_named_python_opens_only_what_python_needs(native, repo, user):
+    uv_project(repo, unpack_python(prefix := user.home / "opt"))
+    others = [write(prefix / name) for name in ("bin/deploy", "lib/app/a", "share/a", "ssl/key")]
+    needed = [write(prefix / name) for name in ("lib/libz.so.1", "include/python3.99/Python.h")]
+    await native.ok(f".venv/bin/python -c 'import json' && cat {needed[0]} {needed[1]}")
+    await native.fails(" || ".join(f"cat {file}" for file in others))
+
+
+@pytest.mark.parametrize("sign", [".hg/store", "package.json", "env/pyproject.toml"])
+async def test_a_named_python_opens_no_project_that_is_not_in_git(native, repo, user, sign):
+    uv_project(repo, python := unpack_python(user.home / "other/env"))
+    write(user.home / "other/env/conda-meta/history")
+    write(user.home / "other" / sign)
+    await native.fails(f"test -e {python}")
+
+
+async def test_a_local_folder_on_another_disk_is_no_toolchain(native, user, monkeypatch):
+    moved = user.home / "disk/local"
+    moved.parent.mkdir()
+    (user.home / ".local").mkdir(exist_ok=True)
+    (user.home / ".local").rename(moved)
+    (user.home / ".local").symlink_to(moved)
+    write(moved / "bin/tool", "#!/bin/sh\necho ran", 0o755)
+    notes = write(moved / "share/notes")
+    monkeypatch.setenv("PATH", f"{user.home}/.local/bin:{os.environ['PATH']}")
+    assert await native.ok("tool") == "ran\n"
+    await native.fails(f"cat {notes}")
+
+
+async def test_the_users_data_folder_is_no_part_of_a_toolchain(native, user, monkeypatch):
+    write(user.home / "xdg/bin/tool", "#!/bin/sh\necho ran", 0o755)
+    notes = write(user.home / "xdg/share/notes")
+    monkeypatch.setenv("XDG_DATA_HOME", str(notes.parent))
+    monkeypatch.setenv("PATH", f"{user.home}/xdg/bin:{os.environ['PATH']}")
+    assert await native.ok("tool") == "ran\n"
+    await native.fails(f"cat {notes}")
+
+
+async def test_a_toolchain_runs_through_a_chain_of_links(native, user, monkeypatch):
+    root = user.home / "sdks/tool-1.2"
+    write(root / "bin/tool", PRINT_LIBRARY, 0o755)
+    write(root / "lib/data", "library")
+    (user.home / "sdks/current").symlink_to("tool-1.2")
+    for link, target in (("alt/tool", "../sdks/current/bin/tool"), ("bin/tool", "../alt/tool")):
+        (user.home / link).parent.mkdir()
+        (user.home / link).symlink_to(target)
+    monkeypatch.setenv("PATH", f"{user.home}/bin:{os.environ['PATH']}")
+    assert await native.ok("tool") == "library"
