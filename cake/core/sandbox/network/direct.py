@@ -166,7 +166,8 @@ class DirectNetwork:
     def _answer(self, message: Fields) -> None:
         query, login = names.Query(bytes.fromhex(message["query"])), str(message["login"])
         name, address = query.name, None
-        reply: Fields = {"login": login, "client": message["client"], "listed": [], "granted": []}
+        reply: Fields = {"login": login, "client": message["client"], "any_port": {}}
+        reply |= {"listed": [], "granted": []}
         if name and f".{name}".endswith(".localhost"):
             address = "127.0.0.1"
         elif name:
@@ -179,6 +180,7 @@ class DirectNetwork:
                     granted |= _guessed_ports(name, self._commands.get(login, ""))
                 for key, ports in (("listed", listed), ("granted", granted)):
                     if None in ports:
+                        reply["any_port"][key] = address
                         ports |= {*USUAL_PORTS, *self._tried.get(name, ())}
                     reply[key] = [(address, port) for port in ports if port]
         self._send(wire.NETWORK, 0, wire.pack(reply | {"answer": query.answer(address).hex()}))

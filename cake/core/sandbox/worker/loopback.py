@@ -3,15 +3,14 @@
 Nothing is decided here. cake says where to listen, and rules on each connection.
 """
 
-import ctypes
 import os
 import socket
-import struct
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 
-from . import kernel, sockets, wire
+from . import kernel, routes, sockets, wire
+from .handshakes import SYN_ACK, HeldConnections, watch_answers
 from .relay import Relay, family_of
 from .sockets import Endpoint
 from .wire import Fields, PollLoop
@@ -21,11 +20,9 @@ _MAX_LISTENERS = 384
 _MAX_ANSWERS = 4096
 _FOR_SESSION = "session"
 _NAME_SERVER = ("127.0.0.1", 53)
-
-_SO_ATTACH_FILTER = 26
-_SYN_ACK, _RST_ACK = 0x12, 0x14
-_RTM_NEWROUTE, _REQUEST_CREATE, _LOCAL_TABLE, _HOST_SCOPE, _LOCAL_ROUTE = 24, 0x401, 255, 254, 2
-_RTA_DST, _RTA_OIF = 1, 4
+# With only 127.0.0.1 and ::1, glibc resolves no name for a program that asks for one family with
+# AI_ADDRCONFIG. With one of these alone, it would drop the other family from every answer.
+_FURTHER_ADDRESSES = ("fe80::1", "127.0.0.2")
 
 
 def prepare_namespace(plan: Fields) -> None:
@@ -35,7 +32,10 @@ def prepare_namespace(plan: Fields) -> None:
         file.write("0")
     for address in plan["addresses"]:
         with suppress(OSError):  # IPv6 may be off.
-            _route_to_loopback(address)
+            routes.route_to_loopback(address)
+    for address in _FURTHER_ADDRESSES:
+        with suppress(OSError):
+            routes.add_address(address)
 
 
 def replace_name_files(plan: Fields) -> None:
@@ -46,39 +46,6 @@ def replace_name_files(plan: Fields) -> None:
                 file.write(text)
             kernel.bind(draft, os.path.realpath(path), kernel.READ_ONLY)
             os.unlink(draft)
-
-
-def _route_to_loopback(address: str) -> None:
-    family = family_of(address)
-    packed = socket.inet_pton(family, address)
-    route = struct.pack(
-        "8BI", family, 8 * len(packed), 0, 0, _LOCAL_TABLE, 0, _HOST_SCOPE, _LOCAL_ROUTE, 0
-    )
-    route += struct.pack("HH", 4 + len(packed), _RTA_DST) + packed
-    route += struct.pack("HHI", 8, _RTA_OIF, socket.if_nametoindex("lo"))
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as line:
-        line.send(
-            struct.pack("IHHII", 16 + len(route), _RTM_NEWROUTE, _REQUEST_CREATE, 0, 0) + route
-        )
-
-
-def _watch_handshakes(family: int) -> socket.socket:
-    """A socket that gets a copy of each answer to a new connection, and no other packet."""
-    start = 20 if family == socket.AF_INET else 0  # Only IPv4 shows its own header.
-    program = [
-        (0x30, 0, 0, start + 13),  # Load TCP's flags.
-        (0x15, 3, 0, _SYN_ACK),
-        (0x15, 0, 3, _RST_ACK),
-        (0x20, 0, 0, start + 4),  # Only the reset of a closed port has sequence number 0.
-        (0x15, 0, 1, 0),
-        (0x06, 0, 0, start + 20),  # Keep.
-        (0x06, 0, 0, 0),  # Drop.
-    ]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
-    watcher = socket.socket(family, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.IPPROTO_TCP)
-    attached = struct.pack("HP", len(program), ctypes.addressof(code))
-    watcher.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, attached)
-    return watcher
 
 
 class _RunningCommand:
@@ -108,8 +75,13 @@ class Loopback:
         self._watchers: list[socket.socket] = []
         for family in (socket.AF_INET, socket.AF_INET6):
             with suppress(OSError):  # A container has no raw sockets.
-                self._watchers.append(_watch_handshakes(family))
+                self._watchers.append(watch_answers(family))
                 loop.watch(self._watchers[-1].fileno(), self._read_handshakes)
+        self._any_port: dict[str, set[str]] = {}
+        """For a name's address, the holders that may have each of its ports."""
+        with suppress(OSError):
+            held = HeldConnections(self._open_port)
+            loop.watch(held.socket.fileno(), held.answer)
         self._names = socket.socket(socket.AF_INET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         with suppress(PermissionError):
             self._names.bind(_NAME_SERVER)
@@ -143,9 +115,13 @@ class Loopback:
 
     def handle(self, message: Fields) -> None:
         """cake's answer to a look-up, with the ports to open first."""
-        self._listen(message["listed"], _FOR_SESSION)
+        holders = {"listed": _FOR_SESSION}
         if any(command.login == message["login"] for command in self._running.values()):
-            self._listen(message["granted"], message["login"])
+            holders["granted"] = message["login"]
+        for key, holder in holders.items():
+            self._listen(message[key], holder)
+            if address := message["any_port"].get(key):
+                self._any_port.setdefault(address, set()).add(holder)
         with suppress(OSError):
             self._names.sendto(bytes.fromhex(message["answer"]), tuple(message["client"]))
 
@@ -163,11 +139,20 @@ class Loopback:
                     listener = socket.create_server(place, family=family_of(address), backlog=1024)
                 except OSError:  # A command's own server has the port, or IPv6 is off.
                     continue
+                if address.startswith(wire.NAMES):
+                    listener.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, routes.RELAY_MARK)
                 self._relay.accept_from(listener, partial(self._describe, place))
                 self._listeners[place] = listener, set()
             self._listeners[place][1].add(holder)
 
+    def _open_port(self, place: Endpoint) -> bool:
+        for holder in self._any_port.get(place[0], ()) if place[1] else ():
+            self._listen([place], holder)
+        return place in self._listeners
+
     def _release(self, holder: str) -> None:
+        for holders in self._any_port.values():
+            holders.discard(holder)
         for place, (_, holders) in list(self._listeners.items()):
             holders.discard(holder)
             if not holders:
@@ -209,8 +194,8 @@ class Loopback:
                     self._on_handshake(sender[0], packet[-20:])
 
     def _on_handshake(self, address: str, header: bytes) -> None:
-        port = int.from_bytes(header[:2])
-        if header[13:14] == bytes([_SYN_ACK]):
+        port = int.from_bytes(header[:2], "big")
+        if header[13:14] == bytes([SYN_ACK]):
             for command in () if address.startswith(wire.NAMES) else self._running.values():
                 command.accepted.add(port)
             return

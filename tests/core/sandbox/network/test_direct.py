@@ -200,11 +200,23 @@ async def test_a_grant_with_a_port_covers_no_other(native, greeter):
         assert b"welcome" not in done.output and done.refused_hosts
 
 
-async def test_an_unusual_port_of_a_granted_name_is_named_and_then_works(native, greeter):
-    script = f"port={(port := await greeter())}; {greet('docs.test', '$port')}"
-    first = await native.run(script, hosts=["docs.test"])
-    assert f'hosts: ["docs.test:{port}"]' in first.notes[0]
-    assert await native.ok(script, hosts=["docs.test"]) == "welcome\n"
+async def test_any_port_of_a_granted_name_works_until_the_grant_ends(native, greeter, repo):
+    (repo / "port").write_text(str(port := await greeter()))
+    script = f"{greet('docs.test', '$(<port)')}; getent ahostsv4 docs.test"
+    done = await native.run(script, hosts=["docs.test"])
+    greeting, address, *_ = done.output.decode().split()
+    assert greeting == "welcome" and not done.notes
+    assert b"refused" in (await native.fails(greet(address, port))).output
+    # Only the look-up tells the worker of a grant, so here the model is asked to repeat the call.
+    unresolved = await native.run(greet(address, port), hosts=["docs.test"])
+    assert f'hosts: ["docs.test:{port}"]' in unresolved.notes[0]
+
+
+async def test_localhost_keeps_both_families(native, tmp_path, monkeypatch):
+    monkeypatch.setattr(names, "HOSTS_FILE", tmp_path / "hosts")
+    names.HOSTS_FILE.write_text("127.0.0.1 localhost\n::1 localhost\n")
+    found = await native.ok("getent ahosts localhost")
+    assert {"127.0.0.1", "::1"} <= set(found.split())
 
 
 async def test_a_port_that_is_written_beside_a_granted_name_works_at_once(both, greeter):

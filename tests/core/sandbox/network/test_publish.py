@@ -7,6 +7,7 @@ import re
 import shutil
 import socket
 import subprocess
+from contextlib import suppress
 from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, build_opener
 
@@ -83,7 +84,7 @@ async def test_a_foreground_server_leaves_the_users_own_port_alone(native):
         port = users.getsockname()[1]
         running = asyncio.create_task(native.run(f"python3 echo.py 127.0.0.1 {port}"))
         await until(lambda: heard)
-        assert await exchange(heard[0].url) == b"welcome\n" and place(heard[0].url)[1] == port
+        assert await exchange(heard[0].url) == b"welcome\n"
     done = await native.fails(f"curl -sSf {heard[0].url}")
     assert "localhost" in done.notes[0] and not done.notes[1:] and not done.refused_hosts
     running.cancel()
@@ -91,6 +92,26 @@ async def test_a_foreground_server_leaves_the_users_own_port_alone(native):
     await native.close()
     with pytest.raises(ConnectionRefusedError):
         await exchange(heard[0].url)
+
+
+async def test_the_user_can_start_a_server_on_the_same_number(native, monkeypatch):
+    def start_own():
+        with suppress(OSError), socket.create_server(("", port)):
+            return True
+
+    heard = []
+    with socket.create_server(("", 0)) as free:
+        port = free.getsockname()[1]
+    await native.open(call={"on_server": heard.append})
+    await native.ok(f"python3 echo.py 127.0.0.1 {port} &")
+    await until(lambda: heard)
+    assert start_own()
+    # A page that has just loaded may connect to the number that its server believes it has.
+    await exchange(heard[0].url)
+    assert await exchange(f"http://{place(heard[0].url)[0]}:{port}") == b"welcome\n"
+    monkeypatch.setattr(publish, "SECONDS_ON_OWN_NUMBER", 0)
+    await exchange(heard[0].url)
+    await until(start_own)
 
 
 async def test_another_user_gets_no_answer(native, monkeypatch):
