@@ -106,7 +106,8 @@ class HostGit:
         return os.fsencode(config_text(pairs + added))
 
     def has_a_commit(self, git_dir: Path, names: Sequence[bytes]) -> bool:
-        asking = ("--git-dir", git_dir, "cat-file", "--batch-check")
+        no_programs = ("-c", "core.fsmonitor=", "-c", f"core.hooksPath={os.devnull}")
+        asking = (*no_programs, "--git-dir", git_dir, "cat-file", "--batch-check")
         return b" commit " in (self._run(Path("/"), *asking, text=b"\n".join(names)) or b"")
 
     def _list(self, folder: Path, *arguments: str | Path, text: bytes = b"") -> bytes | None:

@@ -162,18 +162,32 @@ def write_settings(git: HostGit, file: Path, wanted: Values) -> tuple[bytes, byt
     It writes in place, since replacing the file would take away each sandbox's mount over it.
     """
     with Disk() as disk:
-        disk.create(lock := f"{file}.lock").close()
-        try:
+        name, folder = disk.at(str(file))
+        while True:
             with disk.open(str(file)) as reader:
                 old = reader.read()
-            new = git.edit(old, wanted) or old
-            name, folder = disk.at(str(file))
-            with open(os.open(name, os.O_WRONLY | os.O_NOFOLLOW, dir_fd=folder), "wb") as writer:
-                writer.write(new)
-                writer.truncate()
-        finally:
-            disk.unlink(lock)
-    return old, new
+            new = git.edit(old, wanted) or old  # Slow, so the user's git is not kept waiting.
+            disk.create(lock := f"{file}.lock").close()
+            try:
+                fd = os.open(name, os.O_RDWR | os.O_NOFOLLOW, dir_fd=folder)
+                with open(fd, "r+b", buffering=0) as writer:
+                    if writer.read() == old:
+                        _overwrite(fd, len(old), new)
+                        return old, new
+            finally:
+                disk.unlink(lock)
+
+
+def _overwrite(fd: int, size: int, text: bytes) -> None:
+    """After each step, git reads either the old settings or the new. Blank lines make the room."""
+    try:
+        while (end := os.fstat(fd).st_size) < len(text):
+            os.pwrite(fd, b"\n" * (len(text) - end), end)
+    except OSError:
+        os.ftruncate(fd, size)
+        raise
+    os.pwrite(fd, text.ljust(size, b"\n"), 0)
+    os.ftruncate(fd, len(text))
 
 
 def routine_keys(git: HostGit, file: Path, workspace: Path, host: Values, held: Values) -> Values:
