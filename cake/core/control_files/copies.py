@@ -12,6 +12,7 @@ from pathlib import Path
 from cake.core.control_files import held
 from cake.core.control_files.copy_plan import CopyPlan
 from cake.core.control_files.git_config import HostGit, Values
+from cake.core.control_files.git_wrapper import REWRITING_COMMANDS
 from cake.core.control_files.held import HeldChanges, HeldKey, HookFile, Hooks
 from cake.core.control_files.layout import way_to_git_dir
 from cake.core.control_files.rules import MAX_BYTES
@@ -23,10 +24,7 @@ from cake.core.sandbox.policy import Policy
 from cake.errors import CakeError, SandboxError, explained
 from cake.store.files import private_dir
 
-_REWRITES_FILES = re.compile(
-    r"\b(git|gh)\b.*\s(am|bisect|checkout|cherry-pick|merge|pull|rebase|reset|restore|revert|stash"
-    r"|switch)\b"
-)
+_REWRITES_FILES = re.compile(rf"\b(git|gh)\b.*\s({REWRITING_COMMANDS})\b")
 _READS_HOOKS = re.compile(r"\b(git|gh|pre-commit|lefthook)\b")
 _BEYOND_OVERRIDING = ("include*", "core.worktree", "core.bare")
 _MAX_SEARCHED = 10_000
@@ -47,7 +45,7 @@ class GitCopies:
         # For each covered path, what the host had and what the copy got at the last step.
         self._settings: dict[Path, tuple[bytes, bytes]] = {}
         self._hooks: dict[Path, tuple[Hooks, Hooks]] = {}
-        self._lent: Hooks = {}
+        self._lent: Hooks | None = None
         self._news: dict[str, None] = {}
         self.changed = False
         """Whether this session has added to what is held."""
@@ -70,12 +68,22 @@ class GitCopies:
         with suppress(OSError, CakeError):  # The walls do not depend on it, and it is tried again.
             self._step()
 
-    def places_to_lend(self, argv: Sequence[str]) -> Sequence[Path]:
-        """The hook files that this command needs in its own hands."""
-        places = self._plan.hook_files
-        is_held = any(inside(Path(path), places) for path in self._held.hooks)
-        needs = _READS_HOOKS if is_held else _REWRITES_FILES
-        return places if places and needs.search(" ".join(argv)[:_MAX_SEARCHED]) else ()
+    @property
+    def holds_uncovered_file(self) -> bool:
+        """Whether a held hook file shows only while it is lent, as one that the host lacks."""
+        return any(
+            inside(Path(path), self._plan.hook_files)
+            and not (Path(path) in self._copies and hook.file and stat.S_ISREG(hook.file.mode))
+            for path, hook in self._held.hooks.items()
+        )
+
+    def needs_hook_files(self, argv: Sequence[str]) -> bool:
+        """A guess from the command's text, for a sandbox without mounts."""
+        needs = _READS_HOOKS if self.holds_uncovered_file else _REWRITES_FILES
+        return bool(self._plan.hook_files and needs.search(" ".join(argv)[:_MAX_SEARCHED]))
+
+    def read_hook_files(self) -> Hooks:
+        return {p: f for place in self._plan.hook_files for p, f in held.read_hooks(place).items()}
 
     def lend(self, host: Hooks) -> None:
         """Puts the inside's version of each hook file in place, which also removes its mount."""
@@ -85,15 +93,16 @@ class GitCopies:
 
     def take_back(self, host: Hooks) -> None:
         """If this fails, the monitor's own check puts the host's version back."""
-        found: Hooks = {}
-        for place in self._plan.hook_files:
-            found |= held.read_hooks(place)
-        with suppress(OSError, CakeError):
-            before = self._held.model_copy(deep=True)
-            self._held.note_hooks(host, self._lent, found)
-            self._seen_of(host)
-            self._save(before)
+        found, given, self._lent = self.read_hook_files(), self._lent or {}, None
+        before = self._held.model_copy(deep=True)
+        self._held.note_hooks(host, given, found)
+        self._seen_of(host)
+        with suppress(OSError):
             held.write_hooks(_differing(host, found), host)
+        with suppress(OSError, CakeError):
+            self._save(before)
+        for file in self._plan.covered_files:
+            self._stamps.pop(file, None)
 
     def host_environment(self) -> dict[str, str]:
         """Variables under which `git status` runs no program that only a copy names."""
@@ -122,13 +131,19 @@ class GitCopies:
         # Stamps come first, so that what changes during the reading is looked at again.
         stamps = {path: (_stamps(path), _stamps(copy)) for path, copy in self._copies.items()}
         due = [path for path in stamps if stamps[path] != self._stamps.get(path)]
+        if self._lent is not None:  # What lies there now is not the host's version.
+            due = [path for path in due if path not in self._plan.covered_files]
         if not due:
             return
         before = self._held.model_copy(deep=True)
         try:
             for path in due:
-                step = self._step_settings if path in self._plan.settings else self._step_hooks
-                step(path, self._copies[path])
+                if path in self._plan.settings:
+                    self._step_settings(path, self._copies[path])
+                elif path in self._plan.covered_files:
+                    self._step_hook_file(path, self._copies[path] / path.name)
+                else:
+                    self._step_hooks(path, self._copies[path])
                 self._stamps[path] = stamps[path]
         finally:
             self._save(before)
@@ -166,6 +181,14 @@ class GitCopies:
                 self._on_carried(file, old, host)
                 keys = self._held.settle_keys(file, self._values(host))
         return host, keys
+
+    def _step_hook_file(self, file: Path, copy: Path) -> None:
+        """Commands cannot write this copy. It is written in place, since it is mounted."""
+        host = held.read_hooks(file)
+        wanted = self._held.settle_hooks(file, host).get(file) or host.get(file)
+        if wanted and stat.S_ISREG(wanted.mode) and held.read_hooks(copy).get(copy) != wanted:
+            copy.write_bytes(wanted.content)
+            copy.chmod(stat.S_IMODE(wanted.mode))
 
     def _step_hooks(self, place: Path, copy: Path) -> None:
         host = held.read_hooks(place)

@@ -25,20 +25,22 @@ class CopyPlan(NamedTuple):
     """Git could not replace a file under a mount, so these are lent to it and then taken back."""
     staged_hooks: Sequence[Path]
     """The same in an overlay, where they can simply be written, since apply withholds them."""
+    covered_files: Sequence[Path] = ()
+    """The `hook_files` that are covered by a read-only copy whenever they are not lent."""
 
     @property
     def copies(self) -> dict[Path, Path]:
         """The folder for each covered path."""
-        covered = (*self.settings, *self.hook_folders)
+        covered = (*self.settings, *self.hook_folders, *self.covered_files)
         return {path: self.folder / str(number) for number, path in enumerate(covered)}
 
     def for_docker(self) -> "CopyPlan":
         """An engine follows a link that it is to mount, and renews no mount in a container."""
-        return self._replace(settings=(), hook_files=())
+        return self._replace(settings=(), hook_files=(), covered_files=())
 
     def without_mounts(self) -> "CopyPlan":
         hooks = [*self.hook_files, *self.hook_folders]
-        return self._replace(settings=(), hook_folders=(), hook_files=hooks)
+        return self._replace(settings=(), hook_folders=(), hook_files=hooks, covered_files=())
 
 
 def plan_copies(
@@ -65,6 +67,7 @@ def plan_copies(
         list(filter(os.path.isdir, places)),
         files if mode == "bind" else (),
         () if mode == "bind" else files,
+        list(filter(os.path.isfile, files)) if mode == "bind" else (),
     )
 
 

@@ -6,15 +6,18 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from cake.core.control_files.approved import ApprovedState
 from cake.core.control_files.copies import GitCopies
 from cake.core.control_files.crash_cleanup import CrashCleanup
+from cake.core.control_files.git_wrapper import GitWrapper
 from cake.core.control_files.held import as_hooks
 from cake.core.control_files.repair import Repaired
 from cake.core.control_files.search import ControlFiles
 from cake.core.control_files.stillness import Turns, turns_taken
 from cake.core.sandbox.policy import Policy
+from cake.errors import SandboxError, explained
 
 PAUSE_BEFORE_SEARCH = 2.0
 """The least seconds between the end of a step and a search of the whole tree."""
@@ -22,6 +25,8 @@ REST_PER_SECOND_SEARCHED = 20
 """A large tree is searched less often."""
 PAUSE_BETWEEN_LOOKS = 0.05
 """The least seconds between two looks for the user's own edits, while something runs."""
+SECONDS_UNAPPROVED = 2.0
+"""The longest that a lent hook file keeps a version which the user has not approved."""
 _REST_PER_SECOND_LOOKED = 100
 
 
@@ -35,12 +40,19 @@ class ControlFileMonitor:
         self._copies = plan and GitCopies(policy, plan, self._state.accept_text)
         self.lent: Sequence[Path] = ()
         """Hook files that a running git may replace, so their mounts must not be renewed yet."""
+        self._hook_files = plan.hook_files if plan else ()
+        self._wrapper = None
+        if plan and plan.hook_files and mounted:
+            with explained("copy git's settings", SandboxError):
+                self._wrapper = GitWrapper(plan.folder, self._answer_git)
+        self._lent_timer: asyncio.TimerHandle | None = None
         self._borrowers = 0
         self._file_writes = 0
         self.process: int | None = None
         """The host's id of the process that all those in the sandbox descend from."""
-        self.on_dropped: Callable[[], None] = lambda: None
-        """Is called when a mount has gone while something runs."""
+        self.on_dropped: Callable[[], asyncio.Future[Any] | None] = lambda: None
+        """Is called when a mount has gone while something runs, and starts to renew it."""
+        self._renewal: asyncio.Future[Any] | None = None
         self._renewed_at: dict[Path, int | None] = {}
         self._last_look: tuple[Turns, ControlFiles] | None = None
         self._look_timer: asyncio.TimerHandle | None = None
@@ -70,8 +82,8 @@ class ControlFileMonitor:
         self._unsearched = True
         if not self._calls:
             self._check()
-        elif self._copies:
-            self._copies.step()
+        else:
+            self._step_copies()
 
     def host_git_environment(self) -> dict[str, str]:
         """After `ready`, the variables under which git runs no program of a command's choosing."""
@@ -87,9 +99,10 @@ class ControlFileMonitor:
         self._suspect = self._unsearched = True
         self._update_cleanup()
         self._look_later(PAUSE_BETWEEN_LOOKS)
+        if self._copies and not self._wrapper and self._copies.needs_hook_files(argv):
+            self._lend()
         try:
-            with self._lending(argv):
-                yield
+            yield
         finally:
             self._calls -= 1
             self._file_writes -= not argv
@@ -115,7 +128,10 @@ class ControlFileMonitor:
         """Call it once every process has ended."""
         if not self._closed:
             self._closed = True
-            for timer in filter(None, (self._timer, self._look_timer)):
+            if self._wrapper:
+                await self._wrapper.aclose()
+            self._take_back()
+            for timer in filter(None, (self._timer, self._look_timer, self._lent_timer)):
                 timer.cancel()
             await asyncio.shield(self._search)
             self._check()
@@ -130,25 +146,64 @@ class ControlFileMonitor:
                 self._cleanup.dismiss()
         return self.report()
 
-    @contextmanager
-    def _lending(self, argv: Sequence[str]) -> Iterator[None]:
-        copies, state = self._copies, self._state
-        if not copies or not (places := copies.places_to_lend(argv)):
-            yield
-            return
-        if not self._borrowers:
-            self._set_lent(places)  # First, so that the clean-up after a crash knows.
-            copies.lend(as_hooks(state.approved_at(places)))
-        self._borrowers += 1
-        try:
-            yield
-        finally:
+    async def _answer_git(self, starts: bool) -> None:
+        await asyncio.shield(self._baseline)
+        if starts:
+            await self._renewed()  # Or a mount would land on the lent file.
+            self._check()  # The user may just have edited a file that is about to be replaced.
+            self._lend()
+            if self._borrowers == 1:
+                self._watch_lent(time.monotonic())
+        elif self._borrowers > 1:
             self._borrowers -= 1
-            if not self._borrowers:
-                copies.take_back(as_hooks(state.approved_at(places)))
-                self._last_look = None
-                self._repairs += state.check(suspect=True, busy=self._calls > 1)
-                self._set_lent(())
+        else:
+            self._take_back()
+            await self._renewed()
+
+    async def _renewed(self) -> None:
+        while self._renewal and not self._renewal.done():
+            await asyncio.wait([self._renewal])
+
+    def _renew_mounts(self) -> None:
+        self._renewed_at = dict(self.mounts.inodes)
+        self._renewal = self.on_dropped()
+
+    def _lend(self) -> None:
+        if self._copies and not self._borrowers:
+            self._set_lent(self._hook_files)  # First, so that the clean-up after a crash knows.
+            self._copies.lend(as_hooks(self._state.approved_at(self.lent)))
+        self._borrowers += 1
+
+    def _watch_lent(self, clean_at: float) -> None:
+        """A git that takes long, or was killed, must not leave its version for the host to run."""
+        if self._lent_timer:
+            self._lent_timer.cancel()
+        if self._copies and self.lent:
+            approved = as_hooks(self._state.approved_at(self.lent))
+            if self._copies.read_hook_files().items() <= approved.items():
+                clean_at = time.monotonic()
+            if time.monotonic() > clean_at + SECONDS_UNAPPROVED:
+                self._take_back()
+            else:
+                later = asyncio.get_running_loop().call_later
+                self._lent_timer = later(PAUSE_BETWEEN_LOOKS, self._watch_lent, clean_at)
+
+    def _take_back(self) -> None:
+        if not (self._copies and self.lent):
+            return
+        self._borrowers = 0
+        self._copies.take_back(as_hooks(self._state.approved_at(self.lent)))
+        self._last_look = None
+        self._repairs += self._state.check(suspect=True, busy=bool(self._calls))
+        self._set_lent(())
+        self._step_copies()
+        self._renew_mounts()
+
+    def _step_copies(self) -> None:
+        if self._copies:
+            self._copies.step()
+            if self._wrapper:
+                self._wrapper.ask_always(self._copies.holds_uncovered_file)
 
     def _set_lent(self, places: Sequence[Path]) -> None:
         self.lent, self._last_look = places, None
@@ -179,8 +234,7 @@ class ControlFileMonitor:
         if not (last and self._last_look and last[0] == self._last_look[0]) and not self.lent:
             self.mounts.update(suspect=True)
             if self.mounts.to_renew and self._renewed_at != self.mounts.inodes:
-                self._renewed_at = dict(self.mounts.inodes)
-                self.on_dropped()
+                self._renew_mounts()
         spent = time.thread_time() - started
         self._look_later(max(PAUSE_BETWEEN_LOOKS, spent * _REST_PER_SECOND_LOOKED))
 
@@ -198,10 +252,10 @@ class ControlFileMonitor:
         if self._last_look:
             self.look()
             self._last_look = None  # A repair is no edit of the user's.
-        self._repairs += self._state.check(suspect=self._suspect, busy=bool(self._calls))
-        self._suspect = self._background or bool(self._calls)
-        if self._copies:
-            self._copies.step()
+        busy = bool(self._calls or self.lent)
+        self._repairs += self._state.check(suspect=self._suspect, busy=busy)
+        self._suspect = self._background or busy
+        self._step_copies()
         self._update_cleanup()
 
     def _update_cleanup(self) -> None:
@@ -212,6 +266,8 @@ class ControlFileMonitor:
 
     def _step_ended(self) -> None:
         if not self._calls and not self._closed:
+            if not (self._wrapper and self._background):  # A job's git may still be at work.
+                self._take_back()
             self._check()
             if self._unsearched and not self._timer:
                 self._timer = asyncio.get_running_loop().call_later(self._rest, self._start_search)

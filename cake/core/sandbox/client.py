@@ -406,11 +406,13 @@ class WorkerSandbox:
     ) -> AbstractContextManager[RemoteAccess | None]:
         return self.remotes.watching() if self.remotes and may_write else nullcontext()
 
-    def _renew_mounts_early(self) -> None:
+    def _renew_mounts_early(self) -> asyncio.Future[WorkerReply] | None:
         """Nothing relies on its success, since the next call renews them again."""
         if "root" in self._setup and self._channel and not self._channel.lost:
             _, reply = self._channel.request(wire.REMOUNT, {})
             reply.add_done_callback(asyncio.Future.exception)
+            return reply
+        return None
 
     async def _worker(self) -> Channel:
         async with self._starting:

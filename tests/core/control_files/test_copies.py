@@ -2,11 +2,13 @@
 
 import asyncio
 import os
+import resource
 import shutil
 
 import pytest
 
-from cake.core.control_files import held
+from cake.core.control_files import held, monitor
+from cake.core.control_files.git_config import HostGit
 from cake.core.judge.digest import Digest
 from tests.core.changes.rig import Rig, sh
 from tests.support.sandbox import until, write
@@ -64,6 +66,37 @@ async def test_only_a_plain_upstream_is_carried_over(native, repo, user):
         "branch.a.merge",
     }
     assert await native.ok("git rev-parse --abbrev-ref b@{u}") == "origin/main\n"
+
+
+def test_a_full_disk_leaves_the_hosts_settings_whole(repo):
+    before = (config := repo / ".git/config").read_bytes()
+    room = len(before) + 5
+    host_git, limits = HostGit([repo]), resource.getrlimit(resource.RLIMIT_FSIZE)
+    edited = host_git.edit(before, wanted := {"core.abbrev": ["12"]})
+
+    def edit_and_fill_the_disk(text, keys):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        return edited
+
+    host_git.edit = edit_and_fill_the_disk
+    try:
+        with pytest.raises(OSError, match="too large"):
+            held.write_settings(host_git, config, wanted)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert config.read_bytes() == before and not (repo / ".git/config.lock").exists()
+
+
+def test_the_users_git_is_not_locked_out_while_cake_works_out_an_edit(repo):
+    host_git = HostGit([repo])
+
+    def edit_beside_the_user(text, keys):
+        git(repo, "config", "user.name", "Bo")
+        return HostGit([repo]).edit(text, keys)
+
+    host_git.edit = edit_beside_the_user
+    held.write_settings(host_git, repo / ".git/config", {"a.b": ["c"]})
+    assert {"user.name": "Bo", "a.b": "c"}.items() <= on_host(repo).items()
 
 
 async def test_submodules_are_set_up_as_gitmodules_names_them(native, repo, user):
@@ -139,7 +172,7 @@ async def test_a_tracked_hook_changes_inside_only(current_box, repo, user, hook)
     assert file.read_text() == OLD
     assert await current_box.ok(f"git switch -q main; {commit}") == "old\n"
     await current_box.ok("git rebase -q side; test -z $(git status --short)")
-    await current_box.ok(f"echo '#' >> {file}; git stash -q; git stash pop; git restore .")
+    await current_box.ok(f"git restore -s :/old {file}; git stash -q; git stash pop; git restore .")
     assert [each.action for each in await current_box.close()][-1] == "offer"
     assert await current_box.ok(f"git status --short; {commit}") == "new\n"
     await current_box.close()
@@ -182,6 +215,45 @@ async def test_a_lent_file_is_closed_again_afterwards(native, repo):
     await native.ok("git merge -q side")
     await native.fails(f"echo pay > {file}")
     assert file.read_text() == OLD
+
+
+async def test_a_file_is_lent_to_git_and_not_to_the_rest_of_its_command(native, repo):
+    file = hook_on_a_branch(repo, *LINKED)
+    wait = "touch on; until test -e off; do sleep .01; done"
+    script = f"git config alias.go switch; git go -q side; ! echo pay > {file} && {{ {wait}; }}"
+    call = asyncio.create_task(native.ok(f"{script} && {file} && git -C . switch -q main"))
+    await until(lambda: (repo / "on").exists() or call.done())
+    seen = file.read_text()
+    write(repo / "off")
+    assert (await call).endswith("new\n") and seen == OLD
+
+
+async def test_a_held_file_is_not_on_the_host_while_it_runs_inside(native, repo):
+    file = hook_on_a_branch(repo, *LINKED)
+    await native.ok("git merge -q side")
+    before = file.stat().st_ctime_ns
+    assert await native.ok("git status --short; git commit -q --allow-empty -m a") == "new\n"
+    assert file.stat().st_ctime_ns == before
+
+
+async def test_a_slow_git_does_not_keep_its_version_on_the_host(native, repo, monkeypatch):
+    monkeypatch.setattr(monitor, "SECONDS_UNAPPROVED", 0.2)
+    file = hook_on_a_branch(repo, *LINKED)
+    wait = f"touch on; until test -e off; do sleep .01; done; {file}"
+    write(repo / ".git/hooks/post-merge", f"#!/bin/sh\n{wait}\n", 0o755)
+    call = asyncio.create_task(native.ok("git merge -q side"))
+    await until(lambda: (repo / "on").exists() and file.read_text() == OLD)
+    await native.ok("true")
+    write(repo / "off")
+    assert await call == "new\n"
+
+
+async def test_a_branch_may_bring_a_hook_file_that_the_host_lacks(native, repo):
+    write(repo / ".git/hooks/pre-commit", "#!/bin/sh\ncat .pre-commit-config.yaml\n", 0o755)
+    file = write(repo / ".pre-commit-config.yaml", "new\n")
+    sh(repo, "git switch -qc side; git add -A; git commit -qm a; git switch -q main")
+    assert await native.ok("git switch -q side; git commit -qa --allow-empty -m b") == "new\n"
+    assert not file.exists() and git(repo, "show", f"HEAD:{file.name}") == "new\n"
 
 
 @pytest.mark.parametrize("hook", [FOLDER, LINKED])

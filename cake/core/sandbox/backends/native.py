@@ -50,16 +50,23 @@ def namespace_refusal(error: WallError) -> str:
 
 def worker_setup(policy: Policy) -> Fields:
     mounts = planned_mounts(policy)
-    copies = {}
+    copies, plan = {}, policy.git_copies
     for number, (path, folder) in enumerate(policy.copy_mounts.items()):
         copies[path] = place = _COPIES / str(number)
         mounts[place] = ("write", str(folder))
-        if policy.git_copies and path in policy.git_copies.settings:
+        if plan and path in plan.covered_files:
+            copies[path], mounts[place] = place / path.name, ("read", str(folder))
+        elif plan and path in plan.settings:
             copies[path] = place.with_suffix(".link")
             mounts[copies[path]] = ("link", str(place / path.name))
     for number, (path, stand_in) in enumerate(policy.settings_stand_ins().items()):
         copies[path] = place = _COPIES / f"shown-{number}"
         mounts[place] = ("read", str(stand_in))
+    environment = at_home(policy.guarded_environment(), policy.home)
+    if plan and plan.hook_files:
+        mounts[_COPIES / "bin"] = ("read", str(plan.folder / "bin"))
+        mounts[_COPIES / "asks"] = ("write", str(plan.folder / "asks"))
+        environment["PATH"] = f"{_COPIES}/bin:{environment.get('PATH', os.defpath)}"
     rights = {"read": "read", "proc": "read", "frame": None, "mask": None, "link": None}
     paths = [("list", "/"), *(("socket", str(path)) for path in policy.sockets)]
     paths += [
@@ -73,7 +80,7 @@ def worker_setup(policy: Policy) -> Fields:
     return {
         "cwd": str(policy.cwd),
         "workspace": str(policy.workspace),
-        "environment": at_home(policy.guarded_environment(), policy.home),
+        "environment": environment,
         "home_files": home_files(policy, mounts, policy.caches),
         "root": {
             "own_network": policy.network != "host",
