@@ -47,6 +47,8 @@ class Writers(Protocol):
     @property
     def read_only_mounts(self) -> Sequence[os.PathLike[str]]: ...
 
+    def has_carried(self, path: str, ctime: int) -> bool: ...
+
 
 class Moment(NamedTuple):
     """What could write when an event happened."""
@@ -187,6 +189,8 @@ class Authorship:
         self, store: Store, change: Change, heard: Heard, usage: Mapping[int, Usage]
     ) -> Author:
         path, moment = change.path, heard.moment
+        if change.new and self.sandbox and self.sandbox.has_carried(path, change.new.ctime):
+            return "run"
         if files := {file for call in moment.calls for file in call.files}:
             if any(within(file, path) for file in files):
                 return "run"

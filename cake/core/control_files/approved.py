@@ -262,12 +262,14 @@ class ApprovedState:
         if in_approved_cake and _only_adds_to_a_log(path, new, old):
             return new.content or b""
         safe = self._rules.safe_part(str(path), new.entry, old.entry if old else None)
-        if self._mounted or path not in self._original:
+        is_open = path in self._original and not self._mounted
+        is_new = path.name == "config.worktree" and path not in self._original
+        if not (is_open or (is_new and path.parent in self._policy.git_dirs)):
             return safe
-        if safe is None or old is None or path.name not in SETTINGS_FILES:
+        if safe is None or (is_open and old is None) or path.name not in SETTINGS_FILES:
             return None
-        # Without mounts any command can write the file, and must not redirect the user's pushes.
-        known = self._values(old.content)
+        # No mount covers it, so any command can write it, and must not redirect the user's pushes.
+        known = self._values(old.content if old else None)
         moved = [
             name for name in differences(known, self._values(safe)) if matches(name, _DESTINATIONS)
         ]

@@ -42,6 +42,7 @@ for word do
 done
 case $name in
     REWRITING) ;;
+    '') exec "$real" "$@" ;;
     *) [ -e "$here/always" ] || "$real" config "alias.$name" >/dev/null 2>&1 || exec "$real" "$@" ;;
 esac
 tell start

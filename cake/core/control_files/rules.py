@@ -51,6 +51,7 @@ _WRITTEN_FOLDERS = (
 )
 # They say where a program with a relative path is looked for.
 _PLACE_OPTIONS = ("core.worktree", "core.bare")
+_SPARSE_OPTIONS = ("core.sparsecheckout", "core.sparsecheckoutcone", "index.sparse")
 _HOOK_NAME = (
     r"(applypatch|commit|fsmonitor|p4|post|pre|prepare|proc|push|reference|sendemail)-[\w-]+|update"
 )
@@ -267,12 +268,18 @@ class ControlFileRules:
         folder = parent(change.path)
         if basename(change.path) == "config.worktree":
             is_own = any(within(folder, top) for top in self._git_dirs)
-            return is_own and self._tree.existed(f"{folder}/HEAD")
+            is_sparse = not change.old and self._only_makes_sparse(change.new)
+            return is_own and not is_sparse and self._tree.existed(f"{folder}/HEAD")
         return any(
             change.path in (f"{top}/config", f"{top}/objects/info/alternates")
             and self._tree.existed(f"{top}/config")
             for top in self._git_dirs
         )
+
+    def _only_makes_sparse(self, entry: Entry | None) -> bool:
+        """Without these, git would not know why the files of a sparse checkout are missing."""
+        options = self._git.parse(self._tree.read(entry) or b"")
+        return bool(options and all(each.name in _SPARSE_OPTIONS for each in options))
 
     def _is_among_hooks(self, path: str) -> bool:
         """A hook may run all the files in a folder such as `pre-commit.d`, whatever their names."""

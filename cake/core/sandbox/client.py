@@ -226,6 +226,9 @@ class WorkerSandbox:
         if self._proxy:
             self._proxy.remotes = remotes
 
+    def has_carried(self, path: str, ctime: int) -> bool:
+        return bool(self._monitor and self._monitor.carried.get(path) == ctime)
+
     async def start(self) -> None:
         try:
             await self._worker()

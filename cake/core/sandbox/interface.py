@@ -109,6 +109,9 @@ class Sandbox(Protocol):
     def read_only_mounts(self) -> Sequence[Path]:
         """The paths in writable folders that the latest command could not write on the host."""
 
+    def has_carried(self, path: str, ctime: int) -> bool:
+        """Whether cake wrote this version of git's settings, with keys that a command set."""
+
     async def run(self, command: Command) -> Finished:
         """Returns when the command exits. Cancelling kills it and all its descendants."""
 

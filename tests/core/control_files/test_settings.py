@@ -93,14 +93,28 @@ async def test_a_running_command_gets_its_copy_back_after_the_users_edit(native,
     assert git(repo, "remote") == "" and "user.name=Bo" in local(repo)
 
 
-async def test_undo_takes_the_carried_upstream_and_leaves_the_users_keys(repo):
+def test_undo_takes_the_carried_upstream_and_leaves_the_users_keys(repo, user):
     git(repo, "remote", "add", "origin", "https://git.example/a.git")
     git(repo, "update-ref", "refs/remotes/origin/a", "HEAD")
-    await asyncio.to_thread((rig := Rig(repo)).direct, "git switch -q a")
+    user.cake("exec", "--", "git switch -q a", env={"CAKE_JUDGE": "off"})
     assert "branch.a.remote=origin" in local(repo)
     git(repo, "config", "alias.mine", "!true")
-    rig.review.undo()
+    assert "someone else" not in user.cake("undo").stdout
     assert "branch.a.remote=origin" not in local(repo) and "alias.mine=!true" in local(repo)
+
+
+async def test_a_worktrees_new_settings_redirect_no_push(native, repo):
+    git(repo, "config", "extensions.worktreeConfig", "true")
+    await native.ok("git config --worktree remote.o.pushurl away; git sparse-checkout set a")
+    assert (await native.close())[0].keys == ["remote.o.pushurl"]
+    assert "away" not in git(repo, "config", "-l") and git(repo, "sparse-checkout", "list") == "a\n"
+
+
+def test_a_staged_sparse_checkout_can_be_taken_whole(repo, user):
+    (rig := Rig(repo)).staged("git sparse-checkout set a; touch work")
+    rig.review.apply()
+    user.cake("trust", "--git", "--yes")
+    assert git(repo, "sparse-checkout", "list") == "a\n"
 
 
 async def test_a_merge_leaves_the_keys_that_the_user_set(native, repo):
