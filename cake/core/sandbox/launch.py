@@ -83,7 +83,7 @@ async def open_sandbox(
         sandbox, rebuild = await _open(backend, covered, settings, proxy, confirm, progress)
         if hiding:
             sandbox.renewal = partial(hiding.renewal, policy, rebuild)
-        known = KnownRemotes(project.root, policy.writable, staged=bool(layers))
+        known = KnownRemotes(project.root, policy.writable)
         sandbox.use_remotes(RemoteAccess(known, settings.git.push))
         sandbox.resources.push(stack.pop_all())
         return sandbox

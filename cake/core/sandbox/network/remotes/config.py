@@ -50,7 +50,7 @@ class RepositoryGit(HostGit):
         self._git_dir = git_dir
 
     def read(self) -> list[Option]:
-        return self.options(Path("/"), [])
+        return self.options(Path("/"), [self._git_dir])
 
     def for_url(self, options: Sequence[Option], url: str) -> list[tuple[str, str]]:
         """The `http` options that hold for a URL, by their last word. Git does the matching."""

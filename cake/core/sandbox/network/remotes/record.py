@@ -28,11 +28,10 @@ class _RemotesFile(Stored):
 class KnownRemotes:
     """One repository's. Its sessions share a record, and leave a file there while commands run."""
 
-    def __init__(self, workspace: Path, writable: Sequence[Path], *, staged: bool = False) -> None:
+    def __init__(self, workspace: Path, writable: Sequence[Path]) -> None:
         self.writable = [workspace, *writable]
         self._workspace = workspace
         self._exposed = writable
-        self._staged = staged
         self._files: set[Path] = set()
         self._stamps: object = None
         self._busy = False
@@ -77,11 +76,10 @@ class KnownRemotes:
         if self._busy:
             return
         try:
-            if self._stamps is None:
-                self._note_exposure()
             self._refresh_if_changed()
         finally:
             self._busy = True
+            self._note_exposure()
             if self._running is None:
                 self._running = os.open(self._running_file, os.O_CREAT | os.O_RDONLY, 0o600)
                 fcntl.flock(self._running, fcntl.LOCK_EX)
@@ -115,7 +113,9 @@ class KnownRemotes:
     def _top(self) -> Path:
         """The same for all worktrees of one repository."""
         outside = layout.outside_git_dir(self._workspace)
-        return outside.parent if outside and outside.name == ".git" else self._workspace
+        if not outside:
+            return self._workspace
+        return outside.parent if outside.name == ".git" else outside
 
     @cached_property
     def _running_file(self) -> Path:
@@ -123,10 +123,13 @@ class KnownRemotes:
 
     def _note_exposure(self) -> None:
         """Commands can make or change repositories that no session watches."""
-        has_repository = os.path.isfile(self._common_dir() / "config")
+        if not self._exposed:
+            return
+        common = self._common_dir()
+        watched = (self._workspace, common) if os.path.isfile(common / "config") else ()
         for root in self._exposed:
-            is_watched = root == self._workspace and (has_repository or not self._staged)
-            (private_dir(_folder(root)) / ("watched" if is_watched else "unwatched")).touch()
+            (private_dir(_folder(root)) / ("watched" if root in watched else "unwatched")).touch()
+        self._exposed = ()
 
     def _could_be_a_commands(self) -> bool:
         running = list(_folder(self._top).glob("running-*"))

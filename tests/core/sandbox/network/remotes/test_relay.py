@@ -2,6 +2,7 @@ import asyncio
 import io
 import json
 
+import psutil
 import pytest
 
 from cake.agent import events
@@ -17,7 +18,7 @@ from cake.errors import CakeError
 from tests.support.agent import heard, session_with
 from tests.support.forge import LOGIN, PASSWORD, Forge
 from tests.support.model import bash
-from tests.support.sandbox import write
+from tests.support.sandbox import until, write
 from tests.support.user import git
 
 over_each = pytest.mark.parametrize("origin", ["http", "https", "ssh"], indirect=True)
@@ -234,8 +235,7 @@ async def test_the_users_instead_of_and_push_url_count(native, origin, repo):
 async def test_a_remote_from_while_a_command_ran_waits_for_the_user(native, origin, repo, user):
     await origin.open_in(native)
     running = asyncio.create_task(native.ok("touch began; until [ -e go ]; do sleep 0.01; done"))
-    while not (repo / "began").exists():
-        await asyncio.sleep(0.01)
+    await until((repo / "began").exists)
     git(repo, "remote", "add", "other", f"{origin.base}/other.git")
     (repo / "go").touch()
     await running
@@ -263,6 +263,31 @@ async def test_a_repository_that_a_command_made_gets_no_credentials(
     asked = []
     await native.ok("git fetch; git fetch", ask=answering(True, asked))
     assert [kind for kind, _ in asked] == ["remote"]
+
+
+@pytest.mark.parametrize("origin", ["ssh"], indirect=True)
+async def test_a_yes_counts_after_the_server_has_hung_up(native, origin):
+    def sessions():
+        return [p for p in psutil.Process().children(True) if p.name() == "ssh"]
+
+    async def slow_yes(kind, reason):
+        (ssh,) = sessions()
+        ssh.terminate()
+        await until(lambda: not sessions())
+        await asyncio.sleep(0.1)
+        return UserAnswer(True)
+
+    await origin.open_in(native)
+    await native.ok("git push origin main:new", ask=slow_yes)
+    assert "refs/heads/new" in origin.refs()
+
+
+async def test_a_login_in_netrc_is_used(native, origin, user):
+    (user.home / ".git-credentials").unlink()
+    write(user.home / ".netrc", f"machine 127.0.0.1 login ada password {PASSWORD}\n", 0o600)
+    await origin.open_in(native)
+    await native.ok("git fetch; rm -r /tmp/.cake-git")
+    await native.ok("git fetch")
 
 
 async def test_no_helper_runs_that_the_project_or_a_command_chose(native, origin, repo, tmp_path):
