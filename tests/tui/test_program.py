@@ -6,7 +6,9 @@ import threading
 import psutil
 import pytest
 
+from tests.support.forge import PASSWORD, Forge
 from tests.support.model import ALLOW, bash, block, call
+from tests.support.user import git
 from tests.tui.terminal import ANSWERABLE, DOWN, ENTER, ESC, PAGE_DOWN, UP
 
 
@@ -114,6 +116,20 @@ def test_an_outage_cannot_be_remembered_and_a_host_can(start, model, user):
     assert "Allow this host for this project" in cake.text
     cake.enter("", "Over.")
     assert "The user denied access to code.test" in model.results[-1]
+
+
+def test_a_push_is_shown_with_its_refs_and_allowed_once(start, model, user, repo, tmp_path):
+    git(repo, "init", "-q", "--bare", bare := tmp_path / "app.git")
+    with Forge(tmp_path) as forge:
+        place = f"127.0.0.1:{forge.server_port}"
+        git(repo, "remote", "add", "origin", f"http://ada:{PASSWORD}@{place}/app.git")
+        user.configure(sandbox={"allow_hosts": [place]})
+        model.script(bash("git push -u origin main"), "Over.")
+        cake = start()
+        cake.enter("go", "wants to push", "refs/heads/main", ANSWERABLE)
+        assert "for this session" not in cake.text and PASSWORD not in cake.text
+        cake.enter(DOWN * 9, "Over.")
+    assert git(bare, "rev-parse", "main") == git(repo, "rev-parse", "main@{upstream}")
 
 
 def test_esc_interrupts_and_what_was_queued_returns_to_the_draft(start, model):

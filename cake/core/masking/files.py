@@ -17,7 +17,7 @@ from cake.core.changes.store.dependencies import CACHE_NAMES
 from cake.core.changes.watch import MOVED_FROM, MOVED_TO, FileEvent, Inotify
 from cake.core.disk import READ
 from cake.core.entries import ancestors, within
-from cake.core.masking.values import is_named_for_secrets, may_be_a_key
+from cake.core.masking.values import GIT_CONFIG, is_named_for_secrets, may_be_a_key
 
 MAX_FILE_BYTES = 1 << 20
 _MAX_KEY_BYTES = 16 << 10
@@ -67,6 +67,7 @@ class SecretFiles:
         if self._inotify is None:
             self._inotify = Inotify()
             folders = set(self._roots)
+            paths.update(f"{root}/.git/config" for root in self._roots)
         else:
             folders = set()
             events, self._events = self._events + self._inotify.read(), b""
@@ -134,7 +135,7 @@ class SecretFiles:
             self._former_names[event.path] = self._moving.pop(event.cookie)
 
     def _name_of(self, path: str) -> str:
-        name = os.path.basename(path)
+        name = GIT_CONFIG if path.endswith("/.git/config") else os.path.basename(path)
         return name if is_named_for_secrets(name) else self._former_names.get(path, name)
 
     def _candidates(self, folder: str, names: list[str]) -> list[str]:
@@ -144,6 +145,8 @@ class SecretFiles:
         named = [
             n for n in names if is_named_for_secrets(n) or f"{folder}/{n}" in self._former_names
         ]
+        if folder.endswith("/.git") and "config" in names:
+            named.append("config")
         return list(dict.fromkeys([*named, *guesses]))
 
     def _look_in(self, folder: str, fd: int, names: list[str]) -> Iterator[FoundFile]:

@@ -42,6 +42,10 @@ _WORD = r"(?:[a-z]{1,16}|[A-Z][a-z]|[A-Z]{1,16}|[a-z]{0,12}(?:[A-Z][a-z]{2,12}){
 _PLAIN_PART = re.compile(rf"\d{{0,10}}|\d{{1,4}}[A-Za-z]{{1,3}}|{_WORD}(?:\d{{1,2}}[a-z]?)?")
 
 
+GIT_CONFIG = "git/config"
+"""Stands for a repository's configuration, whose own name says nothing."""
+
+
 class Secret(NamedTuple):
     name: str
     text: str
@@ -54,7 +58,9 @@ def is_dotenv(name: str) -> bool:
 
 
 def is_named_for_secrets(name: str) -> bool:
-    return any(kind.fullmatch(name) for kind in (_DOTENV, _LOGINS, _KEY_FILE, _SECRET_JSON))
+    return name == GIT_CONFIG or any(
+        kind.fullmatch(name) for kind in (_DOTENV, _LOGINS, _KEY_FILE, _SECRET_JSON)
+    )
 
 
 def may_be_a_key(name: str) -> bool:
@@ -74,6 +80,11 @@ def secrets_in(file_name: str, data: bytes) -> list[Secret]:
         for name, value, written in _json_fields(text):
             if name in _GRANTS or (_SECRET_JSON.fullmatch(file_name) and _SECRET_NAME.search(name)):
                 found += _in_value(name, value, written)
+    elif file_name == GIT_CONFIG:
+        for login in re.findall(r'https?://[^/\s"]*@', text):
+            found += _in_url("git-login", login)
+        for value in re.findall(r'(?im)extraheader\s*=.*[\s:]([^\s":]+)"?\s*$', text):
+            found += _in_value("git-header", value, value)
     elif _LOGINS.fullmatch(file_name):
         for name, value in _LOGIN_FIELD.findall(text):
             found += _in_value(name, value, value, is_secret=True)

@@ -113,7 +113,7 @@ async def test_files_that_appear_or_change_are_masked(user, repo, model, mode):
 
 def test_a_file_that_is_moved_before_it_is_read_stays_a_secret_file(repo):
     with closing(files.SecretFiles({str(repo): str(repo)})) as found:
-        assert not list(found.changed()) and not found.has_news()
+        assert [file.name for file in found.changed()] == ["git/config"] and not found.has_news()
         write(repo / ".env", ENV).rename(repo / "old.txt")
         assert list(found.changed()) == [(f"{repo}/old.txt", ".env", ENV.encode())]
 

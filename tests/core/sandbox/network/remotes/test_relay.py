@@ -15,7 +15,7 @@ from cake.core.sandbox.network.remotes.push import (
     read_push,
 )
 from cake.errors import CakeError
-from tests.support.agent import heard, session_with
+from tests.support.agent import heard, run_task, session_with
 from tests.support.forge import LOGIN, PASSWORD, Forge
 from tests.support.model import bash
 from tests.support.sandbox import until, write
@@ -320,6 +320,15 @@ async def test_the_question_outlasts_the_timeout_with_the_judge_off(origin, user
     assert question.kind == "push" and "refs/heads/new" in question.reason
     assert "refs/heads/new" in origin.refs()
     assert PASSWORD not in json.dumps(model.results)
+
+
+async def test_a_login_that_landlock_alone_cannot_cover_is_masked(repo, model):
+    git(repo, "remote", "add", "origin", f"https://ada:{PASSWORD}@forge.test/app.git")
+    git(repo, "config", "http.extraHeader", f"Authorization: {LOGIN}")
+    model.script(bash("cat .git/config"), "Done.")
+    await run_task(sandbox_backend="landlock")
+    (shown,) = model.results
+    assert "@forge.test/app.git" in shown and PASSWORD not in shown and LOGIN[6:] not in shown
 
 
 def test_an_untrusted_project_cannot_allow_pushes(origin, user, repo, model):
