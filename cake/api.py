@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cake.agent.command import DirectCommand
+from cake.agent.events import TaskComplete
 from cake.agent.session import Session
 from cake.agent.start import open_session
 from cake.config.options import Options
@@ -22,8 +23,10 @@ __all__ = [
     "Result",
     "Ruling",
     "SetupError",
+    "TaskComplete",
     "Workspace",
     "open_workspace",
+    "run_task",
 ]
 
 MAX_OUTPUT_BYTES = 64 << 20
@@ -113,3 +116,13 @@ async def open_workspace(
     """One sandbox on the project at `path`, under the user's settings."""
     async with open_session(options or Options(), cwd=Path(path), kind="exec") as session:
         yield Workspace(session)
+
+
+async def run_task(
+    task: str, path: str | Path = ".", options: Options | None = None
+) -> TaskComplete:
+    """Have the agent do one task, as `cake "task"` does. A task that fails raises nothing."""
+    if not task.strip():
+        raise SetupError("there is no task; say what the agent should do")
+    async with open_session(options or Options(), cwd=Path(path)) as session:
+        return await session.prompt(task, last=True)

@@ -40,6 +40,22 @@ class SchemaUnmet(CakeError):
     """The final answer does not meet `--output-schema`."""
 
 
+class CheckFailed(CakeError):
+    """The `--until` check did not pass."""
+
+
+class Stuck(CakeError):
+    """The model kept doing the same thing to no effect."""
+
+
+class NotDone(CakeError):
+    """An unattended task ended without its work. `partial` is what the model said."""
+
+    def __init__(self, message: str, partial: str = "") -> None:
+        super().__init__(message)
+        self.partial = partial
+
+
 @contextmanager
 def explained(action: str, error_type: type[CakeError] = CakeError) -> Iterator[None]:
     """Turns a failure of the disk into a message."""

@@ -156,6 +156,9 @@ Subtype = Literal[
     "interrupted",
     "cut_off",
     "limit_exceeded",
+    "check_failed",
+    "stuck",
+    "not_done",
 ]
 
 
@@ -175,6 +178,10 @@ class TaskComplete(NamedTuple):
     error: str | None = None
     limit: str | None = None
     permission_denials: list[str] | None = None
+    changes: Json | None = None
+    """The first changed `paths`, their `total`, and the `refs` that moved."""
+    check: Json | None = None
+    """How the `--until` check ended, and which of the changes bear on it."""
 
 
 Event = (

@@ -40,8 +40,11 @@ class Handle(Protocol):
 
     async def status(self) -> Status: ...
 
-    async def send(self, prompt: str) -> None:
-        """Starts a task and returns. Every task that starts ends with a `TaskComplete` event."""
+    async def send(self, prompt: str, until: str | None = None) -> None:
+        """Starts a task and returns. Every task that starts ends with a `TaskComplete` event.
+
+        `until` replaces the session's check for this task, and the empty string leaves it out.
+        """
 
     async def interrupt(self) -> None: ...
 

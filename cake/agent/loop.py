@@ -1,15 +1,16 @@
 """The agent loop: ask the model, answer its calls, repeat until it speaks without one."""
 
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from cake.agent import events
+from cake.agent import events, text_calls
 from cake.agent.context.window import ContextWindow
+from cake.agent.repeats import Repeats
 from cake.agent.stream import Stream
 from cake.agent.task import CutOff, TaskBudget
 from cake.core.gate.gate import Gate, parse_arguments
 from cake.core.gate.tool import Output
-from cake.errors import CakeError, ToolError
+from cake.errors import CakeError, Stuck, ToolError
 from cake.providers.conversation import (
     ContextOverflow,
     Delta,
@@ -22,6 +23,11 @@ from cake.providers.conversation import (
 )
 
 _MAX_EMPTY_REPLIES = 3
+_MAX_TEXT_CALLS = 3
+_REPEAT_ADVICE = (
+    "Repeating it will not help. Read the result, then try something else, or stop and say what is"
+    " in the way. If you are waiting for something, `sleep` for longer between tries."
+)
 
 
 @dataclass
@@ -31,9 +37,11 @@ class Loop:
     window: ContextWindow
     stream: Stream
     budget: TaskBudget
+    ended_refused: bool = field(default=False, init=False)
+    """Whether the latest call was refused."""
 
     async def run(self) -> str:
-        empty_replies = 0
+        empty_replies, calls_as_text, repeats = 0, 0, Repeats()
         while True:
             self.budget.spend_turn()
             reply = await self._ask()
@@ -43,8 +51,10 @@ class Loop:
             if reply.stop == "refusal":
                 raise CakeError(f"the model refused: {reply.text or 'no reason given'}")
             if reply.calls:
-                empty_replies = 0
-                await self._answer(reply.calls)
+                empty_replies = calls_as_text = 0
+                await self._answer(reply.calls, repeats)
+            elif text_calls.holds_call(reply.text, self.gate.tools):
+                self._point_out_text_call(calls_as_text := calls_as_text + 1)
             elif reply.text.strip():
                 return reply.text
             elif (empty_replies := empty_replies + 1) == _MAX_EMPTY_REPLIES:
@@ -74,13 +84,29 @@ class Loop:
         else:
             self.stream.emit(events.Streamed(part.kind, part.text))
 
-    async def _answer(self, calls: list[ToolCall]) -> None:
+    def _point_out_text_call(self, count: int) -> None:
+        if count == _MAX_TEXT_CALLS:
+            raise Stuck(
+                f"the model wrote a tool call as plain text {count} times in a row, so none of"
+                " them ran; use a model and a server that support tool calls"
+            )
+        self.stream.emit(events.Notice("the model wrote a tool call as text, so it did not run"))
+        self.stream.emit(events.Said("developer", text_calls.ADVICE))
+
+    async def _answer(self, calls: list[ToolCall], repeats: Repeats) -> None:
+        turn: list[tuple[ToolCall, Output]] = []
+
         async def deliver(call: ToolCall, output: Output) -> None:
+            turn.append((call, output))
             text = await self.window.fit(output.text, len(calls))
             self.stream.emit(events.Returned(call.call_id, text, output.is_error, output.seen))
 
         self.budget.spend_calls(len(calls))
         await self.gate.run(calls, deliver)
+        self.ended_refused = turn[-1][1].refusal is not None
+        if warning := repeats.weigh(turn):
+            self.stream.emit(events.Notice(warning))
+            self.stream.emit(events.Said("developer", f"{warning} {_REPEAT_ADVICE}"))
 
     def _record(self, reply: Reply) -> None:
         for item in reply.items:

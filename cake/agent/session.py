@@ -16,6 +16,7 @@ from cake.agent.context.prompt import prompt_context
 from cake.agent.events import Decision, Emit, Event, Json, Returned, Said, TaskComplete
 from cake.agent.handle import Status
 from cake.agent.loop import Loop
+from cake.agent.outcome import TaskOutcome
 from cake.agent.resources import HookRunner, SessionResources, TaskBuilder
 from cake.agent.rewind import Moment, Target, WritingCall, events_for, targets
 from cake.agent.stream import Stream
@@ -58,6 +59,7 @@ class SessionState:
     """What `events` begins with. With `None`, nothing is kept and memory stays flat."""
     source: Literal["startup", "resume", "fork"]
     release: Callable[[], Awaitable[None]]
+    unattended: bool
     started: bool = False
     """Whether the SessionStart hooks have passed, so that SessionEnd is due."""
 
@@ -136,12 +138,20 @@ class Session:
             rules=[str(rule) for rule in self.permissions.rules()],
         )
 
-    def start(self, text: str, *, last: bool = False) -> asyncio.Task[TaskComplete]:
-        """Begin a task. With `last`, background processes end before the changes are summed up."""
-        return self._start(text, partial(self._answer_prompt, text), last, lambda: True)
+    def start(
+        self, text: str, *, last: bool = False, until: str | None = None
+    ) -> asyncio.Task[TaskComplete]:
+        """Begin a task. With `last`, background processes end before the changes are summed up.
 
-    async def send(self, prompt: str) -> None:
-        self.start(prompt)
+        `until` replaces the session's check for this task, and the empty string leaves it out.
+        """
+        check = self.resources.options.until if until is None else until.strip()
+        outcome = TaskOutcome(check or None, unattended=self._state.unattended)
+        work = partial(self._answer_prompt, text, outcome)
+        return self._start(text, work, last, lambda: True, outcome)
+
+    async def send(self, prompt: str, until: str | None = None) -> None:
+        self.start(prompt, until=until)
 
     async def prompt(self, text: str, *, last: bool = False) -> TaskComplete:
         return await self._wait(self.start(text, last=last))
@@ -390,7 +400,12 @@ class Session:
             self.busy = False
 
     def _start(
-        self, label: str, work: Work, last: bool, clean: Callable[[], bool]
+        self,
+        label: str,
+        work: Work,
+        last: bool,
+        clean: Callable[[], bool],
+        outcome: TaskOutcome | None = None,
     ) -> asyncio.Task[TaskComplete]:
         turn = ExitStack()
         turn.enter_context(self._alone())
@@ -403,10 +418,13 @@ class Session:
             with turn:
                 ending = await attempt(working)
                 succeeded = isinstance(ending, str)
-                fault = await attempt(self._wind_up(last, apply=succeeded and clean()))
+                fault = await attempt(self._wind_up(last, succeeded and clean(), outcome))
+            if outcome and isinstance(ending, str) and not fault:
+                ending = outcome.without_effect(task, ending) or ending
             done = conclude(fault if fault and succeeded else ending, task.budget, self.id)
             if fault and not succeeded:
                 self.stream.emit(events.Notice(str(fault)))
+            done = outcome.added_to(done) if outcome else done
             self.stream.emit(done)
             return done
 
@@ -423,7 +441,7 @@ class Session:
                     await asyncio.wait([task])
             raise
 
-    async def _answer_prompt(self, prompt: str, task: TaskBuilder) -> str:
+    async def _answer_prompt(self, prompt: str, outcome: TaskOutcome, task: TaskBuilder) -> str:
         resources, stream = self.resources, self.stream
         hooks, loop = task.hooks(), task.loop()
         try:
@@ -441,7 +459,7 @@ class Session:
                 stream.emit(Said("developer", addition))
             stream.emit(Said("user", prompt))
             resources.sandbox.snapshots.start()  # It is taken while the model thinks.
-            answer = await self._state.obtain_answer(loop)
+            answer = await outcome.obtain(task, loop, self._state.obtain_answer)
         except CutOff as error:
             await hooks.fire("Stop", result=error.partial)
             raise
@@ -466,7 +484,7 @@ class Session:
             additions += outcome.context
         return additions
 
-    async def _wind_up(self, last: bool, apply: bool) -> None:
+    async def _wind_up(self, last: bool, apply: bool, outcome: TaskOutcome | None) -> None:
         for call_id in list(self.stream.history.open_calls):
             message = "Error: the task ended before this call did; it may have partly run."
             self.stream.emit(Returned(call_id, message, is_error=True))
@@ -479,6 +497,8 @@ class Session:
         # Calls without a model come in quick runs, and most of them only look.
         may_rest = not (last or self._state.provider)
         summary = await self.resources.sandbox.snapshots.finish(may_rest=may_rest)
+        if outcome:
+            await outcome.note_changes(self.resources.project, summary)
         lines, paths = summary_lines(summary), summary.changed
         facts: Json | None = json.loads(json.dumps(summary._asdict()))  # Events hold plain JSON.
         if apply and paths and self.resources.options.apply_on_success:

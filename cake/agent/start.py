@@ -178,6 +178,7 @@ class _Startup:
             past=past if self.keeps_past else None,
             source="resume" if options.resume else "fork" if options.fork else "startup",
             release=release,
+            unattended=self.kind == "unattended",
         )
 
     async def _resources(

@@ -9,7 +9,7 @@ from typing import TypeVar
 from cake.agent.events import Subtype, TaskComplete
 from cake.config.settings import Limits
 from cake.core.gate.permissions import TaskRulings
-from cake.errors import CakeError, LimitError, SchemaUnmet
+from cake.errors import CakeError, CheckFailed, LimitError, NotDone, SchemaUnmet, Stuck
 from cake.providers.conversation import Usage
 from cake.store.log import logged
 
@@ -91,6 +91,9 @@ def conclude(ending: Ending, budget: TaskBudget, session_id: str) -> TaskComplet
     subtypes: dict[type, Subtype] = {
         LimitError: "limit_exceeded",
         CutOff: "cut_off",
+        CheckFailed: "check_failed",
+        Stuck: "stuck",
+        NotDone: "not_done",
         SchemaUnmet: "error_output_schema",
     }
     return done._replace(
@@ -99,5 +102,5 @@ def conclude(ending: Ending, budget: TaskBudget, session_id: str) -> TaskComplet
         error=str(ending),
         exit_code=ending.exit_code,
         limit=ending.limit if isinstance(ending, LimitError) else None,
-        result=ending.partial or None if isinstance(ending, CutOff) else None,
+        result=ending.partial or None if isinstance(ending, CutOff | NotDone) else None,
     )

@@ -87,7 +87,10 @@ sandbox_flags = _together(
     click.option("--add-dir", type=FOLDER, multiple=True, help="Let commands read this folder."),
 )
 
+until_flag = click.option("--until", metavar="CMD", help="Go on until this check passes.")
+
 agent_flags = _together(
+    until_flag,
     click.option("--system-prompt", type=_FILE, help="Replace the system prompt."),
     click.option("--toolbox", type=FOLDER, multiple=True, help="Load tools from this folder."),
     click.option("--skills", metavar="A,B", help="Offer only these skills."),

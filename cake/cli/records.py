@@ -39,9 +39,11 @@ def print_result(done: events.TaskComplete, transcript: Path | None, cwd: Path) 
         "elapsed_time": done.duration_ms,
         "usage": done.usage,
         "judge": done.judge,
+        "changes": done.changes,
+        "check": done.check,
     }
     if done.is_error:
         record["error"] = done.error
-    if done.subtype in ("cut_off", "limit_exceeded"):
+    if done.subtype in ("cut_off", "limit_exceeded", "check_failed", "stuck"):
         record["subtype"] = done.subtype
     print_record(record)

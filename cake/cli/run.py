@@ -60,6 +60,7 @@ async def _run(prompt: str, options: Options, output_format: str) -> int:
     from cake.agent.start import open_session
     from cake.cli.progress import ProgressPrinter
     from cake.cli.records import print_result, stream_event
+    from cake.presentation.closing import closing_lines
 
     async with open_session(options, Operator(say, confirmer())) as session:
 
@@ -71,6 +72,8 @@ async def _run(prompt: str, options: Options, output_format: str) -> int:
             elif output_format == "text" and done.result:
                 answer = visible(done.result.replace("\r\n", "\n"))
                 click.echo(answer.encode(sys.stdout.encoding, "backslashreplace"))
+            for line in closing_lines(done):
+                say(line.text, "yellow" if line.is_warning else None)
             if done.error:
                 say(f"cake: {done.error}", "red")
 

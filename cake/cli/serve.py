@@ -9,7 +9,7 @@ from typing import Any, get_args
 import click
 
 from cake.agent.resources import Operator
-from cake.cli.flags import json_flag, listing_group, make_options, model_flag, run_flags
+from cake.cli.flags import json_flag, listing_group, make_options, model_flag, run_flags, until_flag
 from cake.cli.launch import launch
 from cake.cli.terminal import confirmer, require_terminal, say
 from cake.client import Client
@@ -146,6 +146,7 @@ schedule_command = listing_group(
 @click.argument("task")
 @click.option("--timezone", "--tz", metavar="ZONE", help="Default: this machine's.")
 @model_flag
+@until_flag
 @click.option("--sandbox-mode", type=click.Choice(get_args(Mode)), help="Default: overlay.")
 @_seconds_flag("--timeout", 3600, "Interrupt a run after this time. Default: 3600.")
 def add_schedule(

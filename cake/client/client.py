@@ -66,8 +66,8 @@ class RemoteSession:
         fields = await self._call("GET", "")
         return Status(*(fields[name] for name in Status._fields))
 
-    async def send(self, prompt: str) -> None:
-        await self._call("POST", "/messages", {"content": prompt})
+    async def send(self, prompt: str, until: str | None = None) -> None:
+        await self._call("POST", "/messages", {"content": prompt, "until": until})
 
     async def interrupt(self) -> None:
         await self._call("POST", "/interrupt")

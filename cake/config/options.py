@@ -49,6 +49,9 @@ class Options:
     worktree: str | None = None
     """A name, or the empty string for a generated one."""
 
+    until: str | None = None
+    """A command that must pass before a task counts as done."""
+
     system_prompt: Path | None = None
     output_schema: Path | None = None
     toolbox: tuple[Path, ...] = ()
@@ -65,6 +68,8 @@ class Options:
         for name, kind in Options.__annotations__.items():
             if kind is bool and not isinstance(value := getattr(self, name), bool):
                 raise SetupError(f"{name}={value!r} must be True or False")
+        if self.until is not None and not (isinstance(self.until, str) and self.until.strip()):
+            raise SetupError('--until needs a command, as in --until "make test"')
         for name in ("add_dir", "toolbox"):
             if not isinstance(getattr(self, name), tuple | list):
                 raise SetupError(f"{name} takes a tuple of paths, even for one")

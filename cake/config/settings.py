@@ -143,6 +143,8 @@ class Limits(Section):
 
     max_turns: Limit = None
     max_tool_calls: Limit = None
+    max_checks: Limit = 5
+    check_timeout_secs: Annotated[int, Field(gt=0, le=10**6, strict=True)] = 1800
     max_memory_mb: Limit | Literal["auto"] = "auto"
     max_processes: Limit = 4096
     bash_output_max_bytes: Limit = 50_000

@@ -23,10 +23,14 @@ class NewSession(Strict):
     access: Access | None = None
     mode: Mode | None = None
     network: Network | None = None
+    unattended: bool = False
+    """Whether nobody will answer questions or read the answer."""
 
 
 class PromptBody(Strict):
     content: Annotated[str, Field(pattern=r"\S")]
+    until: str | None = None
+    """A check in place of the server's own, or the empty string for none."""
 
 
 class Answer(Strict):

@@ -159,14 +159,18 @@ class Pool:
             pooled.used = time.monotonic()
 
     async def start(
-        self, pooled: PooledSession, prompt: str, listener: Emit | None = None
+        self,
+        pooled: PooledSession,
+        prompt: str,
+        listener: Emit | None = None,
+        until: str | None = None,
     ) -> asyncio.Task[TaskComplete]:
         async with self.using(pooled) as handle:
             if _writes_directly(pooled):
                 self._require_turn(pooled)
                 if self._revising:
                     raise Occupied("changes are being applied or undone; try again in a moment")
-            task = handle.start(prompt)
+            task = handle.start(prompt, until=until)
             pooled.listener = listener
             return task
 

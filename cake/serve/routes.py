@@ -100,7 +100,9 @@ async def _status_of(pool: Pool, pooled: PooledSession) -> Json:
 
 @Operation("POST", "/v1/sessions", "create", "Open a new session.", NewSession, SessionStatus, 201)
 async def _create(call: ApiCall) -> Json:
-    limits = call.pool.ceiling.grant(**call.body.model_dump())
+    limits = call.pool.ceiling.grant(**call.body.model_dump(exclude={"unattended"}))
+    if call.body.unattended:
+        return await _status_of(call.pool, await call.pool.create(limits, "unattended", asks=False))
     return await _status_of(call.pool, await call.pool.create(limits))
 
 
@@ -121,7 +123,7 @@ async def _close(call: ApiCall) -> None:
 
 @Operation("POST", f"{SESSION}/messages", "send", "Start a task.", PromptBody, status=202)
 async def _message(call: ApiCall) -> None:
-    await call.pool.start(call.session(), call.body.content)
+    await call.pool.start(call.session(), call.body.content, until=call.body.until)
 
 
 @Operation("POST", f"{SESSION}/interrupt", "interrupt", "End the running task.")

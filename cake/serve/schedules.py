@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 
 from cake.agent.task import attempt
 from cake.client.registry import server_dir
-from cake.config.options import Mode
+from cake.config.options import Mode, Options
 from cake.config.project import Project
 from cake.core.changes.store.records import Lock
 from cake.errors import CakeError, SetupError, explained
@@ -44,6 +44,7 @@ class Schedule(BaseModel):
     prompt: str
     model: str | None = None
     mode: Mode | None = None
+    until: str | None = None
     timeout_secs: int = 3600
     settled: float = Field(default_factory=time.time)
     """Every firing up to this time has been run or skipped."""
@@ -61,7 +62,7 @@ class Schedule(BaseModel):
         parts = [
             f"{self.name}: {self.cron} ({self.timezone})",
             f"next {coming:%Y-%m-%d %H:%M}" if coming else "never again",
-            *filter(None, [self.mode, self.model]),
+            *filter(None, [self.mode, self.model, self.until and f"until `{self.until}`"]),
         ]
         if self.last_outcome:
             session = f" (session {self.last_session[:8]})" if self.last_session else ""
@@ -120,6 +121,7 @@ def _check(schedule: Schedule) -> None:
         raise SetupError("a schedule's name has up to 64 letters, digits, dots and dashes")
     if not 0 < len(schedule.prompt.strip()) <= MAX_PROMPT_CHARS:
         raise SetupError(f"a schedule needs a task of up to {MAX_PROMPT_CHARS:,} characters")
+    Options(until=schedule.until)  # It refuses an empty check.
     try:
         ZoneInfo(schedule.timezone)
     except (ZoneInfoNotFoundError, ValueError, OSError):
@@ -201,6 +203,7 @@ class Scheduler:
             schedule.prompt,
             schedule.timeout_secs,
             lambda _, text: self._note(schedule, pooled.id, text),
+            schedule.until,
         )
 
     def _note(self, schedule: Schedule, session_id: str | None, outcome: str) -> None:

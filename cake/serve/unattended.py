@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from cake.agent.events import Changed, Event, TaskComplete
 from cake.agent.session import Busy
+from cake.presentation.closing import closing_lines
 from cake.serve.limits import Occupied
 from cake.serve.pool import Pool, PooledSession
 from cake.text import one_line, plural
@@ -18,6 +19,7 @@ async def run_unattended(
     prompt: str,
     timeout: float,
     record: Callable[[bool, str], None],
+    until: str | None = None,
 ) -> None:
     """`record` hears whether the run succeeded and how it ended, even if it is cancelled.
 
@@ -32,11 +34,15 @@ async def run_unattended(
 
     pool.say(f"{label}: started session {pooled.id[:8]}")
     try:
-        done, late = await _run(pool, pooled, prompt, timeout, hear)
+        done, late = await _run(pool, pooled, prompt, until, timeout, hear)
         text = f"timed out after {timeout:g} s" if late or done is None else done.subtype
         if done and done.permission_denials:
             text += f", {plural(len(done.permission_denials), 'call')} denied"
         succeeded = done is not None and not done.is_error
+        if done and done.check and (done.check["changed_tests"] or done.check["changed_check"]):
+            text += ", changed tests or the check"
+        text = text if succeeded else f"failed: {text}"
+        lines += [line.text for line in closing_lines(done)] if done else []
         error = f": {one_line(done.error, 300)}" if done and done.error and not late else ""
         pool.say("\n  ".join([f"{label}: {text}{error}", *lines]))
         # An open overlay is locked, and `cake apply` is what comes next.
@@ -50,7 +56,12 @@ async def run_unattended(
 
 
 async def _run(
-    pool: Pool, pooled: PooledSession, prompt: str, timeout: float, hear: Callable[[Event], None]
+    pool: Pool,
+    pooled: PooledSession,
+    prompt: str,
+    until: str | None,
+    timeout: float,
+    hear: Callable[[Event], None],
 ) -> tuple[TaskComplete | None, bool]:
     """The closing record, if the task ever had its turn, and whether time ran out."""
     task = None
@@ -59,7 +70,7 @@ async def _run(
             async with asyncio.timeout(timeout):
                 while task is None:
                     try:
-                        task = await pool.start(pooled, prompt, hear)
+                        task = await pool.start(pooled, prompt, hear, until)
                     except Occupied:
                         await asyncio.sleep(0.5)
                 return await asyncio.shield(task), False

@@ -198,7 +198,7 @@ class _Terminal:
         name, argument = parse(line)
         if name not in self._commands.built_in:
             try:
-                await self._handle.send(self._commands.prompt_for(line))
+                await self._handle.send(self._commands.prompt_for(line), self._commands.until)
             except CakeError:
                 self._composer.give_back([line])
                 raise

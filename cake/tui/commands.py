@@ -72,6 +72,8 @@ class Commands:
         self._screen = view.screen
         self._switch = switch
         self.compacting: asyncio.Task[None] | None = None
+        self.until: str | None = None
+        """What `/until` has put in place of the session's check."""
         review = ReviewCommands(handle, view)
         self.built_in = {
             "help": SlashCommand(self._help, "List commands and keys", "", True),
@@ -90,6 +92,7 @@ class Commands:
             "sessions": SlashCommand(self._sessions, "Move to another session", "[ID]"),
             "fork": SlashCommand(self._fork, "Go on in a copy of this session", "[PROMPT]"),
             "model": SlashCommand(self._model, "Change the model", "[NAME]"),
+            "until": SlashCommand(self._until, "Set a check for later tasks", "CMD | off", True),
             "compact": SlashCommand(self._compact, "Summarise old turns to make room"),
             "rules": SlashCommand(self._rules, "List or revoke remembered approvals"),
             "skills": SlashCommand(self._skills, "List the skills on offer", "", True),
@@ -150,6 +153,15 @@ class Commands:
 
     async def _tools(self, _: str) -> None:
         self._list(self._view.status.extension_tools, "There are no MCP or toolbox tools.")
+
+    async def _until(self, command: str) -> None:
+        if not command:
+            raise CakeError("/until needs a command, as in `/until make test`, or `off`")
+        # As on the command line, it may come in quotes.
+        quoted = re.fullmatch(r"'([^']*)'|\"([^\"]*)\"", command)
+        self.until = "" if command == "off" else command[1:-1] if quoted else command
+        rule = f"go on until `{one_line(self.until)}` passes" if self.until else "have no check"
+        self._screen.say(f"From the next prompt, tasks {rule}.")
 
     async def _thinking(self, _: str) -> None:
         self._view.feed.toggle_thinking()

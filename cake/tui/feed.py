@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rich.text import Text
 
 from cake.agent import events
+from cake.presentation.closing import closing_lines
 from cake.presentation.events import changed_lines, done_line, remark
 from cake.presentation.verdicts import stops, verdict_outcome
 from cake.text import one_line, plural, visible
@@ -220,6 +221,8 @@ class Feed:
     def _complete(self, done: events.TaskComplete) -> None:
         self._end_reply()
         self._calls.clear()
+        for line in closing_lines(done):
+            self._screen.say(line.text, "warning" if line.is_warning else "none")
         if done.subtype == "interrupted":
             self._screen.say("Interrupted. The session goes on.", "warning")
         elif done.error:

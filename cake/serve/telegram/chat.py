@@ -15,6 +15,7 @@ from cake.agent.task import attempt
 from cake.core.changes.tracker import has_pending
 from cake.core.secrets.keys import redact
 from cake.errors import CakeError
+from cake.presentation.closing import closing_lines
 from cake.presentation.events import changed_lines
 from cake.presentation.verdicts import question_heading, question_title
 from cake.serve.pool import Pool, PooledSession
@@ -164,7 +165,8 @@ class Chat:
             self._changes = "\n".join(changed_lines(event, slash=True))
         elif isinstance(event, TaskComplete):
             self.say("\n\n".join(filter(None, [event.result, event.error])))
-            self.say(self._changes)
+            facts = (line.text for line in closing_lines(event))
+            self.say("\n".join([self._changes, *facts]).strip())
             self._changes = ""
             self.inbox.add(self._touch_later)
 
