@@ -105,6 +105,14 @@ class Published(NamedTuple):
     url: str
 
 
+class JobState(NamedTuple):
+    """A background job has ended on its own, or is still `running` at the end of a task."""
+
+    id: int
+    command: str
+    state: str
+
+
 class SkillActivated(NamedTuple):
     session_id: str
     task_id: str
@@ -197,6 +205,7 @@ Event = (
     | HookRan
     | Connected
     | Published
+    | JobState
     | SkillActivated
     | TurnUsage
     | Compacted
@@ -225,6 +234,7 @@ RECORD_TYPES: dict[str, type[Event]] = {
     "hook_event": HookRan,
     "connection": Connected,
     "published": Published,
+    "job": JobState,
     "skill_activated": SkillActivated,
     "turn_usage": TurnUsage,
     "compaction": Compacted,

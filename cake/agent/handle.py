@@ -7,6 +7,7 @@ from cake.agent.events import Decision, Event, Json
 from cake.agent.rewind import Moment
 from cake.core.changes.results import Revision
 from cake.store.sessions import SessionInfo
+from cake.tools.jobs import UserAction
 
 
 class Status(NamedTuple):
@@ -71,6 +72,9 @@ class Handle(Protocol):
 
     async def rewind(self, moment: str, *, files: bool, conversation: bool) -> list[str]:
         """Goes back to just before a moment, and says what that did to the files."""
+
+    async def jobs(self, action: UserAction = "list", number: int | None = None) -> list[str]:
+        """Lists the background jobs, or shows or stops one, by default the latest."""
 
     async def compact(self) -> None: ...
 

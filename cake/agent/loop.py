@@ -21,6 +21,7 @@ from cake.providers.conversation import (
     Request,
     ToolCall,
 )
+from cake.tools.jobs import Jobs
 
 _MAX_EMPTY_REPLIES = 3
 _MAX_TEXT_CALLS = 3
@@ -37,6 +38,8 @@ class Loop:
     window: ContextWindow
     stream: Stream
     budget: TaskBudget
+    jobs: Jobs
+    is_subagent: bool
     ended_refused: bool = field(default=False, init=False)
     """Whether the latest call was refused."""
 
@@ -44,6 +47,8 @@ class Loop:
         empty_replies, calls_as_text, repeats = 0, 0, Repeats()
         while True:
             self.budget.spend_turn()
+            if news := self.jobs.news(self.stream.session_id, of_all=not self.is_subagent):
+                self.stream.emit(events.Said("developer", news))
             reply = await self._ask()
             self._record(reply)
             if reply.stop == "cut_off":
@@ -56,13 +61,21 @@ class Loop:
             elif text_calls.holds_call(reply.text, self.gate.tools):
                 self._point_out_text_call(calls_as_text := calls_as_text + 1)
             elif reply.text.strip():
-                return reply.text
+                if not self._has_open_jobs():
+                    return reply.text
             elif (empty_replies := empty_replies + 1) == _MAX_EMPTY_REPLIES:
                 raise CakeError(f"the model gave {empty_replies} empty replies; try another model")
             else:
                 self.stream.emit(
                     events.Said("developer", "That reply was empty. Go on, or answer.")
                 )
+
+    def _has_open_jobs(self) -> bool:
+        """Tells the model of them, if its answer would cut them off."""
+        text = "" if self.is_subagent else self.jobs.before_answer(self.stream.session_id)
+        if text:
+            self.stream.emit(events.Said("developer", text))
+        return bool(text)
 
     async def _ask(self) -> Reply:
         await self.window.make_room()

@@ -176,7 +176,15 @@ class TaskBuilder:
             providers=shared.providers,
             outputs=shared.outputs,
         )
-        return Loop(provider, self.gate(tools), window, self.stream, self.budget)
+        return Loop(
+            provider,
+            self.gate(tools),
+            window,
+            self.stream,
+            self.budget,
+            shared.sandbox.jobs,
+            self.depth > 0,
+        )
 
     def task_start(self) -> events.TaskStart:
         name = self.provider.model.name if self.provider else None

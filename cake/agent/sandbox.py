@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from cake.agent.events import Connected, Emit, Notice, Published
+from cake.agent.events import Connected, Emit, JobState, Notice, Published
 from cake.agent.snapshots import Snapshots
 from cake.agent.steps import DirectSteps, StagedSteps
 from cake.config.project import Project
@@ -28,6 +28,7 @@ from cake.core.sandbox.launch import open_sandbox
 from cake.core.sandbox.policy import closed_git_folders, dropped_grants, writable_roots
 from cake.presentation.control_files import closed_git_folder_sentence, repair_sentence
 from cake.tools.builtin import builtin_tools
+from cake.tools.jobs import Job, Jobs
 from cake.tools.outputs import OutputStore
 from cake.tools.seen import SeenContent
 from cake.tools.undo import OwnCalls, UndoTool
@@ -63,6 +64,7 @@ class TrackedSandbox:
         self._new_servers: dict[int, PublishedServer] = {}
         self._seen = SeenContent()
         self.secrets = ProjectSecrets()
+        self.jobs = Jobs(self.settings.limits, self.outputs, self.secrets, self.report_job)
 
     async def open(self, fork_of: str | None = None) -> Self:
         project, settings = self.project, self.settings
@@ -119,7 +121,7 @@ class TrackedSandbox:
                 self._watch_secrets(sandbox, tracker)
                 stack.push_async_callback(self.secrets.aclose)
             self.tools = builtin_tools(
-                sandbox, project, settings, self.outputs, self._record, self._seen, steps
+                sandbox, project, settings, self.outputs, self._record, self._seen, steps, self.jobs
             )
             self.current, self._tracker, self.snapshots = sandbox, tracker, snapshots
             self._processes, self._everything = processes, stack.pop_all()
@@ -176,6 +178,10 @@ class TrackedSandbox:
             for server in servers[-MAX_NAMED_SERVERS:]
         ]
 
+    def report_job(self, job: Job) -> None:
+        self.digest.invalidate()
+        self.emit(JobState(job.number, job.text, job.state))
+
     async def clear_for_host(self) -> None:
         """Before a program runs outside the sandbox, where it would obey a planted control file."""
         await self.digest.idle()  # The sandbox puts its check off while anything runs in it.
@@ -199,6 +205,7 @@ class TrackedSandbox:
             self.secrets.start()
 
     async def _close(self, sandbox: Sandbox) -> None:
+        await self.jobs.stop_all("stopped unfinished, as the sandbox closed")
         for repaired in await sandbox.aclose():
             self.emit(Notice(repair_sentence(repaired)))
 

@@ -36,6 +36,7 @@ from cake.presentation.changes import (
 )
 from cake.providers.conversation import Provider, ToolCall
 from cake.store.sessions import SessionInfo, find_session, list_sessions
+from cake.tools.jobs import UserAction
 
 Result = TypeVar("Result")
 Work = Callable[[TaskBuilder], Coroutine[Any, Any, str]]
@@ -207,6 +208,9 @@ class Session:
         if not 0 <= rule_index < len(rules):
             raise CakeError("there is no such rule")
         self.permissions.revoke(rules[rule_index])
+
+    async def jobs(self, action: UserAction = "list", number: int | None = None) -> list[str]:
+        return (await self.resources.sandbox.jobs.for_user(action, number)).split("\n")
 
     async def use_model(self, name: str) -> None:
         with self._alone():
@@ -411,6 +415,7 @@ class Session:
         turn.enter_context(self._alone())
         task = self._builder()
         self.resources.sandbox.begin_task(label)
+        self.resources.sandbox.jobs.end_with_task |= last
         # Only the work can be interrupted; winding up always runs to its end.
         self._working = working = asyncio.create_task(work(task))
 
@@ -504,6 +509,9 @@ class Session:
         if apply and paths and self.resources.options.apply_on_success:
             async with self._lowered():
                 lines, facts = await self.inspect(lambda review: revise(review, "apply")), None
+        if self._state.provider:
+            for job in self.resources.sandbox.jobs.running:
+                self.resources.sandbox.report_job(job)
         if lines:
             self.stream.emit(events.Changed(lines, paths, facts))
         self.stream.check()

@@ -72,7 +72,7 @@ def show_consequences(event: events.Event) -> None:
             say(f"warning: {event.text}", "yellow")
         case events.Connected() if said := remark(event):
             _warn_once(said.text)
-        case events.Published() if said := remark(event):
+        case events.Published() | events.JobState() if said := remark(event):
             say(said.text)
         case events.Changed():
             say("\n".join(changed_lines(event)))

@@ -105,6 +105,9 @@ class RemoteSession:
         body = {"moment": moment, "files": files, "conversation": conversation}
         return list((await self._call("POST", "/rewind", body))["lines"])
 
+    async def jobs(self, action: str = "list", number: int | None = None) -> list[str]:
+        return list((await self._call("POST", "/jobs", {"action": action, "id": number}))["lines"])
+
     async def compact(self) -> None:
         await self._call("POST", "/compact")
 

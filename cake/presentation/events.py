@@ -5,7 +5,7 @@ from typing import NamedTuple
 from cake.agent import events
 from cake.core.changes.results import Summary
 from cake.presentation.changes import summary_lines
-from cake.text import authority, plural
+from cake.text import authority, one_line, plural
 
 
 class Remark(NamedTuple):
@@ -25,6 +25,11 @@ def remark(event: events.Event) -> Remark | None:
             return Remark(f"The sandbox refused a connection to {where}: {event.reason}", True)
         case events.Published():
             return Remark(f"The server on the sandbox's port {event.port} is at {event.url}")
+        case events.JobState():
+            job = f"Job {event.id} ({one_line(event.command, 80)})"
+            if event.state == "running":
+                return Remark(f"{job} goes on until the session closes; /jobs shows or stops it.")
+            return Remark(f"{job}: {one_line(event.state)}", event.state != "exit 0")
         case events.SkillActivated():
             return Remark(f"Using the skill {event.name}.")
         case events.Compacted():

@@ -10,6 +10,7 @@ from cake.agent.rewind import Moment
 from cake.config.options import Access, Mode, Network
 from cake.serve.limits import SessionLimits
 from cake.store.sessions import SessionInfo
+from cake.tools.jobs import UserAction
 
 Name = Annotated[str, Field(min_length=1)]
 
@@ -50,6 +51,11 @@ class Rewind(Strict):
     moment: Name
     files: bool = True
     conversation: bool = True
+
+
+class JobRequest(Strict):
+    action: UserAction = "list"
+    id: int | None = None
 
 
 class ModelChoice(Strict):

@@ -54,6 +54,10 @@ class PooledSession:
         return bool(self.handle and self.handle.busy)
 
     @property
+    def has_jobs(self) -> bool:
+        return bool(self.handle and self.handle.resources.sandbox.jobs.running)
+
+    @property
     def idle(self) -> bool:
         return not (self.users or self.busy or self.lock.locked())
 
@@ -216,6 +220,8 @@ class Pool:
         while True:
             await asyncio.sleep(min(self.limits.idle_seconds / 2, 10))
             for pooled in list(self.open):
+                if pooled.has_jobs:
+                    pooled.used = time.monotonic()
                 if pooled.idle and time.monotonic() - pooled.used > self.limits.idle_seconds:
                     await self._close_session(pooled)
 
@@ -272,7 +278,7 @@ class Pool:
                     f"all {self.limits.max_sessions} sessions are at work; wait for one, or raise "
                     "--max-sessions"
                 )
-            await self._close_session(min(idle, key=lambda pooled: pooled.used))
+            await self._close_session(min(idle, key=lambda each: (each.has_jobs, each.used)))
 
     def _require_running(self) -> None:
         if self._stopping:

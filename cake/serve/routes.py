@@ -155,6 +155,12 @@ async def _compact(call: ApiCall) -> None:
         await handle.compact()
 
 
+@Operation("POST", f"{SESSION}/jobs", "jobs", "List, show or stop jobs.", bodies.JobRequest, Lines)
+async def _jobs(call: ApiCall) -> Json:
+    async with call.pool.using(call.session()) as handle:
+        return {"lines": await handle.jobs(call.body.action, call.body.id)}
+
+
 @Operation("POST", f"{SESSION}/model", "model", "Change its model.", bodies.ModelChoice)
 async def _use_model(call: ApiCall) -> None:
     await call.pool.use_model(call.session(), call.body.name)

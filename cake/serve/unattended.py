@@ -66,6 +66,7 @@ async def _run(
     """The closing record, if the task ever had its turn, and whether time ran out."""
     task = None
     async with pool.using(pooled) as handle:
+        handle.resources.sandbox.jobs.end_with_task = True
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while task is None:

@@ -2,17 +2,20 @@
 
 import os
 import time
+from typing import Any
 
 from pydantic import Field, field_validator
 
 from cake.config.settings import Settings
 from cake.core.gate.tool import CallContext, JudgedCommand, Output
 from cake.core.masking.secrets import MaskedProgress
-from cake.core.sandbox.interface import Command, Finished, Sandbox
+from cake.core.sandbox.interface import Command, Sandbox
 from cake.core.sandbox.network.addresses import is_local, plain_grant
-from cake.core.secrets.mask import Masker
+from cake.errors import ToolError
 from cake.text import one_line
 from cake.tools.arguments import Arguments, TypedTool
+from cake.tools.command_result import outcome, result_text
+from cake.tools.jobs import Jobs, JobTool
 from cake.tools.outputs import MAX_FILE_BYTES, OutputStore
 from cake.tools.seen import SeenContent
 from cake.tools.undo import OwnCalls, UndoTool, account_notes
@@ -36,6 +39,11 @@ class BashArgs(Arguments):
         description="Hosts this command needs, as name or name:port. Others are unreachable.",
         max_length=20,
     )
+    background: bool = Field(default=False, description="Run as a job, with no time limit.")
+
+    @property
+    def seconds(self) -> float:
+        return max(self.timeout if self.background else min(self.timeout, MAX_SECONDS), 1)
 
     @field_validator("command")
     @classmethod
@@ -51,11 +59,6 @@ class BashArgs(Arguments):
             )
         return command
 
-    @field_validator("timeout")
-    @classmethod
-    def _clamped(cls, timeout: float) -> float:
-        return min(max(timeout, 1), MAX_SECONDS)
-
     @field_validator("hosts")
     @classmethod
     def _canonical(cls, hosts: list[str]) -> list[str]:
@@ -66,7 +69,7 @@ class Bash(TypedTool[BashArgs]):
     name = "Bash"
     description = (
         "Run a bash command in the sandbox, once a judge allows it. Each call is a new shell in"
-        " the working directory, without stdin. A process started with & lasts for the session."
+        " the working directory, without stdin. Use `background` for servers and long work."
     )
     arguments = BashArgs
     category = "shell"
@@ -79,9 +82,11 @@ class Bash(TypedTool[BashArgs]):
         outputs: OutputStore,
         calls: OwnCalls | None = None,
         content: SeenContent | None = None,
+        jobs: Jobs | None = None,
     ) -> None:
         """With `calls`, each result says what its command changed."""
         self._calls = calls
+        self._jobs = jobs
         self._content = content or SeenContent()
         self._sandbox = sandbox
         self._limits = settings.limits
@@ -90,51 +95,56 @@ class Bash(TypedTool[BashArgs]):
     def describe(self, args: BashArgs) -> str:
         return args.command
 
+    def as_used(self, arguments: dict[str, Any], args: BashArgs) -> dict[str, Any]:
+        return super().as_used(arguments, args.model_copy(update={"timeout": args.seconds}))
+
     def review(self, args: BashArgs) -> JudgedCommand:
         return JudgedCommand(args.command, args.reason, tuple(args.hosts))
 
     async def run(self, args: BashArgs, call: CallContext) -> Output:
+        command = Command(
+            shell_argv(self._sandbox, args.command),
+            args.seconds,
+            hosts=call.hosts,
+            kill_after=self._limits.bash_read_cap,
+            is_shown=True,
+        )
+        if not args.background:
+            return await self._run_to_the_end(command, args, call)
+        if not self._jobs or JobTool.name not in call.tools:
+            raise ToolError("`background` needs the Job tool, which is off; end the command with &")
+        if "timeout" not in args.model_fields_set:
+            command = command._replace(timeout=None)
+        return await self._jobs.start(self._sandbox, args.command, command, call)
+
+    async def _run_to_the_end(self, command: Command, args: BashArgs, call: CallContext) -> Output:
         progress = MaskedProgress(call.secrets, call.on_output)
-        cap = self._limits.bash_read_cap
+        cap = command.kill_after
         started = time.monotonic()
         done = await self._sandbox.run(
-            Command(
-                shell_argv(self._sandbox, args.command),
-                args.timeout,
-                hosts=call.hosts,
-                ask=call.ask,
-                keep=MAX_FILE_BYTES,
-                kill_after=cap,
-                is_shown=True,
-                on_output=progress.hear,
-            )
+            command._replace(ask=call.ask, keep=MAX_FILE_BYTES, on_output=progress.hear)
         )
         elapsed = round((time.monotonic() - started) * 1000)
         killed = done.timed_out or (cap is not None and done.size > cap)
         if not killed and done.size <= len(done.output):
             progress.finish()
-        start, end, size = _masked(done, await call.secrets.refresh(), killed=killed)
-        notes = list(done.notes)
+        notes, summary = list(done.notes), outcome(done, args.seconds)
         if any(host in args.hosts and not is_local(host) for host in done.refused_hosts):
             notes.append(NO_GRANTS)
-        summary = f"exit {done.exit_code}"
-        if done.timed_out:
-            summary = f"timed out after {args.timeout:g} s"
+        if args.seconds != args.timeout:
             notes.append(
-                f"Killed: {summary}. Pass a larger `timeout` (at most {MAX_SECONDS}), or start it"
-                " with & and send its output to a file."
+                f"The timeout of {args.timeout:g} s became {args.seconds:g} s: it runs from 1 to"
+                f" {MAX_SECONDS}. Longer work needs `background`."
             )
-        elif done.limit:
-            summary += f", killed at the {done.limit} limit"
-        elif cap is not None and done.size > cap and done.exit_code:
-            notes.append(f"Killed: the output passed [limits] bash_read_cap ({cap:,} bytes).")
-        footer = "\n".join(f"[{note}]" for note in [*notes, f"exit:{done.exit_code} | {elapsed}ms"])
-        room = self._limits.bash_output_max_bytes
-        if room is not None:
-            room -= len(footer.encode(errors="replace")) + 1
-        text = self._outputs.fit_stream(start, end, size, room) if size else ""
+        if done.timed_out:
+            notes.append(
+                f"Killed: {summary}. Pass a larger `timeout` (at most {MAX_SECONDS}), or set"
+                " `background`."
+            )
+        notes.append(f"exit:{done.exit_code} | {elapsed}ms")
+        masker = await call.secrets.refresh()
         return Output(
-            text + ("\n" if text and not text.endswith("\n") else "") + footer,
+            result_text(done, notes, masker, self._outputs, self._limits, is_cut=killed),
             summary,
             is_error=done.timed_out,
             exit_code=done.exit_code,
@@ -151,19 +161,6 @@ class Bash(TypedTool[BashArgs]):
         above, newline, footer = output.text.rpartition("\n")
         text = above + newline + "".join(f"[{note}]\n" for note in notes) + footer
         return output._replace(text=text, seen=seen or None)
-
-
-def _masked(done: Finished, masker: Masker, *, killed: bool) -> tuple[bytes, bytes, int]:
-    """The start, the end and the size of the output, without half a value where it was cut."""
-    if not masker:
-        return done.output, done.tail, done.size
-    lost = max(done.size - len(done.output) - len(done.tail), 0)
-    if lost:
-        start = masker.mask_start(done.output)
-        end = masker.mask(done.tail, masker.longest, len(done.tail) - killed * masker.longest)
-    else:
-        start, end = (masker.mask_start if killed else masker.mask)(done.output + done.tail), b""
-    return start, end, len(start) + lost + len(end)
 
 
 def shell_argv(sandbox: Sandbox, command: str) -> list[str]:

@@ -14,13 +14,16 @@ from cake.core.sandbox.interface import ConnectionAttempt, Sandbox
 from cake.tools.bash import Bash
 from cake.tools.fetch import Fetch
 from cake.tools.files import Edit, Read, Write
+from cake.tools.jobs import Jobs, JobTool
 from cake.tools.memory import Remember
 from cake.tools.outputs import OutputStore
 from cake.tools.search import Glob, Grep
 from cake.tools.seen import SeenContent
 from cake.tools.undo import OwnCalls
 
-BUILTIN_NAMES = tuple(tool.name for tool in (Bash, Read, Edit, Write, Grep, Glob, Fetch, Remember))
+BUILTIN_NAMES = tuple(
+    tool.name for tool in (Bash, JobTool, Read, Edit, Write, Grep, Glob, Fetch, Remember)
+)
 
 
 def builtin_tools(
@@ -31,10 +34,12 @@ def builtin_tools(
     on_connection: Callable[[ConnectionAttempt], None],
     content: SeenContent | None = None,
     calls: OwnCalls | None = None,
+    jobs: Jobs | None = None,
 ) -> list[Tool[Any]]:
     write_lock, content = asyncio.Lock(), content or SeenContent()
     return [
-        Bash(sandbox, settings, outputs, calls, content),
+        Bash(sandbox, settings, outputs, calls, content, jobs),
+        *([JobTool(jobs)] if jobs else []),
         Read(sandbox, settings.limits, content),
         Edit(sandbox, write_lock, content),
         Write(sandbox, write_lock, content),

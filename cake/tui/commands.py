@@ -20,6 +20,7 @@ from cake.tui.view import LiveArea
 # A second slash makes it a path, as in "/etc/hosts is wrong".
 _COMMAND = re.compile(r"/([^\s/]+)(?:\s+(.*))?", re.DOTALL)
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n([\w-]+:.*?)\n---[ \t]*(?:\n|\Z)", re.DOTALL)
+_JOB_LINES = 40
 _KEYS = {
     "Enter": "Send. While the agent works, the message waits its turn",
     "\\ Enter": "New line; so is Alt-Enter",
@@ -94,6 +95,7 @@ class Commands:
             "model": SlashCommand(self._model, "Change the model", "[NAME]"),
             "until": SlashCommand(self._until, "Set a check for later tasks", "CMD | off", True),
             "compact": SlashCommand(self._compact, "Summarise old turns to make room"),
+            "jobs": SlashCommand(self._jobs, "List jobs, or show or stop one", "[stop] [ID]", True),
             "rules": SlashCommand(self._rules, "List or revoke remembered approvals"),
             "skills": SlashCommand(self._skills, "List the skills on offer", "", True),
             "mcp": SlashCommand(self._tools, "List MCP and toolbox tools", "", True),
@@ -198,6 +200,16 @@ class Commands:
         work.result()
         if (await self._handle.status()).context_tokens == before:
             self._screen.say("There is too little to compact.")
+
+    async def _jobs(self, argument: str) -> None:
+        if not (found := re.fullmatch(r"(stop)?\s*([0-9]{1,9})?", argument.strip())):
+            raise CakeError("use /jobs, /jobs ID or /jobs stop ID")
+        number = int(found[2]) if found[2] else None
+        if found[1] or number is None:
+            lines = await self._handle.jobs("stop" if found[1] else "list", number)
+        else:
+            lines = (await self._handle.jobs("output", number))[-_JOB_LINES:]
+        self._screen.say("\n".join(one_line(line.expandtabs(4), 500) for line in lines), "none")
 
     async def _rules(self, _: str) -> None:
         if not (rules := self._view.status.rules):

@@ -29,7 +29,7 @@ async def test_the_official_client_gets_the_gate_and_the_walls(repo, user, model
     model.judge = lambda asked: block() if "rm" in asked["command"] else ALLOW
     async with connect() as client:
         names = {tool.name for tool in (await client.list_tools()).tools}
-        assert names == {"Bash", "Read", "Edit", "Write", "Grep", "Glob"}
+        assert names == {"Bash", "Job", "Read", "Edit", "Write", "Grep", "Glob"}
         assert not (await use(client, "Write", path="a", content="text"))[0]
         assert "text" in (await use(client, "Bash", command="cat a"))[1]
         failed, said = await use(client, "Bash", command="rm a")

@@ -15,7 +15,7 @@ from cake.tools.builtin import BUILTIN_NAMES, builtin_tools
 
 @pytest.fixture
 def declared(tmp_path):
-    tools = builtin_tools(None, Project(tmp_path, tmp_path), Settings(), None, print)
+    tools = builtin_tools(None, Project(tmp_path, tmp_path), Settings(), None, print, jobs=object())
     return {tool.name: tool for tool in tools}
 
 
@@ -32,6 +32,7 @@ def test_specs_are_valid_and_small(declared):
         "timeout",
         "reason",
         "hosts",
+        "background",
     ]
     assert declared["Bash"].parameters["required"] == ["command"]
 
@@ -40,7 +41,7 @@ def test_what_each_tool_may_do(declared):
     def having(quality):
         return {name for name, tool in declared.items() if getattr(tool, quality)}
 
-    assert having("usable_read_only") == {"Bash", "Read", "Grep", "Glob", "Fetch"}
+    assert having("usable_read_only") == {"Bash", "Job", "Read", "Grep", "Glob", "Fetch"}
     assert having("writes") == {"Bash", "Edit", "Write"}
     assert having("concurrent") == {"Read", "Grep", "Glob", "Fetch"}
 
@@ -116,7 +117,7 @@ def test_common_slips_are_understood(declared):
     edits = '[{"old_text": "a", "new_text": ""}]'
     (edit,) = declared["Edit"].parse({"path": "f", "edits": edits}).edits
     assert (edit.old_text, edit.new_text) == ("a", "")
-    timeouts = [declared["Bash"].parse({"command": "x", "timeout": t}).timeout for t in (0, 9999)]
+    timeouts = [declared["Bash"].parse({"command": "x", "timeout": t}).seconds for t in (0, 9999)]
     assert timeouts == [1, 600]
 
 

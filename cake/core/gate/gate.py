@@ -15,6 +15,7 @@ from cake.core.gate.tool import CallContext, Output, Tool
 from cake.core.masking.placeholders import PLACEHOLDER
 from cake.core.masking.secrets import EXPLANATION, ProjectSecrets
 from cake.core.sandbox.client import WallError
+from cake.core.sandbox.network.addresses import split_host
 from cake.errors import SandboxError, ToolError
 from cake.providers.conversation import ToolCall
 from cake.text import one_line
@@ -234,8 +235,13 @@ class Gate:
         output = await tool.conclude(output, context)
         text = permit.guidance + output.text
         if judged and output.refused_hosts:
+            # It may have hidden its failure in a pipe, so a host that the call names still counts.
+            asked_for = {split_host(host)[0] for host in judged.hosts}
+            is_needed = bool(output.is_error or output.exit_code) or any(
+                split_host(host)[0] in asked_for for host in output.refused_hosts
+            )
             text += await self.permissions.offer_hosts(
-                self.caller, original, judged.command, permit, output.refused_hosts
+                self.caller, original, judged.command, permit, output.refused_hosts, is_needed
             )
         return output._replace(text=text)
 
@@ -243,12 +249,14 @@ class Gate:
         event, kind = "PostToolUse", "success"
         if output.is_error:
             event, kind = "PostToolUseFailure", "failure"
-        if call.tool.writes:
+        # A job writes on its own, and a call that looks at one may be the first after its end.
+        may_have_written = call.tool.writes or call.tool.category == "shell"
+        if may_have_written:
             call.notes += await self.sandbox.restore_control_files()
         result = {"result_type": kind, "text_result_for_llm": output.text}
         outcome = await self.caller.hooks.fire(event, **call.hook_fields, tool_result=result)
         call.notes += [*_hook_notes(outcome.context), *self.sandbox.new_servers()]
-        if call.tool.writes:
+        if may_have_written:
             self.sandbox.after_write()
 
     def _failed(self, call: ToolCall, error: Exception) -> Output:

@@ -175,9 +175,18 @@ class Permissions:
         return Permit((*granted, *approved), once, guidance)
 
     async def offer_hosts(
-        self, caller: Caller, call: ToolCall, command: str, permit: Permit, refused: Sequence[str]
+        self,
+        caller: Caller,
+        call: ToolCall,
+        command: str,
+        permit: Permit,
+        refused: Sequence[str],
+        is_needed: bool,
     ) -> str:
         """Let the user open hosts that a command was refused. Returns words for the model."""
+        if not is_needed:
+            advice = "\nIt succeeded without {}. If that is needed after all, name it in `hosts`."
+            return "" if self._patience == 0 else advice.format(", ".join(refused))
         reason = f"It tried to reach {', '.join(refused)}, which nobody had granted."
         if local := [host for host in refused if is_local(host)]:
             reason += f" Allowing {', '.join(local)} lets it use what runs there on this machine."

@@ -181,6 +181,8 @@ class WorkerSandbox:
         self.backend = backend
         self.python = os.path.realpath(sys.executable)
         self.lingers = False
+        self._has_leftovers = False
+        self._jobs = 0
         self.top_pid: int | None = None
         self.on_write: Callable[[str, int], None] = lambda path, size: None
         # Through an engine's socket, a command that only waits can have files written.
@@ -220,6 +222,10 @@ class WorkerSandbox:
         mounted = list(self._monitor.mounts.inodes) if self._monitor else []
         return [] if self._lent else mounted
 
+    @property
+    def listening(self) -> frozenset[int]:
+        return self._network.listening if self._network else frozenset()
+
     def use_remotes(self, remotes: RemoteAccess) -> None:
         """Also without a proxy, since a later session must know what commands did in this one."""
         self.remotes = remotes
@@ -245,7 +251,11 @@ class WorkerSandbox:
         return finished
 
     async def _run_within_walls(self, command: Command, last: bytearray) -> Finished:
-        async with self._writing(() if command.host_git else command.argv) as channel:
+        if command.on_background:
+            writing = self._as_job(command.on_background)
+        else:
+            writing = self._writing(() if command.host_git else command.argv)
+        async with writing as channel:
             since = self._walls.begin() if self._walls else 0
             if command.host_git and self._monitor:
                 env = {**command.env, **self._monitor.host_git_environment()}
@@ -404,6 +414,35 @@ class WorkerSandbox:
                 if channel.lost:
                     await channel.aclose()
 
+    @asynccontextmanager
+    async def _as_job(self, on_start: Callable[[], None]) -> AsyncIterator[Channel]:
+        """Not as one long call, which would put off every check of the control files."""
+        with ExitStack() as stack:
+            async with self._writing() as channel:
+                self._count_jobs(1)
+                stack.callback(self._count_jobs, -1)
+            try:
+                on_start()
+                yield channel
+            finally:
+                if channel.lost:
+                    await channel.aclose()
+
+    def _count_jobs(self, change: int) -> None:
+        self._jobs += change
+        self._update_lingering()
+
+    def _update_lingering(self) -> None:
+        self.lingers = self._has_leftovers or bool(self._jobs)
+        if self._limits:
+            self._limits.lingers = self.lingers
+        if self.remotes:
+            self.remotes.set_background(self.lingers)
+        if self._monitor:
+            self._monitor.set_background(self.lingers)
+        if not self.lingers:
+            self.on_quiet()
+
     def _remotes_watched(
         self, may_write: bool = True
     ) -> AbstractContextManager[RemoteAccess | None]:
@@ -463,15 +502,8 @@ class WorkerSandbox:
 
     def _on_event(self, kind: int, number: int, data: bytes) -> None:
         if kind in (wire.BUSY, wire.QUIET):
-            self.lingers = kind == wire.BUSY
-            if self._limits:
-                self._limits.lingers = self.lingers
-            if self.remotes:
-                self.remotes.set_background(self.lingers)
-            if self._monitor:
-                self._monitor.set_background(self.lingers)
-            if not self.lingers:
-                self.on_quiet()
+            self._has_leftovers = kind == wire.BUSY
+            self._update_lingering()
         elif self._network:
             self._network.handle(kind, number, data)
         else:

@@ -42,6 +42,8 @@ class Command(NamedTuple):
     host_git: bool = False
     """Git is to run no program that only the sandbox's own git settings name."""
     ask: AskUser | None = None
+    on_background: Callable[[], None] | None = None
+    """Makes it a job, which `lingers` while it runs. Is called once that holds."""
 
 
 class Finished(NamedTuple):
@@ -111,6 +113,10 @@ class Sandbox(Protocol):
 
     def has_carried(self, path: str, ctime: int) -> bool:
         """Whether cake wrote this version of git's settings, with keys that a command set."""
+
+    @property
+    def listening(self) -> frozenset[int]:
+        """The ports of the servers inside, where the sandbox has a network of its own."""
 
     async def run(self, command: Command) -> Finished:
         """Returns when the command exits. Cancelling kills it and all its descendants."""

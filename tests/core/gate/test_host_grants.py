@@ -48,7 +48,7 @@ async def test_the_embedded_model_grants_nothing(repo, model, granted, monkeypat
 
 
 async def test_a_refused_host_allowed_once_opens_for_that_command_once(repo, model, granted):
-    fetch = "test -e asked || { touch asked; curl -s http://docs.example/; }"
+    fetch = "test -e asked || { touch asked; curl -sf http://docs.example/; }"
     model.script(bash(fetch), bash("true"), bash(fetch), bash(fetch))
     async with session_with(patience=None) as session:
         answer_with(session, "once")
@@ -59,8 +59,30 @@ async def test_a_refused_host_allowed_once_opens_for_that_command_once(repo, mod
     assert granted == [(), (), ("docs.example",), ()]
 
 
+async def test_a_command_that_succeeds_asks_only_for_a_host_that_it_names(user, repo, model):
+    user.configure(tools={"bash": {"judge": {"enabled": False}}})
+    fetch = "curl -s http://docs.example/ | cat"
+    model.script(bash(fetch), bash(fetch, hosts=["docs.example"]))
+    async with session_with(patience=None) as session:
+        answer_with(session, "deny")
+        await session.prompt("Go.")
+    assert len(heard(session, events.Question)) == 1
+    assert "succeeded without docs.example" in model.results[0]
+    assert "denied access" in model.results[1]
+
+
+async def test_a_job_keeps_its_grant_until_it_ends(repo, model):
+    model.script(bash("sleep 600", hosts=["docs.example"], background=True))
+    async with session_with() as session:
+        await session.prompt("Go.")
+        grants = session.resources.sandbox.current._proxy.grants
+        assert ("docs.example",) in [grant.hosts for grant in grants.values()]
+        await session.jobs("stop")
+        assert not any(grant.hosts for grant in grants.values())
+
+
 async def test_a_command_that_needs_two_hosts_can_be_allowed_once(repo, model, granted):
-    fetch = "for h in a b; do test -e $h || { touch $h; curl -s http://$h.test/; exit; }; done"
+    fetch = "for h in a b; do test -e $h || { touch $h; curl -sf http://$h.test/; exit; }; done"
     model.script(*(bash(fetch) for _ in range(4)))
     async with session_with(patience=None) as session:
         answer_with(session, "once")
@@ -77,7 +99,7 @@ async def test_hosts_approved_with_one_command_open_for_no_other(repo, model, gr
 
 
 async def test_a_denied_host_stays_closed(repo, model, granted):
-    fetch = "test -e asked || { touch asked; curl -s http://docs.example/; }"
+    fetch = "test -e asked || { touch asked; curl -sf http://docs.example/; }"
     model.script(bash(fetch), bash(fetch))
     async with session_with(patience=None) as session:
         answer_with(session, "deny")

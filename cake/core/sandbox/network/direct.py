@@ -71,6 +71,7 @@ class DirectNetwork:
         """The ports that programs have wanted of each name."""
         self._background: set[Endpoint] = set()
         """Where processes that outlived their commands may have been refused."""
+        self.listening: frozenset[int] = frozenset()
         self._served: set[int] = set()
         """The ports on which commands have had servers."""
         self._commands: dict[str, str] = {}
@@ -144,7 +145,8 @@ class DirectNetwork:
                 self._background |= _places(message["background"])
         else:
             servers = _places(message["servers"])
-            self._served |= {port for _, port in servers}
+            self.listening = frozenset(port for _, port in servers)
+            self._served |= self.listening
             if self._proxy.publisher:
                 self._proxy.publisher.update(servers, self._bridge.connect)
 
