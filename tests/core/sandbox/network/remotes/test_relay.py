@@ -339,3 +339,10 @@ def test_an_untrusted_project_cannot_allow_pushes(origin, user, repo, model):
     assert "PUSH TO THESE REMOTES" in user.cake("trust", "--yes").stdout
     user.cake("exec", push)
     assert "refs/heads/new" in origin.refs()
+
+
+def test_a_staged_commit_is_proved_and_pushed(origin, user, repo, model):
+    user.configure(sandbox={"allow_hosts": [f"127.0.0.1:{origin.port}"]}, git={"push": ["origin"]})
+    user.cake("exec", "--sandbox-mode=overlay", f"{COMMIT} Staged && git push origin main")
+    assert git(origin.bare, "log", "-1", "--format=%s") == "Staged\n"
+    assert git(repo, "log", "-1", "--format=%s") == "Start\n"
