@@ -10,7 +10,8 @@ ADVICE = (
 
 # Chat templates' own marks, which a server that does not know the template lets through.
 _MARKS = (
-    r"<(?:\w+:)?(?:tool_calls?|tool_use|function_calls?)>|<function=|<invoke name=|\[TOOL_CALLS\]"
+    r"(?:<(?:\w+:)?(?:tool_calls?|tool_use|function_calls?)>|\[TOOL_CALLS\])(?:\w|\s*+[\[{<]|\n)"
+    r"|<function=\w|<invoke name="
     r"|\[TOOL_REQUEST\]|<\|(?:python_tag|tool_call\w*)\|>|<\uff5ctool\u2581call|```tool_(?:code|call)"
     r"|(?:<\|\w+\|>\w*+ ?){1,4}to=functions\."
 )
@@ -21,7 +22,7 @@ _ENVELOPE = (
     r"""|["'](?:function|function_call|tool_calls?)["']\s*:\s*(?:\[\s*)?\{\s*){0,6}"""
 )
 _QUOTING = re.compile(
-    r"\b(?:examples?|e\.g|for instance|such as|looks? like|format|shape|quoted?"
+    r"\b(?:examples?|e\.g|for instance|such as|looks? like|format|shape|quoted?|reads|says|asked for"
     r"|(?:contain|hold|show|expect|accept|send|print|return|record)(?:s|ed))\b",
     re.IGNORECASE,
 )

@@ -123,6 +123,8 @@ def test_a_call_as_text_is_known(reply):
         f"A call looks like this:\n```json\n{AS_TEXT}\n```",
         f"The log has `{AS_TEXT}` in it, inside `<tool_call>` tags.",
         f'{{"first": {AS_TEXT}}}',
+        "The parser now strips <tool_call> tags and the [TOOL_CALLS] mark.",
+        f"The JSON that you asked for:\n{AS_TEXT}",
         "Read (twice) the Bash manual.",
     ],
 )
