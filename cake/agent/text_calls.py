@@ -22,8 +22,8 @@ _ENVELOPE = (
     r"""|["'](?:function|function_call|tool_calls?)["']\s*:\s*(?:\[\s*)?\{\s*){0,6}"""
 )
 _QUOTING = re.compile(
-    r"\b(?:examples?|e\.g|for instance|such as|looks? like|format|shape|quoted?|reads|says|asked for"
-    r"|(?:contain|hold|show|expect|accept|send|print|return|record)(?:s|ed))\b",
+    r"\b(?:examples?|e\.g|for instance|such as|looks? like|format|shape|quoted?|reads|says"
+    r"|asked for|(?:contain|hold|show|expect|accept|send|print|return|record)(?:s|ed))\b",
     re.IGNORECASE,
 )
 _INTENT = re.compile(r"\b(?:I['\u2019]ll|I will|I need to|let me|let['\u2019]s)\b", re.IGNORECASE)

@@ -157,7 +157,7 @@ async def test_a_firing_long_past_is_skipped(repo, model):
 @pytest.mark.parametrize(
     ("fields", "outcome"),
     [
-        ({"timeout_secs": 1}, "timed out after 1 s"),
+        ({"timeout_secs": 1}, "failed: timed out after 1 s"),
         ({"mode": "bind"}, "could not run: this server's mode is overlay"),
         ({"model": "nope"}, "could not run: unknown model"),
     ],

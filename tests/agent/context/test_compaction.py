@@ -13,6 +13,11 @@ from tests.support.model import Failure, call
 TASK = "Lies die Datei fünfhundertmal."
 
 
+def read_page(turn):
+    """Each call differs, or the model would count as stuck."""
+    return call("Read", path="page.txt", end_line=1000 + turn)
+
+
 def long_task(model, repo, turns, summary):
     (repo / "page.txt").write_text("some words on a line\n" * 20)
     left = iter(range(turns))
@@ -21,7 +26,7 @@ def long_task(model, repo, turns, summary):
         if "tools" not in body:
             return summary
         turn = next(left, None)
-        return "Fertig." if turn is None else [f"Turn {turn}", call("Read", path="page.txt")]
+        return "Fertig." if turn is None else [f"Turn {turn}", read_page(turn)]
 
     model.script(*[reply] * turns * 2)
 
@@ -73,7 +78,7 @@ OVERFLOW = Failure(400, {"code": "context_length_exceeded", "message": "too long
 
 async def test_an_overflow_error_compacts_and_goes_on(repo, model):
     (repo / "page.txt").write_text("some words on a line\n" * 150)
-    model.script(*(call("Read", path="page.txt") for _ in range(6)), OVERFLOW, "Notes.", "Done!")
+    model.script(*map(read_page, range(6)), OVERFLOW, "Notes.", "Done!")
     done, _ = await run_task()
     assert done.result == "Done!" and tokens(model.requests[-1]) < tokens(model.requests[-3]) * 0.7
 
@@ -182,7 +187,7 @@ async def test_a_summariser_without_its_key_stops_the_run_before_it_starts(user,
 
 async def test_overflows_that_never_end_do_not_compact_for_ever(repo, model):
     (repo / "page.txt").write_text("some words on a line\n" * 150)
-    model.script(*(call("Read", path="page.txt") for _ in range(120)))
+    model.script(*map(read_page, range(120)))
     model.script(*[lambda body: OVERFLOW if "tools" in body else "Notes."] * 40)
     done, session = await run_task()
     assert "does not fit" in done.error and len(heard(session, events.Compacted)) == 3

@@ -194,6 +194,7 @@ async def test_a_restart_keeps_the_session_and_repeats_no_message(telegram, mode
         async with serving(telegram=True):
             await telegram.ask(text, "Done.")
     asked = [m["content"] for m in model.requests[-1]["messages"] if m["role"] == "user"]
+    asked = [text.partition("\n")[0] for text in asked]
     assert (len(model.requests), asked[-2:]) == (2, ["First.", "Second."])
 
 
@@ -206,9 +207,9 @@ async def test_an_idle_session_expires_and_its_changes_stay(telegram, model, mon
         clock = {"time": lambda: later, "monotonic": chat_module.time.monotonic}
         monkeypatch.setattr(chat_module, "time", type("Clock", (), clock))
         await telegram.ask("/diff", "made")
-        await telegram.ask("Second.", "Done.")
+        await telegram.ask("Second.", "No files changed")
         _, old = await server.client.sessions()
-        assert f"stay staged: cake diff {old.session_id[:8]}" in telegram.texts()[-2]
+        assert f"stay staged: cake diff {old.session_id[:8]}" in telegram.texts()[-3]
         assert "made" in await (await server.client.resume(old.session_id)).patch()
 
 
@@ -234,8 +235,8 @@ async def test_long_replies_are_split_and_rate_limits_are_kept(telegram, model):
     telegram.failures["sendMessage"] += [429, 429]
     telegram.failures["getUpdates"] += [502]
     async with serving(telegram=True):
-        await telegram.ask("Go.", "The end")
-        assert "".join(telegram.texts()) == reply
+        await telegram.ask("Go.", "No files changed")
+        assert "".join(telegram.texts()[:-1]) == reply
         await telegram.ask("/help", "/diff")
         await telegram.ask("Dropped.", "2 messages a minute")
     assert len(model.requests) == 1
