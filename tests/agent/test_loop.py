@@ -62,7 +62,11 @@ async def test_the_default_first_request_is_under_10_kb(repo, model):
     ("tools", "options", "offered"),
     [
         ({"include": ["Read", "Grep"], "exclude": ["Grep"]}, {}, ["Read"]),
-        ({"include_categories": ["fs_write"], "include": ["Bash"]}, {}, ["Bash", "Edit", "Write"]),
+        (
+            {"include_categories": ["fs_write"], "include": ["Bash"]},
+            {},
+            ["Bash", "Edit", "Write", "Undo"],
+        ),
         ({"include": ["Bash", "Edit"], "exclude_categories": ["fs_write"]}, {}, ["Bash"]),
         ({}, {"no_tools": True}, []),
     ],

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from cake.core.gate.tool import Refusal
-
 Json = dict[str, Any]
+Refusal = Literal["blocked", "unjudged"]
 
 
 class ToolStarted(NamedTuple):

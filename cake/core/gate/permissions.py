@@ -17,9 +17,10 @@ from cake.core.gate.events import (
     Json,
     Question,
     QuestionKind,
+    Refusal,
     Verdict,
 )
-from cake.core.gate.tool import JudgedCommand, Refusal
+from cake.core.gate.tool import JudgedCommand
 from cake.core.judge.judge import Judge
 from cake.core.judge.verdict import Ruling
 from cake.core.sandbox.interface import UserAnswer, UserQuestion

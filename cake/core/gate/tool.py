@@ -5,11 +5,11 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+from cake.core.gate.events import Refusal
 from cake.core.masking.secrets import ProjectSecrets
 from cake.core.sandbox.interface import AskUser
 
 Args = TypeVar("Args")
-Refusal = Literal["blocked", "unjudged"]
 Category = Literal["shell", "fs_read", "fs_write", "network", "memory", "agent", "toolbox", "mcp"]
 
 
