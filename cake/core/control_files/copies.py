@@ -1,11 +1,12 @@
 """Keeps a session's copies of git's settings and hooks in step with the host and the record."""
 
 import fcntl
+import math
 import os
 import re
 import stat
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -46,6 +47,7 @@ class GitCopies:
         self._settings: dict[Path, tuple[bytes, bytes]] = {}
         self._hooks: dict[Path, tuple[Hooks, Hooks]] = {}
         self._lent: Hooks | None = None
+        self._carried: dict[str, tuple[int, float]] = {}
         self._news: dict[str, None] = {}
         self.changed = False
         """Whether this session has added to what is held."""
@@ -62,6 +64,11 @@ class GitCopies:
     def take_news(self) -> list[str]:
         news, self._news = self._news, {}
         return [name for name in self.names if name in news] if news else []
+
+    def has_carried(self, path: str, ctime: int) -> bool:
+        """Whether this version of the host's settings is cake's work, even a half-written one."""
+        after, until = self._carried.get(path, (0, 0))
+        return after < ctime <= until
 
     def step(self) -> None:
         """Holds what commands changed, and shows them what the user changed."""
@@ -177,10 +184,20 @@ class GitCopies:
         routine = held.routine_keys(self._git, file, self._policy.workspace, values, keys)
         if routine and self._plan.mode == "bind":
             with suppress(FileExistsError):  # The user's git has the lock.
-                old, host = held.write_settings(self._git, file, routine)
+                old, host = held.write_settings(self._git, file, routine, self._carrying(file))
                 self._on_carried(file, old, host)
                 keys = self._held.settle_keys(file, self._values(host))
         return host, keys
+
+    @contextmanager
+    def _carrying(self, file: Path) -> Iterator[None]:
+        """The record of changes reads the file from another thread, so it is told beforehand."""
+        before = file.lstat().st_ctime_ns
+        self._carried[str(file)] = before, math.inf
+        try:
+            yield
+        finally:
+            self._carried[str(file)] = before, file.lstat().st_ctime_ns
 
     def _step_hook_file(self, file: Path, copy: Path) -> None:
         """Commands cannot write this copy. It is written in place, since it is mounted."""

@@ -6,7 +6,7 @@ import posixpath
 import re
 import stat
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -156,10 +156,13 @@ def write_hooks(paths: Iterable[Path], wanted: Hooks) -> None:
             disk.rename(str(draft), str(path))
 
 
-def write_settings(git: HostGit, file: Path, wanted: Values) -> tuple[bytes, bytes]:
+def write_settings(
+    git: HostGit, file: Path, wanted: Values, writing: AbstractContextManager[None] | None = None
+) -> tuple[bytes, bytes]:
     """Sets keys on the host under git's lock, and returns the text before and after.
 
     It writes in place, since replacing the file would take away each sandbox's mount over it.
+    `writing` surrounds the write itself.
     """
     with Disk() as disk:
         name, folder = disk.at(str(file))
@@ -172,7 +175,8 @@ def write_settings(git: HostGit, file: Path, wanted: Values) -> tuple[bytes, byt
                 fd = os.open(name, os.O_RDWR | os.O_NOFOLLOW, dir_fd=folder)
                 with open(fd, "r+b", buffering=0) as writer:
                     if writer.read() == old:
-                        _overwrite(fd, len(old), new)
+                        with writing or nullcontext():
+                            _overwrite(fd, len(old), new)
                         return old, new
             finally:
                 disk.unlink(lock)

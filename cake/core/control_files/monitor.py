@@ -37,9 +37,7 @@ class ControlFileMonitor:
         self._state = ApprovedState(policy, mounted=mounted)
         self.mounts = self._state.mounts
         plan = policy.git_copies
-        self.carried: dict[str, int] = {}
-        """The settings that cake wrote on a command's behalf, with each file's time of change."""
-        self._copies = plan and GitCopies(policy, plan, self._on_carried)
+        self._copies = plan and GitCopies(policy, plan, self._state.accept_text)
         self.lent: Sequence[Path] = ()
         """Hook files that a running git may replace, so their mounts must not be renewed yet."""
         self._hook_files = plan.hook_files if plan else ()
@@ -86,6 +84,9 @@ class ControlFileMonitor:
             self._check()
         else:
             self._step_copies()
+
+    def has_carried(self, path: str, ctime: int) -> bool:
+        return bool(self._copies and self._copies.has_carried(path, ctime))
 
     def host_git_environment(self) -> dict[str, str]:
         """After `ready`, the variables under which git runs no program of a command's choosing."""
@@ -147,10 +148,6 @@ class ControlFileMonitor:
             if self._cleanup:
                 self._cleanup.dismiss()
         return self.report()
-
-    def _on_carried(self, file: Path, old: bytes, new: bytes) -> None:
-        self._state.accept_text(file, old, new)
-        self.carried[str(file)] = file.lstat().st_ctime_ns
 
     async def _answer_git(self, starts: bool) -> None:
         await asyncio.shield(self._baseline)

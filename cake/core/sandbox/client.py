@@ -233,7 +233,7 @@ class WorkerSandbox:
             self._proxy.remotes = remotes
 
     def has_carried(self, path: str, ctime: int) -> bool:
-        return bool(self._monitor and self._monitor.carried.get(path) == ctime)
+        return bool(self._monitor and self._monitor.has_carried(path, ctime))
 
     async def start(self) -> None:
         try:
