@@ -17,6 +17,7 @@ from cake.core.gitignore import IgnoreRules
 from cake.core.sandbox.defaults import defaults
 from cake.core.sandbox.paths import inside, outermost
 from cake.core.sandbox.policy import Policy
+from cake.core.sandbox.relisting import Listings, listings
 from cake.core.sandbox.toolchains.caches import without_hidden
 from cake.core.sandbox.worker.wire import Fields
 from cake.errors import SandboxError
@@ -43,6 +44,7 @@ class HiddenPaths:
         self._rules = IgnoreRules(os.fsencode("\n".join(self._local)))
         self._listings: dict[str, tuple[int, list[str], list[str]]] = {}
         self._held: dict[Path, int] = {}
+        self._listed: Listings | None = None
         self._uncovered = True
         self.paths: list[Path] = []
         self._refresh()
@@ -67,9 +69,16 @@ class HiddenPaths:
             home_files={**policy.home_files, ".gitignore-global": ignored},
         )
 
+    def watch_listings(self, covered: Policy) -> None:
+        """For a backend that shows the folders around hidden paths entry by entry."""
+        self._listed = listings(covered)
+
     def renewal(self, policy: Policy, rebuild: Callable[[Policy], Fields]) -> Fields | None:
         """What a new worker's setup must change, if a path has lost or never had its cover."""
         self._refresh()
+        if self._listed is not None and (self._listed or self._uncovered):
+            before, self._listed = self._listed, listings(self.covered(policy))
+            self._uncovered |= self._listed != before
         if not self._uncovered:
             return None
         changes = rebuild(self.covered(policy))  # If it refuses, it is asked again next time.

@@ -80,6 +80,8 @@ async def open_sandbox(
         if hiding:
             hiding.check([project.root, *policy.writable])
         covered = hiding.covered(policy) if hiding else policy
+        if hiding and backend == "native":
+            hiding.watch_listings(covered)
         sandbox, rebuild = await _open(backend, covered, settings, proxy, confirm, progress)
         if hiding:
             sandbox.renewal = partial(hiding.renewal, policy, rebuild)

@@ -55,6 +55,23 @@ async def test_no_grant_opens_a_hidden_path(current_box, user):
     await current_box.fails(f"cat {secrets[0]} || cat {secrets[1]}")
 
 
+async def test_a_hidden_path_in_a_read_only_folder_is_absent(native, user):
+    data = write(user.home / "data/open", "one").parent
+    secrets = [write(data / name, "hunter2") for name in ("a/key", "b/key", "key")]
+    write(data / "b/other")
+    (data / "link").symlink_to("open")
+    await native.open(read_only=[data], hide=["~/data/a", "~/data/b/key", "~/data/key"])
+    assert await native.ok("cd ~/data; echo * b/*; cat link") == "b link open b/other\none"
+    await native.fails(" || ".join(f"test -e {path}" for path in (data / "a", *secrets)))
+    await native.fails("touch ~/data/new || echo >> ~/data/open || touch ~/data/b/new")
+    assert "[sandbox] hide" in (await native.fails("ls ~/data/a")).notes[0]
+    await native.ok("touch /tmp/same-worker")
+    await native.ok("cat /tmp/same-worker")
+    os.replace(write(data / "draft", "two"), data / "open")
+    write(data / "b/new", "three")
+    assert await native.ok("cat ~/data/open ~/data/b/new") == "twothree"
+
+
 async def test_hidden_package_settings_are_not_copied(native, user):
     write(user.home / ".npmrc", "registry=https://hunter2.example")
     await native.open(hide=["~/.npmrc"])

@@ -9,6 +9,7 @@ from cake.core.sandbox.defaults import defaults
 from cake.core.sandbox.environment import at_home
 from cake.core.sandbox.paths import inside
 from cake.core.sandbox.policy import Policy
+from cake.core.sandbox.relisting import listings
 from cake.core.sandbox.toolchains.caches import WarmCache, pre_commit_files
 from cake.core.sandbox.worker.wire import Fields
 from cake.errors import SandboxError
@@ -49,7 +50,8 @@ def namespace_refusal(error: WallError) -> str:
 
 
 def worker_setup(policy: Policy) -> Fields:
-    mounts = planned_mounts(policy)
+    planned = planned_mounts(policy)
+    mounts = _without_hidden_names(planned, policy)
     copies, plan = {}, policy.git_copies
     for number, (path, folder) in enumerate(policy.copy_mounts.items()):
         copies[path] = place = _COPIES / str(number)
@@ -81,7 +83,7 @@ def worker_setup(policy: Policy) -> Fields:
         "cwd": str(policy.cwd),
         "workspace": str(policy.workspace),
         "environment": environment,
-        "home_files": home_files(policy, mounts, policy.caches),
+        "home_files": home_files(policy, planned, policy.caches),
         "root": {
             "own_network": policy.network != "host",
             "mounts": [(kind, str(path), source) for path, (kind, source) in mounts.items()],
@@ -93,6 +95,26 @@ def worker_setup(policy: Policy) -> Fields:
         },
         "landlock": {"abi": NEWEST_ABI, "paths": paths, "close_network": False},
     }
+
+
+def _without_hidden_names(mounts: dict[Path, Mount], policy: Policy) -> dict[Path, Mount]:
+    for folder, names in listings(policy).items():
+        around = next((mounts[each] for each in (folder, *folder.parents) if each in mounts), None)
+        if not around or around[0] != "read":
+            continue
+        mounts = {p: m for p, m in mounts.items() if p.parent != folder or p not in policy.hide}
+        mounts[folder] = ("frame", "")
+        for path in (folder / name for name in names):
+            if os.path.islink(path):
+                mounts.setdefault(path, ("link", os.readlink(path)))
+            elif os.path.isdir(path) or os.path.isfile(path):
+                mounts.setdefault(path, ("read", str(path)))
+    return {path: mounts[path] for path in sorted(mounts, key=_mount_order)}
+
+
+def _mount_order(path: Path) -> tuple[bool, tuple[str, ...]]:
+    """/proc is first, since overlays are mounted through it."""
+    return path != Path("/proc"), path.parts
 
 
 def home_files(
@@ -125,8 +147,7 @@ def planned_mounts(policy: Policy) -> dict[Path, Mount]:
     wishes |= {path: ("mask", "empty") for path in policy.emptied if os.path.isfile(path)}
 
     mounts: dict[Path, Mount] = {}
-    # /proc is first, since overlays are mounted through it.
-    for path in sorted(wishes, key=lambda path: (path != Path("/proc"), path.parts)):
+    for path in sorted(wishes, key=_mount_order):
         kind = wishes[path][0]
         around = next((mounts[parent][0] for parent in path.parents if parent in mounts), None)
         if kind in ("frame", "mask"):

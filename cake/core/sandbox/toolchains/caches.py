@@ -36,7 +36,8 @@ def find_caches(places: Places, hidden: Sequence[Path], granted: Sequence[Path])
             if not route or not os.path.exists(f"{route.end}/{entry.get('mark', '')}"):
                 continue
             source = route.end
-            target = places.home / entry["inside"] if "inside" in entry else source
+            place = places.pnpm_store() if entry.get("inside") == "pnpm" else entry.get("inside")
+            target = places.home / place if place else source
             overlaps = any(inside(path, [target]) or inside(path, [source]) for path in granted)
             if overlaps or inside(target, granted):
                 continue

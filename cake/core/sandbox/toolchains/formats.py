@@ -74,6 +74,8 @@ def _write_yarnrc(table: Table) -> str:
 
 
 def _read_yaml(text: str) -> Table:
+    if not text:
+        return {}
     import yaml
 
     try:

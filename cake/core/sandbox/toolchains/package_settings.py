@@ -48,6 +48,7 @@ _COPIES = (
     SettingsCopy("cargo", formats.TOML, ".cargo/config.toml", _CARGO_FILES),
     SettingsCopy("go", formats.ASSIGNMENTS, ".config/go/env", ["$GOENV"]),
     SettingsCopy("maven", formats.MAVEN_XML, ".m2/settings.xml", ["~/.m2/settings.xml"]),
+    SettingsCopy("asdf", formats.ASSIGNMENTS, ".asdfrc", ["$ASDF_CONFIG_FILE"]),
     SettingsCopy("mise", formats.TOML, ".config/mise/config.toml", ["$MISE_GLOBAL_CONFIG_FILE"]),
 )
 _PREFIXES = {"PIP_": "pip", "UV_": "uv", "NPM_CONFIG_": "npm", "PNPM_CONFIG_": "npm"}
@@ -57,11 +58,16 @@ _MOVES = {
     ("pip", "cache-dir"): "PIP_CACHE_DIR",
     ("uv", "cache-dir"): "UV_CACHE_DIR",
     ("npm", "cache"): "NPM_CONFIG_CACHE",
+    ("npm", "store-dir"): "PNPM_STORE_DIR",
     ("yarn", "cache-folder"): "YARN_CACHE_FOLDER",
     ("go", "gomodcache"): "GOMODCACHE",
     ("go", "gopath"): "GOPATH",
     ("maven", "local-repository"): "MAVEN_REPOSITORY",
 }
+_PNPM_STORE_KEYS = (
+    (".config/pnpm/rc", formats.ASSIGNMENTS, "store-dir"),
+    (".config/pnpm/config.yaml", formats.YAML, "storeDir"),
+)
 _CERTIFICATE_KEYS = ("cert", "cafile", "http.cainfo", "https-ca-file-path")
 _GO_RUNS_A_PROGRAM = re.compile(r"""(["'])?--?(toolexec|exec|vettool)=(?(1).*?\1|\S*)""")
 _MISE_OPTIONS = re.compile(r"\.(postinstall|install-env|.*token.*|.*password.*)(\.|$)")
@@ -95,8 +101,7 @@ class PackageSettings:
         """`files`, and an empty one for each earlier copy whose source has gone."""
         earlier = os.fsdecode(read_small(store / COPIED_LIST)).split("\n") if store else []
         stale = dict.fromkeys(self._copyable.intersection(earlier), "")
-        files = stale | self.files
-        return files | {COPIED_LIST: "\n".join(self.files)} if files else {}
+        return stale | self._with_pnpm_store() | {COPIED_LIST: "\n".join(self.files)}
 
     def _text(self, path: Path | str) -> str | None:
         # A file that a command can write or redirect must not choose what is opened, or lent.
@@ -122,6 +127,14 @@ class PackageSettings:
             self.files[copy.inside] = copy.format.write(kept)
         for registry in logins(copy.tool, table):
             self._registries[registry.tool, registry.url] = registry
+
+    def _with_pnpm_store(self) -> dict[str, str]:
+        """pnpm cannot link from the home's mount, and would start a store in the project."""
+        store = f"~/{self._places.pnpm_store()}"
+        return self.files | {
+            name: form.write(form.read(self.files.get(name, "")) | {key: store})
+            for name, form, key in _PNPM_STORE_KEYS
+        }
 
     def _copy_version_files(self, workspace: Path) -> None:
         home = self._places.home

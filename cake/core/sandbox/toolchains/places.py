@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cake.config.paths import ResolvedPath, trace
 from cake.core.sandbox.defaults import defaults
-from cake.core.sandbox.paths import planted_link
+from cake.core.sandbox.paths import inside, planted_link
 
 _NEVER = (Path("/dev"), Path("/proc"))
 _SHARED_FOLDERS = (Path("/run"), Path("/tmp"), Path("/var"), Path("/var/tmp"))
@@ -34,6 +34,12 @@ class Places:
             template = start and start + slash + rest
         path = os.path.expanduser(template)
         return path if os.path.isabs(path) else ""
+
+    def pnpm_store(self) -> str:
+        """Its place in the private home. pnpm refuses a `node_modules` from any other place."""
+        store = Path(os.path.normpath(self.expand("$PNPM_STORE_DIR")))
+        kept = self.home in store.parents and not inside(store, self.writable)
+        return str(store.relative_to(self.home)) if kept else ".local/share/pnpm/store"
 
     def trusted(self, path: Path | str) -> ResolvedPath | None:
         """The way to `path`, if it exists, is narrow, and no command can have had a say in it."""

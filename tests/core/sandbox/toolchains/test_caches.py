@@ -143,6 +143,16 @@ async def test_npm_installs_from_its_cache(native, repo, user, tmp_path):
     assert await offline(native, user.home / "n", script) == "tiny\n"
 
 
+@pytest.mark.parametrize("store", [".local/share/pnpm/store", "moved/store"])
+async def test_pnpm_keeps_to_the_users_store_below_the_root(native, repo, user, store):
+    entry = write(user.home / store / "v10/entry", "warm")
+    if store.startswith("moved"):
+        write(user.home / ".config/pnpm/rc", f"store-dir={user.home / store}\n")
+    write(repo / "web/package.json", "{}")
+    script = f'cd web; cat "$({program("pnpm")} store path)/entry"'
+    assert await offline(native, entry.parent, script) == "warm"
+
+
 async def test_go_finds_its_modules(native, repo, user, tmp_path):
     go, module = program("go"), "module a.example/tiny\n"
     folder = write(tmp_path / "served/a.example/tiny/@v/v1.0.0.mod", module).parent

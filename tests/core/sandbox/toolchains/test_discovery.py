@@ -146,6 +146,11 @@ async def test_mise_picks_the_same_versions(current_box, repo, user, monkeypatch
     await current_box.fails("grep -rsq hunter2 ~/.config")
 
 
+async def test_asdf_reads_the_same_version_files_but_gets_no_hook(native, user):
+    write(user.home / ".asdfrc", "legacy_version_file = yes\npre_nodejs_node = echo hunter2\n")
+    assert await native.ok("cat ~/.asdfrc") == "legacy_version_file=yes\n"
+
+
 async def test_version_files_above_the_project_apply_until_they_go(native, user, monkeypatch):
     (user.home / "work").mkdir()
     monkeypatch.chdir(user.make_repo("work/app"))
