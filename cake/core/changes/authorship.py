@@ -7,6 +7,8 @@ evidence that a command could dodge clears nothing but a save. It is the run's o
 import os
 import re
 import time
+from bisect import bisect_left
+from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -31,6 +33,8 @@ CLEAN_AFTER_NS = 120 * 10**9
 """The kernel writes a dirty page out after about half a minute."""
 SAVE_NS = 10**9
 """The longest that an editor is taken to need between the parts of one save."""
+TICK_NS = 10**7
+"""How far the clock that stamps files may be behind."""
 HOLDERS_NS = 2 * 10**9
 _EDITORS_FILE = re.compile(r".*(~|\.sw[a-px]|\.kate-swp|___jb_\w+)|\.#.*|#.*#|4913|\.cake-\w+-\d+")
 
@@ -78,7 +82,9 @@ class Heard:
     is_open: bool = False
     source: str | None = None
     is_mixed: bool = False
-    """Heard both while the run could write and while it could not."""
+    """Heard both while the run could write and while it could not, or after a long gap."""
+    until: int = 0
+    """When the last event was heard."""
 
 
 def joint(one: Author | None, other: Author) -> Author:
@@ -98,6 +104,8 @@ class Authorship:
         self._made_by_others: dict[str, int] = {}
         self._others_wrote = 0
         self._evidence = WeakKeyDictionary[WritingCall, CommandEvidence]()
+        self._latest: list[CommandEvidence] = []
+        self._samples: deque[tuple[int, Mapping[int, Usage]]] = deque(maxlen=1000)
 
     @property
     def top_pid(self) -> int | None:
@@ -109,6 +117,22 @@ class Authorship:
         """`usage` was sampled after the new content was read."""
         self._peers.listen()
         self._held_inside.clear()
+        samples = [*self._samples.copy(), (0, usage)]
+        times = [began for began, _ in samples[:-1]]
+
+        def closing(pair: tuple[Change, Heard]) -> int:
+            """After a burst the looks lag, and by then the sandbox has done much else."""
+            (_, _, new), heard = pair
+            return bisect_left(times, max(heard.until, new.ctime + TICK_NS if new else 0))
+
+        authors: dict[str, Author] = {}
+        for place, group in groupby(sorted(batch, key=closing), closing):
+            authors |= self._judge_together(known, list(group), samples[place][1] or usage)
+        return authors
+
+    def _judge_together(
+        self, known: View, batch: Sequence[tuple[Change, Heard]], usage: Mapping[int, Usage]
+    ) -> dict[str, Author]:
         authors = {c.path: self._author(known.store, c, heard, usage) for c, heard in batch}
         self._require_evidence(known, batch, authors, usage)
         for change, heard in batch:
@@ -120,6 +144,9 @@ class Authorship:
             self._complete_saves(batch, authors, usage)
         return authors
 
+    def note_sample(self, began: int, usage: Mapping[int, Usage]) -> None:
+        self._samples.append((began, usage))
+
     def note_quiet(self, moment: Moment, usage: Mapping[int, Usage]) -> None:
         """Nothing was written from the start of `moment` until `usage` was sampled."""
         for evidence in self._commands_at(moment):
@@ -127,13 +154,17 @@ class Authorship:
 
     def _commands_at(self, moment: Moment) -> list[CommandEvidence]:
         """Empty beside a hook or a tool, of which nothing is known."""
+        if not moment.calls:
+            return self._latest if moment.lingers else []
         if any(call.command is None and not call.files for call in moment.calls):
             return []
         commands = [call for call in moment.calls if call.command is not None]
         for call in commands:
             if call not in self._evidence:
                 self._evidence[call] = CommandEvidence(call, self._roots)
-        return [self._evidence[call] for call in commands]
+        found = [self._evidence[call] for call in commands]
+        self._latest = found or self._latest
+        return found
 
     def _window(self, moment: Moment, usage: Mapping[int, Usage]) -> Window:
         top = self.top_pid or 0
@@ -159,6 +190,8 @@ class Authorship:
                 continue
             checkouts = self._git.checkouts_between(window.start / 1e9, time.time())
             for change in doubted:
+                if _is_about_to_be_filled(change, window.now):
+                    continue
                 if self._is_more_than_written(known.store, change, heard[change], window):
                     authors[change.path] = "other"
                 elif checkouts.isdisjoint(ancestors(change.path)):
@@ -179,7 +212,8 @@ class Authorship:
             added > now.written - then.written
             and isinstance(new.ref, bytes)
             and b"\0" not in new.ref
-            and self._counts(store, path)
+            # `cp` fills a file without a write where there are reflinks.
+            and ("spawned" not in window.activities or self._counts(store, path))
         )
 
     def is_held_outside(self, path: str) -> bool:
@@ -314,7 +348,9 @@ class Authorship:
                 authors[path] = "other" if not source or source in saved else authors[path]
             elif is_dir(new) and not old and path in parents:
                 authors[path] = "other"
-            elif self._others_wrote > then.time - SAVE_NS:
+            elif self._others_wrote > then.time - SAVE_NS and not any(
+                evidence.keeps_writing(path) for evidence in self._commands_at(heard.moment)
+            ):
                 authors[path] = "uncertain"
 
 
@@ -325,6 +361,11 @@ def _peer_wrote(top: int | None, moment: Moment, usage: Mapping[int, Usage]) -> 
         for pid, then in moment.usage.items()
         if pid != top and (now := usage.get(pid))
     )
+
+
+def _is_about_to_be_filled(change: Change, now: Usage | None) -> bool:
+    is_empty = is_file(change.new) and not change.new.size
+    return is_empty and now is not None and any(_holds(pid, change.path) for pid in now.cpu)
 
 
 def _holds(pid: int, path: str) -> bool:

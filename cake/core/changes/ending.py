@@ -12,10 +12,11 @@ from cake.core.changes.store.history import ChangeHistory, SessionChanges
 from cake.core.changes.store.records import Damaged, names_in
 from cake.core.changes.store.snapshot import Snapshot
 from cake.core.changes.store.steps import Author, PathWrite, Step
-from cake.core.changes.writes import changed_without_copy
+from cake.core.changes.writes import changed_caches, changed_without_copy
 from cake.core.entries import Change, is_dir
 
-GRACE_NS = 10 * 10**9
+GRACE_NS = 3 * 10**9
+"""How long the commands of a killed run may outlive its last sign of life."""
 
 
 def measure(
@@ -47,7 +48,7 @@ def conclude(history: ChangeHistory, store: Store, step: Step) -> None:
     own = [write for call in step.calls for write in call.writes if write.author != "other"]
     has_parts = len(step.calls) > 1 and matter(store, step.roots, [write.change for write in own])
     is_needed = has_parts or step.undos or changed_without_copy(step)
-    if is_needed or matter(store, step.roots, step.changes or ()):
+    if is_needed or matter(store, step.roots, step.changes or ()) or changed_caches(step):
         history.flush(step.packs)
         step.save()
     else:

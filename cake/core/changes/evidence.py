@@ -91,6 +91,9 @@ class CommandEvidence:
             self._learn(change, window.start)
         return {change.path for change in found}
 
+    def keeps_writing(self, path: str) -> bool:
+        return self._writes[path] >= SERIES
+
     def _is_unusual(self, window: Window) -> bool:
         """Whether the sandbox did something just then that it has not been doing all along."""
         recent = (did for when, did in tuple(self._unrelated) if when > window.start - MEMORY_NS)
@@ -152,7 +155,7 @@ class CommandEvidence:
         return series is not None and series.length >= SERIES and time < series.last + MEMORY_NS
 
     def _is_routine(self, change: Change, time: int) -> bool:
-        return self._writes[change.path] >= SERIES or any(
+        return self.keeps_writing(change.path) or any(
             self._continues(sort, time) and time > self._series[sort].first + ROUTINE_NS
             for sort in self._sorts(change)
         )

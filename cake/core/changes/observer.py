@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import groupby
 
 from cake.core.changes import watch
-from cake.core.changes.authorship import Authorship, Heard, Moment, joint
+from cake.core.changes.authorship import SAVE_NS, Authorship, Heard, Moment, joint
 from cake.core.changes.git.authors import GitAuthors
 from cake.core.changes.git.files import is_object
 from cake.core.changes.known_tree import KnownTree, WritingCall
@@ -53,7 +53,8 @@ class Observer:
                 batch.append((Change(path, old, new), events))
             elif new != old and is_file(new):
                 tree.learn([Change(path, old, old and new._replace(ref=old.ref))])
-        usage = self._sample() if any(events.moment.usage for _, events in batch) else {}
+        is_needed = any(e.moment.usage or (e.is_open and e.moment.could_write) for _, e in batch)
+        usage = self._sample() if is_needed else {}
         authors = self._authorship.judge(known, batch, usage) if batch else {}
         for call, group in groupby(batch, lambda pair: self._call_of(pair[1].moment)):
             pairs, writes = list(group), []
@@ -124,7 +125,7 @@ class Observer:
         moved: dict[int, tuple[str, Heard]] = {}
         folders: dict[str, Heard] = {}
         for moment, event in self._watcher.take():
-            path, mask, cookie = event
+            path, mask, cookie, when = event
             if not path:
                 self.lost = joint(self.lost, "uncertain" if moment.could_write else "other")
                 continue
@@ -132,6 +133,9 @@ class Observer:
             if moment.could_write != events.moment.could_write and mask != watch.CLOSE_WRITE:
                 events.is_mixed = True
                 events.moment = moment if moment.could_write else events.moment
+            if events.until and when > events.until + SAVE_NS // 2 and moment.could_write:
+                events.is_mixed |= mask != watch.CLOSE_WRITE
+            events.until = when
             events.mask |= mask
             if mask & watch.MOVED_FROM:
                 moved[cookie] = path, Heard(moment, events.mask, events.is_fresh)
@@ -151,6 +155,7 @@ class Observer:
             # Files can be moved into a folder that has no watch yet.
             is_fresh = events.is_fresh and not moved
             unseen = Heard(events.moment, watch.MODIFY, is_fresh, is_mixed=events.is_mixed)
+            unseen.until = events.until
             for path in (*self._walk(store, tree, folder), *tree.below(store, folder)):
                 heard.setdefault(path, unseen)
         return heard

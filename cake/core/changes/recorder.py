@@ -237,7 +237,8 @@ class Recorder:
             self.note_writers()
         if not pause:
             self._stopped = threading.Event()
-            threading.Thread(target=self._attend, args=(self._stopped,), daemon=True).start()
+            for work in (self._attend, self._keep_time):
+                threading.Thread(target=work, args=(self._stopped,), daemon=True).start()
         return self._history.snapshot(
             store, self._roots, self._progress, watch=self._watch, quick=True
         )
@@ -322,10 +323,11 @@ class Recorder:
         return {pid: usage for pid, usage in samples.items() if usage}
 
     def _renew_sample(self, watcher: Watcher[Moment], *, is_quiet: bool = False) -> None:
-        moment = watcher.tag
+        moment, began = watcher.tag, time.time_ns()
         usage = self._sample()
         with watcher.lock:
             if watcher.tag is moment:
+                self.authorship.note_sample(began, usage)
                 watcher.retag(
                     moment._replace(usage=usage, earlier=moment.usage, time=time.time_ns())
                 )
@@ -333,7 +335,7 @@ class Recorder:
                     self.authorship.note_quiet(moment, usage)
 
     def _attend(self, stopped: threading.Event) -> None:
-        """Looks at writes as they happen, and shows that the run is alive."""
+        """Looks at writes as they happen, and keeps them from a kill."""
         watcher, wait, beat = self._watcher, FIRST_SAMPLE_SECONDS, time.monotonic()
         news = watcher.news if watcher else stopped
         while not stopped.is_set():
@@ -347,7 +349,17 @@ class Recorder:
                 self._renew_sample(watcher, is_quiet=True)
             if time.monotonic() > beat + HEARTBEAT_SECONDS:
                 beat = time.monotonic()
-                self._heartbeat()
+                self._save_writes()
+
+    def _keep_time(self, stopped: threading.Event) -> None:
+        """Shows that the run is alive, and samples while a long look keeps `_attend` from it."""
+        while not stopped.wait(LAST_SAMPLE_SECONDS / 2):
+            if self.step:
+                with suppress(OSError):
+                    os.utime(self._session.marker)
+            watcher, due = self._watcher, time.time_ns() - LAST_SAMPLE_SECONDS * 1.2e9
+            if watcher and watcher.tag.could_write and watcher.tag.time < due:
+                self._renew_sample(watcher)
 
     def _look_soon(self, watcher: Watcher[Moment], stopped: threading.Event) -> None:
         for _ in range(MAX_SETTLES):
@@ -362,10 +374,8 @@ class Recorder:
         if watcher.tag.could_write:
             self._renew_sample(watcher)
 
-    def _heartbeat(self) -> None:
+    def _save_writes(self) -> None:
         if self.step:
-            with suppress(OSError):
-                os.utime(self._session.marker)
             with self._lock, self._tolerating(), Store(self._history.folder) as store:
                 if self._tree and self._observer:
                     self._observer.save(store, self._tree)

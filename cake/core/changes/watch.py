@@ -32,6 +32,8 @@ class FileEvent(NamedTuple):
     mask: int
     cookie: int
     """Pairs the two halves of a rename."""
+    time: int = 0
+    """When it was taken from the kernel."""
 
     @property
     def places_folder(self) -> bool:
@@ -64,7 +66,7 @@ class Inotify:
                 pieces.append(os.read(self.fd, 1 << 18))
         return b"".join(pieces)
 
-    def events(self, data: bytes) -> Iterator[FileEvent]:
+    def events(self, data: bytes, when: int = 0) -> Iterator[FileEvent]:
         start = 0
         while start < len(data):
             number, mask, cookie, size = _EVENT.unpack_from(data, start)
@@ -75,7 +77,8 @@ class Inotify:
             elif mask & _REMOVED:
                 self._folders.pop(number, None)
             elif folder := self._folders.get(number):
-                yield FileEvent(f"{folder}/{os.fsdecode(name)}" if name else folder, mask, cookie)
+                path = f"{folder}/{os.fsdecode(name)}" if name else folder
+                yield FileEvent(path, mask, cookie, when)
 
     def heard(self) -> dict[str, bool] | None:
         """Each path since the last call, and whether a folder came or went there with its files.
@@ -107,7 +110,7 @@ class Watcher(Generic[Tag]):
         self.news = threading.Event()
         self.lock = threading.RLock()
         self.queued_bytes = 0
-        self._queue: list[tuple[Tag, bytes]] = []
+        self._queue: list[tuple[Tag, bytes, int]] = []
         self._stop: int | None = None
         if self.inotify.fd >= 0:
             stopped, self._stop = os.pipe()
@@ -124,7 +127,7 @@ class Watcher(Generic[Tag]):
             if data := self.inotify.read():
                 if self.queued_bytes > MAX_QUEUED_BYTES:
                     data = _EVENT.pack(-1, OVERFLOW, 0, 0)
-                self._queue.append((self.tag, data))
+                self._queue.append((self.tag, data, time.time_ns()))
                 self.queued_bytes += len(data)
                 self.news.set()
             return bool(self._queue)
@@ -133,7 +136,7 @@ class Watcher(Generic[Tag]):
         with self.lock:
             self.has_events()
             queue, self._queue, self.queued_bytes = self._queue, [], 0
-        return ((tag, event) for tag, data in queue for event in self.inotify.events(data))
+        return ((tag, e) for tag, data, when in queue for e in self.inotify.events(data, when))
 
     def close(self) -> None:
         with self.lock:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import NamedTuple
 
 from cake.core.changes import lines
@@ -11,6 +12,9 @@ from cake.core.changes.results import Note, note, note_about
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.steps import Author, Step
 from cake.core.entries import Change, Entry, is_file, parent
+
+MAX_CACHE_FILES = 5000
+"""Looked at in all, so that a prompt which wrote nothing ends quickly."""
 
 Place = tuple[int, int]
 """The index of a call in its step, and of a write in that call."""
@@ -143,12 +147,19 @@ def changed_without_copy(step: Step) -> list[str]:
     return [step.roots.shown(f) for f in folders if _is_written_since(f, step.before.taken)]
 
 
-def _is_written_since(top: str, time_ns: int) -> bool:
-    for folder, _, files in os.walk(top):
-        for name in (".", *files):
-            with suppress(OSError):
-                if os.lstat(f"{folder}/{name}").st_ctime_ns >= time_ns:
-                    return True
+def changed_caches(step: Step) -> list[str]:
+    """Never worth naming, unless they are all that a prompt changed."""
+    folders = () if step.idle else step.before.left_out
+    most = MAX_CACHE_FILES // max(1, len(folders)) + 1
+    return [step.roots.shown(f) for f in folders if _is_written_since(f, step.before.taken, most)]
+
+
+def _is_written_since(top: str, time_ns: int, most: int | None = None) -> bool:
+    paths = (f"{folder}/{name}" for folder, _, files in os.walk(top) for name in (".", *files))
+    for path in islice(paths, most):
+        with suppress(OSError):
+            if os.lstat(path).st_ctime_ns >= time_ns:
+                return True
     return False
 
 

@@ -106,6 +106,18 @@ def test_undo_stops_at_a_prompt_whose_command_seemed_to_write_nothing(plain):
     assert plain.sh("ls") == "mine\nrun\n"
 
 
+@pytest.mark.parametrize("folder", [".tox", "node_modules"])
+def test_undo_stops_at_a_prompt_that_wrote_only_where_no_copy_is_kept(plain, monkeypatch, folder):
+    plain.sh(f"mkdir {folder}; touch package.json {folder}/f")
+    plain.sh(f"head -c 4M /dev/urandom | split -b 100K - {folder}/part-")
+    monkeypatch.setattr("cake.core.changes.store.content.free_bytes", lambda _: 4 << 20)
+    plain.direct("touch earlier")
+    prompt(plain, "", f"sleep 0.02; echo broken > {folder}/f")
+    with pytest.raises(Stopped, match=folder):
+        plain.review.undo()
+    assert (plain.root / "earlier").exists()
+
+
 @pytest.mark.parametrize("last", ["true", COMMIT.format("run")])
 def test_the_users_commit_between_commands_stays(rig, last):
     same_blob = "echo mine > early; git add early"

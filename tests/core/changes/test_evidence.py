@@ -1,13 +1,17 @@
 """A write is the command's only for a reason. Without one it is named, and `Undo` spares it."""
 
 import asyncio
+import subprocess
+import sys
+import threading
 
 import pytest
 
 from cake import api
 from cake.core.changes import evidence
+from cake.core.changes.observer import Observer
 from tests.core.changes.test_authors import authors
-from tests.core.changes.test_beside import BUSY, MOMENTS, counts, moments  # noqa: F401
+from tests.core.changes.test_beside import BUSY, IDLE, MOMENTS, counts, moments, pause  # noqa: F401
 from tests.support.waiting import wait_until
 
 LOGS = "touch started; until [[ -e stop ]]; do echo $RANDOM > log; sleep .01; done"
@@ -62,6 +66,7 @@ async def test_a_save_that_is_larger_than_all_that_a_command_wrote_stays(rig, mo
         "mkdir out; for n in {1..30}; do echo $n > out/$n; sleep .01; done",
         "echo 1 > debug.tmp; echo 1 > package-lock.json",
         "git checkout -q HEAD~",
+        "exec > slow; for n in {1..99999}; do :; done; echo 1",
     ],
 )
 async def test_an_ordinary_command_stays_certain_however_late_it_writes(rig, model, command):
@@ -89,3 +94,44 @@ async def test_two_sessions_that_write_at_once_do_not_take_each_others_work(rig,
     for rig.session, own in zip(sessions, "ab", strict=True):
         for name, by in authors(rig).items():
             assert ("other" if name.startswith(own) else "run") not in by, name
+
+
+async def test_a_save_stays_while_the_recorder_is_behind_after_a_burst(rig, model, monkeypatch):
+    saved, look = threading.Event(), Observer.look
+    monkeypatch.setattr(Observer, "look", lambda *all_: saved.wait(20) and look(*all_))
+    rig.sh("mkfifo gate; touch gone")
+
+    def work():
+        try:
+            wait_until((rig.root / "started").exists)
+            pause()
+            rig.sh("echo mine > mine; rm gone")
+            wait_for_samples(2)
+        finally:
+            rig.sh("echo > gate")
+            saved.set()
+
+    saved.set()
+    async with api.open_workspace() as workspace:
+        rig.session = workspace.session_id
+        await workspace.run("true")
+        saved.clear()
+        await asyncio.gather(workspace.run(f"{IDLE}; echo run > run"), asyncio.to_thread(work))
+    found = authors(rig)
+    assert (found["mine"], found["gone"], found["run"]) == ({"other"}, {"other"}, {"run"})
+
+
+async def test_a_log_that_is_written_just_as_a_command_starts_is_not_its_own(rig, model):
+    script = "import os, time\nwhile True: os.write(1, b'line'); time.sleep(0.002)"
+    with (
+        (rig.root / "log").open("w") as log,
+        subprocess.Popen([sys.executable, "-c", script], stdout=log) as program,
+    ):
+        try:
+            wait_until(lambda: rig.read("log"))
+            async with api.open_workspace() as workspace:
+                rig.session = workspace.session_id
+                await workspace.run("sleep .05; touch run")
+        finally:
+            program.kill()
+    assert authors(rig)["log"] == {"other"}

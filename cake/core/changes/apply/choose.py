@@ -21,6 +21,7 @@ from cake.core.changes.store.records import Damaged, names_in
 from cake.core.changes.store.steps import Step, Undo
 from cake.core.changes.writes import (
     StepWrite,
+    changed_caches,
     changed_without_copy,
     net_changes,
     not_undone,
@@ -96,7 +97,7 @@ class Chooser:
         """Whoever asks to undo this prompt does not mean the one before it."""
         if paths or self._skip:
             return
-        if not step.undos and (folders := changed_without_copy(step)):
+        if not step.undos and (folders := changed_without_copy(step) or changed_caches(step)):
             raise Stopped(session.id, damage=f"no copy was kept of {some(folders)}, which changed")
         if others := only_others(self._store, step):
             raise Stopped(session.id, step.label, others)

@@ -312,6 +312,9 @@ class _Batch:
             return inner in ("refs", "refs/heads", "refs/tags", "objects", "objects/pack")
         if not is_file(old) or kind in ("lock", "scratch", "progress"):
             return False
+        # `git worktree add` holds this while it works.
+        if re.fullmatch(r"worktrees/[^/]+/locked", inner):
+            return False
         if kind == "objects":
             # Git never changes an object, and removes one only when it packs or prunes.
             return is_content(inner) and (bool(new) or not is_repacking)

@@ -73,6 +73,13 @@ def test_a_rewind_in_another_worktree_is_not_the_runs(rig):
     assert state(rig, "../other") == ["main one", "other Start", "## other"]
 
 
+def test_a_worktree_that_the_user_was_adding_is_not_locked_again(rig):
+    add, unlock = "git worktree add -q --lock ../other", "git worktree unlock ../other"
+    during(rig, run("git tag theirs"), user(add), user(unlock))
+    rig.review.undo()
+    assert "locked" not in rig.sh("git worktree list --porcelain").split()
+
+
 def test_a_long_fetch_does_not_cover_the_users_commit(rig):
     server = f"GIT_TRACE2_EVENT=0 git -C {rig.root} commit -qm mine --allow-empty; git-upload-pack"
     found = during(rig, run(f"git fetch -q --upload-pack='{server}' . main:fetched"))
