@@ -51,7 +51,7 @@ class Writers(Protocol):
     @property
     def read_only_mounts(self) -> Sequence[os.PathLike[str]]: ...
 
-    def has_carried(self, path: str, ctime: int) -> bool: ...
+    def wrote_for_git(self, path: str, ctime: int | None) -> bool: ...
 
 
 class Moment(NamedTuple):
@@ -223,7 +223,8 @@ class Authorship:
         self, store: Store, change: Change, heard: Heard, usage: Mapping[int, Usage]
     ) -> Author:
         path, moment = change.path, heard.moment
-        if change.new and self.sandbox and self.sandbox.has_carried(path, change.new.ctime):
+        ctime = change.new.ctime if change.new else None
+        if self.sandbox and self.sandbox.wrote_for_git(path, ctime):
             return "run"
         if files := {file for call in moment.calls for file in call.files}:
             if any(within(file, path) for file in files):

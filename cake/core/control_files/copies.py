@@ -5,6 +5,7 @@ import math
 import os
 import re
 import stat
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -29,6 +30,9 @@ _REWRITES_FILES = re.compile(rf"\b(git|gh)\b.*\s({REWRITING_COMMANDS})\b")
 _READS_HOOKS = re.compile(r"\b(git|gh|pre-commit|lefthook)\b")
 _BEYOND_OVERRIDING = ("include*", "core.worktree", "core.bare")
 _MAX_SEARCHED = 10_000
+_NS_TO_NOTICE = 10**9
+_NS_OF_A_TICK = 10**7  # Files get their times from a coarser clock.
+_MAX_LENT_TIMES = 50
 
 
 class GitCopies:
@@ -48,6 +52,7 @@ class GitCopies:
         self._hooks: dict[Path, tuple[Hooks, Hooks]] = {}
         self._lent: Hooks | None = None
         self._carried: dict[str, tuple[int, float]] = {}
+        self._lent_times: list[tuple[int, float]] = []
         self._news: dict[str, None] = {}
         self.changed = False
         """Whether this session has added to what is held."""
@@ -65,10 +70,23 @@ class GitCopies:
         news, self._news = self._news, {}
         return [name for name in self.names if name in news] if news else []
 
-    def has_carried(self, path: str, ctime: int) -> bool:
-        """Whether this version of the host's settings is cake's work, even a half-written one."""
-        after, until = self._carried.get(path, (0, 0))
-        return after < ctime <= until
+    def wrote_for_git(self, path: str, ctime: int | None) -> bool:
+        """Whether this version is a carried setting, or came of lending a hook file.
+
+        Undo must see all of those as the run's, or it would bring back one that was only passing.
+        """
+        if path in self._carried:
+            after, until = self._carried[path]
+            return after < (ctime or 0) <= until
+        if not (times := self._lent_times):
+            return False
+        file, places = Path(path), self._plan.hook_files
+        is_draft = file.suffix == ".sample" and any(file.parent == each.parent for each in places)
+        if not (is_draft or inside(file, places)):
+            return False
+        if ctime is None:
+            return time.time_ns() < times[-1][1] + _NS_TO_NOTICE
+        return any(start <= ctime <= end for start, end in times)
 
     def step(self) -> None:
         """Holds what commands changed, and shows them what the user changed."""
@@ -95,6 +113,8 @@ class GitCopies:
     def lend(self, host: Hooks) -> None:
         """Puts the inside's version of each hook file in place, which also removes its mount."""
         self._lent = self._seen_of(host)
+        begun = time.time_ns() - _NS_OF_A_TICK, math.inf
+        self._lent_times = [*self._lent_times[-_MAX_LENT_TIMES:], begun]
         with suppress(OSError):
             held.write_hooks(host.keys() | self._lent.keys(), self._lent)
 
@@ -106,6 +126,7 @@ class GitCopies:
         self._seen_of(host)
         with suppress(OSError):
             held.write_hooks(_differing(host, found), host)
+        self._lent_times[-1] = self._lent_times[-1][0], time.time_ns()
         with suppress(OSError, CakeError):
             self._save(before)
         for file in self._plan.covered_files:

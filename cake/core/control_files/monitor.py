@@ -52,7 +52,8 @@ class ControlFileMonitor:
         """The host's id of the process that all those in the sandbox descend from."""
         self.on_dropped: Callable[[], asyncio.Future[Any] | None] = lambda: None
         """Is called when a mount has gone while something runs, and starts to renew it."""
-        self._renewal: asyncio.Future[Any] | None = None
+        self.renewal: asyncio.Future[Any] | None = None
+        """The worker's latest renewal of the mounts."""
         self._renewed_at: dict[Path, int | None] = {}
         self._last_look: tuple[Turns, ControlFiles] | None = None
         self._look_timer: asyncio.TimerHandle | None = None
@@ -85,8 +86,8 @@ class ControlFileMonitor:
         else:
             self._step_copies()
 
-    def has_carried(self, path: str, ctime: int) -> bool:
-        return bool(self._copies and self._copies.has_carried(path, ctime))
+    def wrote_for_git(self, path: str, ctime: int | None) -> bool:
+        return bool(self._copies and self._copies.wrote_for_git(path, ctime))
 
     def host_git_environment(self) -> dict[str, str]:
         """After `ready`, the variables under which git runs no program of a command's choosing."""
@@ -164,12 +165,12 @@ class ControlFileMonitor:
             await self._renewed()
 
     async def _renewed(self) -> None:
-        while self._renewal and not self._renewal.done():
-            await asyncio.wait([self._renewal])
+        while self.renewal and not self.renewal.done():
+            await asyncio.wait([self.renewal])
 
     def _renew_mounts(self) -> None:
         self._renewed_at = dict(self.mounts.inodes)
-        self._renewal = self.on_dropped()
+        self.renewal = self.on_dropped()
 
     def _lend(self) -> None:
         if self._copies and not self._borrowers:

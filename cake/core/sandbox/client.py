@@ -232,8 +232,8 @@ class WorkerSandbox:
         if self._proxy:
             self._proxy.remotes = remotes
 
-    def has_carried(self, path: str, ctime: int) -> bool:
-        return bool(self._monitor and self._monitor.has_carried(path, ctime))
+    def wrote_for_git(self, path: str, ctime: int | None) -> bool:
+        return bool(self._monitor and self._monitor.wrote_for_git(path, ctime))
 
     async def start(self) -> None:
         try:
@@ -404,7 +404,8 @@ class WorkerSandbox:
             return
         await self._monitor.ready()
         if (mounts := self._monitor.mounts).to_renew and not self._monitor.lent:
-            reply = await channel.wait(channel.request(wire.REMOUNT, {})[1], _SECONDS_TO_ANSWER)
+            pending = self._monitor.renewal = channel.request(wire.REMOUNT, {})[1]
+            reply = await channel.wait(pending, _SECONDS_TO_ANSWER)
             mounts.renewed(worked="root" in self._setup and channel.field(reply, "mounted", bool))
         with self._monitor.watching(argv):
             self._lent = self._monitor.lent

@@ -111,8 +111,8 @@ class Sandbox(Protocol):
     def read_only_mounts(self) -> Sequence[Path]:
         """The paths in writable folders that the latest command could not write on the host."""
 
-    def has_carried(self, path: str, ctime: int) -> bool:
-        """Whether cake wrote this version of git's settings, with keys that a command set."""
+    def wrote_for_git(self, path: str, ctime: int | None) -> bool:
+        """Whether this version of git's settings or a hook file, or its absence, is the run's."""
 
     @property
     def listening(self) -> frozenset[int]:

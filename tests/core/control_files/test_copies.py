@@ -228,6 +228,15 @@ async def test_a_file_is_lent_to_git_and_not_to_the_rest_of_its_command(native, 
     assert (await call).endswith("new\n") and seen == OLD
 
 
+def test_lending_is_no_change_for_undo_to_take_back(repo, user):
+    file = hook_on_a_branch(repo, *LINKED)
+    write(repo / ".git/hooks/post-checkout", "#!/bin/sh\nsleep .2\n", 0o755)
+    script = "git switch -q side; git switch -q main; git switch -q side"
+    user.cake("exec", "--", script, env={"CAKE_JUDGE": "off"})
+    undone = user.cake("undo")
+    assert file.read_text() == OLD and "scripts/" not in undone.stdout + undone.stderr
+
+
 async def test_a_held_file_is_not_on_the_host_while_it_runs_inside(native, repo):
     file = hook_on_a_branch(repo, *LINKED)
     await native.ok("git merge -q side")
