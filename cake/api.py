@@ -12,13 +12,14 @@ from cake.agent.start import open_session
 from cake.config.options import Options
 from cake.core.changes.results import Conflict
 from cake.core.judge.verdict import Ruling
-from cake.errors import CakeError, SetupError
+from cake.errors import CakeError, LimitError, SetupError
 
 __all__ = [
     "Blocked",
     "CakeError",
     "Conflict",
     "JudgeUnavailable",
+    "LimitError",
     "Options",
     "Result",
     "Ruling",
@@ -61,6 +62,7 @@ class Workspace:
         self, command: str, *, reason: str | None = None, hosts: Sequence[str] = ()
     ) -> Ruling:
         """The judge's ruling. Nothing runs."""
+        self._check_cost()
         return await self._session.resources.judge.rule(command, reason, hosts)
 
     async def run(
@@ -75,6 +77,7 @@ class Workspace:
         """Judge a shell string or an argument vector, and run it in the sandbox."""
         if len(stdin) > MAX_STDIN_BYTES:
             raise CakeError(f"stdin is over {MAX_STDIN_BYTES >> 20} MiB; put it in a file instead")
+        self._check_cost()
         streams = {1: bytearray(), 2: bytearray()}
 
         def keep(stream: int, data: bytes) -> None:
@@ -88,6 +91,16 @@ class Workspace:
         stdout, stderr = (bytes(data[:MAX_OUTPUT_BYTES]) for data in streams.values())
         truncated = max(map(len, streams.values())) > MAX_OUTPUT_BYTES
         return Result(done.exit_code, stdout, stderr, done.timed_out, truncated, done.notes)
+
+    def cost(self) -> float | None:
+        """What the judge has cost so far in US dollars, or `None` if that is unknown."""
+        total: float | None = self._session.resources.providers.ledger.session_cost()["total"]
+        return total
+
+    def _check_cost(self) -> None:
+        """Each call is a task of its own, so here the limit is on them all."""
+        resources = self._session.resources
+        resources.providers.ledger.check(resources.settings.limits.max_cost)
 
     async def changes(self) -> dict[str, Any]:
         """What `cake diff --json` prints."""

@@ -31,6 +31,13 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def dollars(amount: float) -> str:
+    """Nothing but zero is shown as zero."""
+    if 0 < amount < 0.0001:
+        return "<$0.0001"
+    return f"${amount:,.{4 if 0 < amount < 0.1 else 2}f}"
+
+
 def some(paths: Iterable[str]) -> str:
     paths = list(paths)
     named = ", ".join(one_line(path, 120) for path in paths[:MAX_NAMED])

@@ -32,6 +32,7 @@ class SessionMeta(NamedTuple):
     cake_version: str | None = None
     system_prompt: str | None = None
     git: Json | None = None
+    name: str | None = None
 
 
 class TaskStart(NamedTuple):
@@ -190,6 +191,8 @@ class TaskComplete(NamedTuple):
     """The first changed `paths`, their `total`, and the `refs` that moved."""
     check: Json | None = None
     """How the `--until` check ended, and which of the changes bear on it."""
+    cost: Json | None = None
+    """As `Ledger` gives it. A task that asked no agent has none."""
 
 
 Event = (

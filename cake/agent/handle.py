@@ -31,6 +31,8 @@ class Status(NamedTuple):
     """The Markdown of the user's own slash commands by name."""
     rules: list[str]
     """Remembered approvals, in the order that `revoke` counts them."""
+    cost: Json | None = None
+    """Of the whole session, as in `TaskComplete.cost`."""
 
 
 class Handle(Protocol):

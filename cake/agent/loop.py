@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from cake.agent import events, text_calls
 from cake.agent.context.window import ContextWindow
+from cake.agent.cost import Spender
 from cake.agent.repeats import Repeats
 from cake.agent.stream import Stream
 from cake.agent.task import CutOff, TaskBudget
@@ -47,6 +48,8 @@ class Loop:
         empty_replies, calls_as_text, repeats = 0, 0, Repeats()
         while True:
             self.budget.spend_turn()
+            if warning := self.budget.warning_for(self.stream.session_id):
+                self.stream.emit(events.Said("developer", warning))
             if news := self.jobs.news(self.stream.session_id, of_all=not self.is_subagent):
                 self.stream.emit(events.Said("developer", news))
             reply = await self._ask()
@@ -124,7 +127,8 @@ class Loop:
     def _record(self, reply: Reply) -> None:
         for item in reply.items:
             self.stream.emit(_event_for(item))
-        self.budget.usage += reply.usage
+        spender: Spender = "subagents" if self.is_subagent else "agent"
+        self.budget.charge(spender, self.provider.model, reply.usage)
         self.stream.emit(
             events.TurnUsage(
                 self.stream.session_id,

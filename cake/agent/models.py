@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from cake.agent.cost import JudgeProvider, Ledger
 from cake.config.load import with_flags
 from cake.config.options import Options
 from cake.config.settings import Settings
@@ -10,6 +11,7 @@ from cake.core.trust.config import TrustedConfig
 from cake.providers.choose import choose_model
 from cake.providers.connect import open_provider
 from cake.providers.conversation import Provider
+from cake.providers.prices import require_price
 
 
 class ProviderCache:
@@ -17,6 +19,7 @@ class ProviderCache:
         self.windows: dict[str, int] = {}
         """Context windows by model name, once a provider has told them."""
         self.settings = settings
+        self.ledger = Ledger()
         self._say = say
         self._providers: dict[str | None, Provider] = {}
 
@@ -25,7 +28,10 @@ class ProviderCache:
         name = name or self.settings.default_model
         if name not in self._providers:
             wanted = self.settings.model_copy(update={"default_model": name})
-            self._providers[name] = open_provider(await choose_model(wanted, self._say))
+            model = await choose_model(wanted, self._say)
+            if self.settings.limits.max_cost is not None:
+                require_price(model)
+            self._providers[name] = open_provider(model)
         return self._providers[name]
 
     async def for_agent(self, options: Options, name: str | None = None) -> Provider:
@@ -41,7 +47,7 @@ class ProviderCache:
     async def for_judge(self, trusted: TrustedConfig, name: str | None = None) -> JudgeClient:
         """The model called `name`, else the judge's own, under the user's rubric."""
         rules = trusted.settings.judge
-        provider = await self.get(name or rules.model)
+        provider = JudgeProvider(await self.get(name or rules.model), self.ledger)
         rubric = trusted.read(rules.rubric_file) if rules.rubric_file else ""
         return JudgeClient(rules, provider, rubric)
 

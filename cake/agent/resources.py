@@ -203,15 +203,18 @@ class TaskBuilder:
             model=self.provider.model.model if self.provider else None,
             tools=[tool.name for tool in self.tools()] if self.provider else [],
             cake_version=__version__,
+            name=None if self.depth else self.shared.options.name,
             system_prompt=self.shared.system if self.provider else None,
         )
 
     async def _delegate(self, task: str, listener: events.Emit) -> str:
         """A subagent has its parent's sandbox, judge, hooks and budget, and nothing else of it."""
+        name = self.shared.settings.agent.subagent_model
+        provider = await self.shared.providers.get(name) if name else self.provider
         child_id = str(uuid.uuid4())
         transcript = open_transcript(child_id, self.shared.settings, self.shared.options)
         with closing(Stream(child_id, transcript)) as stream:
-            child = replace(self, stream=stream, depth=self.depth + 1)
+            child = replace(self, stream=stream, provider=provider, depth=self.depth + 1)
             stream.emit(child.session_meta("subagent", self.stream.session_id))
             stream.listeners.append(listener)
             stream.emit(child.task_start())

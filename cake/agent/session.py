@@ -75,6 +75,8 @@ class Session:
     ) -> None:
         """`open_other` takes the session to resume and the one to fork."""
         self.busy = False
+        self.deadline: float | None = None
+        """When the caller will interrupt, on the monotonic clock, so that the model is warned."""
         self._state = state
         self._open_other = open_other
         self._closed = False
@@ -137,6 +139,7 @@ class Session:
             extension_tools={tool.name: tool.description for tool in resources.extension_tools},
             commands=resources.slash_commands(),
             rules=[str(rule) for rule in self.permissions.rules()],
+            cost=resources.providers.ledger.session_cost(),
         )
 
     def start(
@@ -377,7 +380,8 @@ class Session:
             reader.put_nowait(event)
 
     def _builder(self) -> TaskBuilder:
-        budget = TaskBudget(self.resources.settings.limits)
+        ledger = self.resources.providers.ledger
+        budget = TaskBudget(self.resources.settings.limits, ledger, self.deadline)
         return TaskBuilder(self.resources, self.stream, self._state.provider, budget)
 
     @asynccontextmanager

@@ -33,7 +33,7 @@ from cake.extensions.tools import load_extension_tools
 from cake.presentation.trust import trust_asker
 from cake.providers.conversation import Provider
 from cake.providers.presets import is_embedded
-from cake.store.sessions import find_session, session_path
+from cake.store.sessions import check_new_name, find_session, session_path
 from cake.text import plural
 from cake.tools.outputs import OutputStore
 
@@ -72,10 +72,10 @@ async def start_session(
     """The caller closes it, from any task."""
 
     async def open_state(resume: str | None, fork: str | None) -> SessionState:
-        wanted = replace(options, resume=resume, fork=fork)
+        wanted = replace(options, resume=resume, fork=fork, name=None)
         return await _hold(_Startup(project, wanted, operator, kind, keeps_past))
 
-    return Session(await open_state(options.resume, options.fork), open_state)
+    return Session(await _hold(_Startup(project, options, operator, kind, keeps_past)), open_state)
 
 
 def ask_trust(project: Project, options: Options, operator: Operator) -> TrustedConfig:
@@ -132,6 +132,10 @@ class _Startup:
 
     async def open(self, stack: AsyncExitStack, release: Release) -> SessionState:
         project, options, operator, earlier = self.project, self.options, self.operator, None
+        if options.name is not None:
+            if options.resume:
+                raise SetupError("--name is for a new session; drop it, or use --fork")
+            check_new_name(project, options.name)
         if name := options.resume or options.fork:
             earlier = self._earlier = EarlierSession(find_session(project, name), project)
             options = self.options = earlier.carry_on(options)
@@ -159,12 +163,17 @@ class _Startup:
             if settings.compact.enabled and settings.compact.model:
                 # A missing key shows now, not hours in.
                 await providers.get(settings.compact.model)
+            if settings.agent.subagent_model and options.max_subagent_depth:
+                await providers.get(settings.agent.subagent_model)
             provider = await providers.for_agent(options)
         resources = await self._resources(trusted, providers, provider, stream, stack)
         if not options.resume:
-            builder = TaskBuilder(resources, stream, provider, TaskBudget(settings.limits))
+            budget = TaskBudget(settings.limits, providers.ledger)
+            builder = TaskBuilder(resources, stream, provider, budget)
             await _start_transcript(builder, self.kind, earlier)
         past = earlier.replay(stream) if earlier else []
+        if provider:
+            providers.ledger.carry_over(past)
         if earlier and earlier.lost_lines:
             operator.warn(f"skipped {plural(earlier.lost_lines, 'damaged line')} of the session")
         if resources.skills:

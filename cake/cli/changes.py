@@ -18,6 +18,7 @@ from cake.core.changes.store.history import ChangeHistory, workspace_of
 from cake.errors import CakeError, SetupError
 from cake.presentation import diff as render
 from cake.presentation.changes import changes_json, folders_above, revise
+from cake.store.sessions import session_named
 from cake.text import one_line
 
 any_author_flag = click.option(
@@ -31,18 +32,19 @@ class Selection(NamedTuple):
 
     def review(self, **options: bool) -> Review:
         project = find_project()
-        if self.session is not None and not any(
-            known.id.startswith(self.session) for known in ChangeHistory.of(project).sessions()
+        session = self.session and (session_named(project, self.session) or self.session)
+        if session is not None and not any(
+            known.id.startswith(session) for known in ChangeHistory.of(project).sessions()
         ):
-            if elsewhere := workspace_of(self.session):
+            if elsewhere := workspace_of(session):
                 raise SetupError(f"session {self.session} ran in {elsewhere}; run cake from there")
             advice = (
                 f"to name a path, put `--` before it: `-- {self.session}`"
-                if os.path.lexists(self.session)
+                if os.path.lexists(session)
                 else "see `cake sessions list`"
             )
             raise SetupError(f"no session {self.session!r} has changes in {project.root}; {advice}")
-        return Review(project, self.session, progress=say, **options)
+        return Review(project, session, progress=say, **options)
 
     def revise(self, action: Revision, commands: int | None = None, **options: bool) -> None:
         for line in revise(self.review(**options), action, self.paths, commands=commands):

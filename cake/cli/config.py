@@ -114,6 +114,7 @@ def _describe_model(model: ModelSettings, agent: str | None, settings: Settings)
         "agent": agent,
         "judge": settings.judge.enabled and (settings.judge.model or agent),
         "compact": settings.compact.enabled and settings.compact.model,
+        "subagents": settings.agent.subagent_model,
     }
     variable = model.api_key_env
     key_set = bool(os.environ.get(variable, "").strip()) if variable else None

@@ -57,11 +57,15 @@ def listing_group(name: str, text: str) -> click.Group:
 
 project_flags = _together(
     click.option("--profile", metavar="NAME", help="A [profiles] name."),
+    click.option("--set", "overrides", metavar="KEY=VALUE", multiple=True, help="One setting."),
     _switch("--trust-project", "Use this project's .cake folder for this run."),
     _switch("--ignore-project", "Leave this project's .cake folder out of this run."),
 )
 
 model_flag = click.option("--model", metavar="NAME", help="A [[models]] name.")
+max_cost_flag = click.option(
+    "--max-cost", type=POSITIVE, metavar="USD", help="End a task that has cost this much."
+)
 no_session_flag = _switch("--no-session", "Keep no transcript.")
 judge_flags = _together(model_flag, project_flags)
 """For the commands whose only model is the judge."""
@@ -71,6 +75,7 @@ settings_flags = _together(
     click.option("--max-tokens", type=_COUNT, metavar="N", help="Cap each reply."),
     click.option("--reasoning-effort", type=_choice(Effort)),
     click.option("--reasoning-budget", type=_COUNT, metavar="N", help="Cap reasoning tokens."),
+    max_cost_flag,
     project_flags,
 )
 
@@ -111,6 +116,7 @@ session_flags = _together(
     click.option("-c", "--continue", "latest", is_flag=True, help="Resume the latest session."),
     click.option("--resume", metavar="ID", help="Resume this session."),
     _optional("--fork", bare=LATEST, metavar="[ID]", text="Start from a copy of a session."),
+    click.option("--name", metavar="NAME", help="Name the session, for use in place of its id."),
     no_session_flag,
     _optional(
         "-w", "--worktree", bare="", metavar="[NAME]", text="Work in a git worktree of its own."
@@ -124,6 +130,7 @@ _RIVALS = (
     ("resume", "fork"),
     ("latest", "no_session"),
     ("resume", "no_session"),
+    ("name", "no_session"),
     ("trust_project", "ignore_project"),
     ("skills", "no_skills"),
     ("no_tools", "toolbox"),

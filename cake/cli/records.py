@@ -39,6 +39,7 @@ def print_result(done: events.TaskComplete, transcript: Path | None, cwd: Path) 
         "elapsed_time": done.duration_ms,
         "usage": done.usage,
         "judge": done.judge,
+        "cost": done.cost,
         "changes": done.changes,
         "check": done.check,
     }

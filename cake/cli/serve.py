@@ -9,7 +9,15 @@ from typing import Any, get_args
 import click
 
 from cake.agent.resources import Operator
-from cake.cli.flags import json_flag, listing_group, make_options, model_flag, run_flags, until_flag
+from cake.cli.flags import (
+    json_flag,
+    listing_group,
+    make_options,
+    max_cost_flag,
+    model_flag,
+    run_flags,
+    until_flag,
+)
 from cake.cli.launch import launch
 from cake.cli.terminal import confirmer, require_terminal, say
 from cake.client import Client
@@ -146,6 +154,7 @@ schedule_command = listing_group(
 @click.argument("task")
 @click.option("--timezone", "--tz", metavar="ZONE", help="Default: this machine's.")
 @model_flag
+@max_cost_flag
 @until_flag
 @click.option("--sandbox-mode", type=click.Choice(get_args(Mode)), help="Default: overlay.")
 @_seconds_flag("--timeout", 3600, "Interrupt a run after this time. Default: 3600.")
@@ -156,6 +165,7 @@ def add_schedule(
     with _serve_extra():
         from cake.serve.schedules import Schedule, Schedules, local_timezone
 
+    Options(max_cost=fields["max_cost"])  # It refuses what is not an amount.
     if model := fields["model"]:
         # Only a name is looked up here. The server checks trust when it runs the task.
         load_trusted(find_project(), Options(trust_project=True)).settings.model_named(model)

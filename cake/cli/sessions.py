@@ -35,7 +35,8 @@ def list_command(everywhere: bool, as_json: bool) -> None:
         kind = "fork" if depth and info.kind == "task" else info.kind
         place = f"  [{info.workspace}]" if everywhere else ""
         line = f"{'  ' * depth}{info.session_id[:8]}  {store.local_time(info.timestamp)[:16]}"
-        click.echo(one_line(f"{line}  {kind:<10}  {one_line(info.first_prompt, 60)}{place}"))
+        name = f"({info.name}) " if info.name else ""
+        click.echo(one_line(f"{line}  {kind:<10}  {name}{one_line(info.first_prompt, 60)}{place}"))
     if not found:
         say("No sessions here yet.")
 

@@ -167,10 +167,13 @@ class Client:
         access: Access | None = None,
         mode: Mode | None = None,
         network: Network | None = None,
+        max_cost: float | None = None,
+        name: str | None = None,
     ) -> RemoteSession:
         """A new session. What is left out is the server's; what is given can only be tighter."""
-        asked = {"model": model, "access": access, "mode": mode, "network": network}
-        reply = await self._connection.json("POST", "/v1/sessions", asked)
+        asked: Json = {"model": model, "access": access, "mode": mode, "network": network}
+        asked["max_cost"] = max_cost
+        reply = await self._connection.json("POST", "/v1/sessions", asked | {"name": name})
         return RemoteSession(self._connection, reply["session_id"], asked)
 
     async def resume(self, session_id: str) -> RemoteSession:

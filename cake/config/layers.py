@@ -108,6 +108,9 @@ class _Reader:
                     f"api_key_env in {place} takes the name of a variable, such as "
                     "OPENAI_API_KEY; leave it out for a server that needs no key"
                 )
+            prices = {key for key in model.model_fields_set if key.startswith("price_")}
+            if prices and not prices >= {"price_input", "price_output"}:
+                raise self.error(f"{place} needs both price_input and price_output")
             if f"models.{model.name}" in models:
                 raise self.error(f"{place} is defined twice; rename or remove one")
             models[f"models.{model.name}"] = model
@@ -156,6 +159,8 @@ class _Reader:
             problem = "should be a valid array"
         elif first["type"] == "path_type":
             problem = "should be a valid string"
+        elif name == "max_cost":
+            problem = 'should be a number of US dollars above 0, or "unlimited"'
         elif kind is Limits:
             problem = 'should be a whole number above 0, or "unlimited"'
         raise self.error(f"{name} in {place}: {problem}")

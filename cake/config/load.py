@@ -60,8 +60,12 @@ def resolve(files: Sequence[SettingsFile], project: Project, options: Options) -
         *(file.top for file in files),
         *_profile(files, options.profile),
         *_environment(project, warnings),
-        *_flags(project, options),
     ]
+    if options.overrides:
+        from cake.config.overrides import override_layer  # Most runs never need a TOML writer.
+
+        layers.append(override_layer(options.overrides, layers, project.cwd))
+    layers += _flags(project, options)
     writable = [project.root] + [
         trace(absolute(path, layer.base)).end
         for layer in layers
@@ -146,6 +150,7 @@ def _flags(project: Project, options: Options) -> Iterator[SettingsLayer]:
         ("--sandbox-memory", "sandbox.memory", options.sandbox_memory),
         ("--sandbox-cpus", "sandbox.cpus", options.sandbox_cpus),
         ("--sandbox-strict", "sandbox.strict", options.sandbox_strict or None),
+        ("--max-cost", "limits.max_cost", options.max_cost),
         ("--add-dir", "sandbox.read_only", added or None),
         ("--no-skills", "skills.disabled", options.no_skills or None),
     ):
@@ -191,6 +196,12 @@ def _build(kind: type[AnySection], merged: Values, prefix: str) -> AnySection:
 
 
 def _check_models(settings: Settings, origins: dict[str, list[str]]) -> None:
+    if settings.agent.subagent_model is not None:
+        try:
+            settings.model_named(settings.agent.subagent_model)
+        except SetupError as error:
+            source = origins["agent.subagent_model"][0]
+            raise SetupError(f"{source}: [agent] subagent_model is an {error}") from None
     for key, user in (("tools.bash.judge", settings.judge), ("compact", settings.compact)):
         if user.enabled and user.model is not None:
             try:

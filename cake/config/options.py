@@ -1,5 +1,6 @@
 """What one run was asked for, by flags or by a program. `None` leaves the choice to settings."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, get_args
@@ -27,6 +28,10 @@ class Options:
     max_tokens: int | None = None
     reasoning_effort: Effort | None = None
     reasoning_budget: int | None = None
+    max_cost: float | None = None
+    """In US dollars."""
+    overrides: tuple[str, ...] = ()
+    """Settings, each as `KEY=VALUE`."""
 
     sandbox: Access | None = None
     sandbox_mode: Mode | None = None
@@ -45,6 +50,8 @@ class Options:
     resume: str | None = None
     """A session id or a prefix of one, or `LATEST`."""
     fork: str | None = None
+    name: str | None = None
+    """For a new session or a fork."""
     no_session: bool = False
     worktree: str | None = None
     """A name, or the empty string for a generated one."""
@@ -70,6 +77,11 @@ class Options:
                 raise SetupError(f"{name}={value!r} must be True or False")
         if self.until is not None and not (isinstance(self.until, str) and self.until.strip()):
             raise SetupError('--until needs a command, as in --until "make test"')
+        cost = self.max_cost
+        if cost is not None and not (type(cost) in (int, float) and 0 < cost < math.inf):
+            raise SetupError(f"--max-cost takes a number of US dollars above 0, not {cost!r}")
+        if not isinstance(self.overrides, tuple | list):
+            raise SetupError("overrides takes a tuple of KEY=VALUE strings, even for one")
         for name in ("add_dir", "toolbox"):
             if not isinstance(getattr(self, name), tuple | list):
                 raise SetupError(f"{name} takes a tuple of paths, even for one")

@@ -40,9 +40,10 @@ def _check_variable(name: str) -> str:
 
 
 Positive = Annotated[StrictInt, Field(gt=0)]
-Limit = Annotated[
-    Positive | None, BeforeValidator(lambda value: None if value == "unlimited" else value)
-]
+_UNLIMITED = BeforeValidator(lambda value: None if value == "unlimited" else value)
+Limit = Annotated[Positive | None, _UNLIMITED]
+Price = Annotated[StrictFloat, Field(ge=0)]
+CostLimit = Annotated[Annotated[StrictFloat, Field(gt=0)] | None, _UNLIMITED]
 AtLeastOne = Annotated[StrictFloat, AfterValidator(lambda value: max(value, 1.0))]
 NonEmptyPath = Annotated[Path, BeforeValidator(_refuse_empty)]
 
@@ -85,6 +86,11 @@ class ModelSettings(Section):
     reasoning_max_tokens: Positive | None = None
     reasoning_enabled: StrictBool | None = None
     reasoning_exclude: StrictBool | None = None
+    price_input: Price | None = None
+    """Prices are in US dollars for a million tokens."""
+    price_output: Price | None = None
+    price_cache_read: Price | None = None
+    price_cache_write: Price | None = None
 
 
 class JudgeSettings(Section):
@@ -143,6 +149,7 @@ class Limits(Section):
 
     max_turns: Limit = None
     max_tool_calls: Limit = None
+    max_cost: CostLimit = None
     max_checks: Limit = 5
     check_timeout_secs: Annotated[int, Field(gt=0, le=10**6, strict=True)] = 1800
     max_memory_mb: Limit | Literal["auto"] = "auto"
@@ -174,6 +181,10 @@ class CompactSettings(Section):
     trigger_ratio: Annotated[StrictFloat, Field(gt=0, lt=1)] = 0.8
 
 
+class AgentSettings(Section):
+    subagent_model: str | None = None
+
+
 class Settings(Section):
     """The settings in force. Paths are absolute, and flags and the environment are applied."""
 
@@ -191,6 +202,7 @@ class Settings(Section):
     url_policy: UrlPolicy = UrlPolicy()
     skills: SkillSettings = SkillSettings()
     compact: CompactSettings = CompactSettings()
+    agent: AgentSettings = AgentSettings()
     access: Access = "workspace-write"
     """From `--sandbox` or `CAKE_SANDBOX` only, never from a file."""
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from cake.agent import events
 from cake.core.changes.results import Summary
 from cake.presentation.changes import summary_lines
+from cake.presentation.cost import amount
 from cake.text import authority, one_line, plural
 
 
@@ -62,12 +63,16 @@ def done_line(done: events.TaskComplete) -> str:
         f"{'Stopped after' if done.is_error else 'Done in'} {done.duration_ms / 1000:.1f} s,"
         f" {plural(done.turn_count, 'turn')}, {plural(done.usage.get('total_tokens', 0), 'token')}"
     )
+    if done.cost:
+        line += f", {amount(done.cost)}{' in all' if done.cost.get('judge') else ''}"
     if done.judge and done.judge["verdicts"]:
         line += (
             f"; judge: {done.judge['latency_ms'] / 1000:.1f} s,"
             f" {plural(done.judge['verdicts'], 'verdict')},"
             f" {plural(done.judge['usage']['total_tokens'], 'token')}"
         )
+        if done.cost:
+            line += f", {amount(done.cost, 'judge')}"
     return line
 
 

@@ -20,7 +20,7 @@ from cake.providers.conversation import (
     ToolSpec,
     Usage,
 )
-from cake.providers.draft import Draft, Stop, string, tokens
+from cake.providers.draft import Draft, Stop, charged, string, tokens
 from cake.providers.history import NO_TEXT, Json
 from cake.providers.schemas import for_anthropic
 
@@ -72,6 +72,8 @@ class AnthropicDraft(Draft):
             cached,
             tokens(self._counts, "output_tokens"),
             tokens(self._counts, "output_tokens_details", "thinking_tokens"),
+            written,
+            charged(self._counts),
         )
 
     def _start(self, index: int, block: Json) -> None:

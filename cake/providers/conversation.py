@@ -53,13 +53,19 @@ class Usage:
     cached_tokens: int = 0
     output_tokens: int = 0
     reasoning_tokens: int = 0
+    cache_write_tokens: int = 0
+    charged: float | None = None
+    """In US dollars, where the provider says."""
 
     def __add__(self, other: "Usage") -> "Usage":
+        charges = [each for each in (self.charged, other.charged) if each is not None]
         return Usage(
             self.input_tokens + other.input_tokens,
             self.cached_tokens + other.cached_tokens,
             self.output_tokens + other.output_tokens,
             self.reasoning_tokens + other.reasoning_tokens,
+            self.cache_write_tokens + other.cache_write_tokens,
+            sum(charges) if charges else None,
         )
 
     def as_record(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A reply while it streams in. Each adapter fills one from its own events."""
 
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Container
@@ -33,7 +34,22 @@ def openai_usage(usage: Any, read: str, written: str) -> Usage:
         tokens(usage, f"{read}_tokens_details", "cached_tokens"),
         tokens(usage, f"{written}_tokens"),
         tokens(usage, f"{written}_tokens_details", "reasoning_tokens"),
+        tokens(usage, f"{read}_tokens_details", "cache_write_tokens"),
+        charged(usage),
     )
+
+
+def charged(usage: Any) -> float | None:
+    """OpenRouter's figure. Under the user's own upstream key, `cost` is only its fee."""
+    match usage:
+        case {"is_byok": True, "cost": fee, "cost_details": {"upstream_inference_cost": upstream}}:
+            parts = [fee, upstream]
+        case {"cost": cost} if not usage.get("is_byok"):
+            parts = [cost]
+        case _:
+            return None
+    is_money = all(type(part) in (int, float) and 0 <= part < math.inf for part in parts)
+    return sum(parts) if is_money else None
 
 
 class Draft(ABC):

@@ -24,6 +24,8 @@ class NewSession(Strict):
     access: Access | None = None
     mode: Mode | None = None
     network: Network | None = None
+    name: Name | None = None
+    max_cost: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     unattended: bool = False
     """Whether nobody will answer questions or read the answer."""
 

@@ -43,8 +43,10 @@ class SessionLimits(Stored):
     mode: Mode
     network: Network
     model: str | None = None
+    max_cost: float | None = None
+    """It can only lower the limit that the server has."""
 
-    def grant(self, **asked: str | None) -> Self:
+    def grant(self, **asked: object) -> Self:
         """These limits with what was asked for, which may only be tighter."""
         given = {name: value for name, value in asked.items() if value is not None}
         for name, (flag, scale) in _SCALES.items():

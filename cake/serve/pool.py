@@ -111,7 +111,7 @@ class Pool:
         return limits
 
     def find(self, name: str) -> PooledSession:
-        """For an id, a prefix of one, or `latest`. It opens nothing."""
+        """For a name, an id, a prefix of one, or `latest`. It opens nothing."""
         known = name in self.known and session_path(name).exists()
         session_id = name if known else find_session(self.project, name)
         if pooled := self.known.get(session_id):
@@ -135,8 +135,9 @@ class Pool:
         *,
         asks: bool = True,
         fork: str | None = None,
+        name: str | None = None,
     ) -> PooledSession:
-        handle = await self._open(limits, kind, asks, fork=fork)
+        handle = await self._open(limits, kind, asks, fork=fork, name=name)
         pooled = self.known[handle.id] = PooledSession(handle.id, limits)
         self._attach(pooled, handle)
         limits.save(self._limits_file(pooled.id))
@@ -248,8 +249,12 @@ class Pool:
         *,
         resume: str | None = None,
         fork: str | None = None,
+        name: str | None = None,
     ) -> Session:
-        options = replace(limits.applied_to(self._options), resume=resume, fork=fork)
+        options = replace(limits.applied_to(self._options), resume=resume, fork=fork, name=name)
+        if limits.max_cost:
+            most = self._settings.limits.max_cost or limits.max_cost
+            options = replace(options, max_cost=min(limits.max_cost, most))
         operator = self._operator._replace(
             confirm=None, patience=self.limits.patience if asks else 0
         )

@@ -100,10 +100,11 @@ async def _status_of(pool: Pool, pooled: PooledSession) -> Json:
 
 @Operation("POST", "/v1/sessions", "create", "Open a new session.", NewSession, SessionStatus, 201)
 async def _create(call: ApiCall) -> Json:
-    limits = call.pool.ceiling.grant(**call.body.model_dump(exclude={"unattended"}))
+    limits = call.pool.ceiling.grant(**call.body.model_dump(exclude={"name", "unattended"}))
     if call.body.unattended:
-        return await _status_of(call.pool, await call.pool.create(limits, "unattended", asks=False))
-    return await _status_of(call.pool, await call.pool.create(limits))
+        pooled = await call.pool.create(limits, "unattended", asks=False, name=call.body.name)
+        return await _status_of(call.pool, pooled)
+    return await _status_of(call.pool, await call.pool.create(limits, name=call.body.name))
 
 
 @Operation("GET", SESSION, "status", "Resume it, and tell its state.", reply=SessionStatus)

@@ -21,7 +21,7 @@ from cake.errors import CakeError, SetupError, explained
 from cake.serve.pool import Pool
 from cake.serve.unattended import WarnOnce, run_unattended
 from cake.store.records import Stored
-from cake.text import one_line
+from cake.text import dollars, one_line
 
 MAX_SCHEDULES = 200
 MAX_PROMPT_CHARS = 20_000
@@ -46,6 +46,7 @@ class Schedule(BaseModel):
     mode: Mode | None = None
     until: str | None = None
     timeout_secs: int = 3600
+    max_cost: float | None = None
     settled: float = Field(default_factory=time.time)
     """Every firing up to this time has been run or skipped."""
     last_session: str | None = None
@@ -63,6 +64,7 @@ class Schedule(BaseModel):
             f"{self.name}: {self.cron} ({self.timezone})",
             f"next {coming:%Y-%m-%d %H:%M}" if coming else "never again",
             *filter(None, [self.mode, self.model, self.until and f"until `{self.until}`"]),
+            *([f"at most {dollars(self.max_cost)}"] if self.max_cost else []),
         ]
         if self.last_outcome:
             session = f" (session {self.last_session[:8]})" if self.last_session else ""
@@ -194,6 +196,7 @@ class Scheduler:
 
     async def _run(self, schedule: Schedule) -> None:
         limits = self._pool.unattended(schedule.mode, schedule.model)
+        limits = limits.grant(max_cost=schedule.max_cost)
         pooled = await self._pool.create(limits, "unattended", asks=False)
         self._note(schedule, pooled.id, RUNNING)
         await run_unattended(

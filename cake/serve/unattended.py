@@ -1,6 +1,7 @@
 """One task in a session of its own, with nobody to ask."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -67,6 +68,7 @@ async def _run(
     task = None
     async with pool.using(pooled) as handle:
         handle.resources.sandbox.jobs.end_with_task = True
+        handle.deadline = time.monotonic() + timeout
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 while task is None:
@@ -74,6 +76,7 @@ async def _run(
                         task = await pool.start(pooled, prompt, hear, until)
                     except Occupied:
                         await asyncio.sleep(0.5)
+                handle.deadline = None  # The task has taken it, and a later one has none.
                 return await asyncio.shield(task), False
         await handle.interrupt()
         return (await asyncio.shield(task) if task else None), True

@@ -20,6 +20,8 @@ from cake.store.files import private_dir
 FORMAT_VERSION = 4
 
 Record = dict[str, Any]
+_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f-]*)?", re.IGNORECASE)
+"""As cake prints an id, whole or short. No name looks like this."""
 
 
 class UnknownSession(SetupError):
@@ -43,6 +45,7 @@ class SessionInfo(NamedTuple):
     """`task`, `unattended`, `exec` or `subagent`."""
     parent_id: str | None
     workspace: str
+    name: str | None = None
 
 
 def session_path(session_id: str) -> Path:
@@ -104,6 +107,7 @@ def list_sessions(project: Project | None) -> Iterator[SessionInfo]:
                 str(meta.get("kind", "task")),
                 meta.get("parent_id"),
                 workspace,
+                name if isinstance(name := meta.get("name"), str) else None,
             )
 
 
@@ -128,13 +132,35 @@ def as_tree(sessions: Sequence[SessionInfo]) -> Iterator[tuple[int, SessionInfo]
         pending += [(depth + 1, child) for child in reversed(children.get(info.session_id, []))]
 
 
+def session_named(project: Project, name: str) -> str | None:
+    """The id of the project's session that has this name, in any case."""
+    if _ID.fullmatch(name):
+        return None
+    named = (info for info in list_sessions(project) if info.name)
+    return next((info.session_id for info in named if str(info.name).lower() == name.lower()), None)
+
+
+def check_new_name(project: Project, name: str) -> None:
+    if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+        raise SetupError("a session's name has up to 64 letters, digits, dots and dashes")
+    if name.lower() == LATEST or _ID.fullmatch(name):
+        raise SetupError(f"{name!r} could mean another session; choose another name")
+    if session_named(project, name):
+        raise SetupError(
+            f"this project has a session {name!r} already; go on with --resume {name}, or choose"
+            " another name"
+        )
+
+
 def find_session(project: Project, name: str) -> str:
-    """The id for an id, a prefix of one, or `LATEST`."""
+    """The id for a name, an id, a prefix of one, or `LATEST`."""
     if name == LATEST:
         for info in list_sessions(project):
             if info.kind == "task":
                 return info.session_id
         raise UnknownSession(f'{project.root} has no session yet; start one with cake "task"')
+    if named := session_named(project, name.strip()):
+        return named
     name = name.strip().lower()
     found = [known for known in session_ids() if name and known.startswith(name)]
     if len(found) > 1:

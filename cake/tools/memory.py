@@ -49,13 +49,15 @@ def write_notes(project: Project, notes: str) -> None:
 
 class RememberArgs(Arguments):
     text: str = Field(max_length=MAX_NOTE_CHARS)
+    replaces: str = Field("", description="Words from the one note to rewrite or drop.")
 
 
 class Remember(TypedTool[RememberArgs]):
     name = "Remember"
     description = (
         "Keep a short note for later sessions in this project: a lasting fact or a preference of"
-        " the user's. Not task progress, and no secrets."
+        " the user's. Not task progress, and no secrets. To drop a note, give `replaces` and an"
+        " empty `text`."
     )
     arguments = RememberArgs
     category = "memory"
@@ -66,28 +68,52 @@ class Remember(TypedTool[RememberArgs]):
         self._project = project
 
     def describe(self, args: RememberArgs) -> str:
-        return args.text
+        return f"{args.replaces} -> {args.text or '(dropped)'}" if args.replaces else args.text
 
     async def run(self, args: RememberArgs, call: CallContext) -> Output:
-        if not args.text.strip():
+        if not (args.text.strip() or args.replaces.strip()):
             raise ToolError("`text` must not be empty")
         # One visible line, so that a note cannot hide from the user or pose as a heading.
-        note = "- " + visible(" ".join(args.text.split()))
+        note = "- " + visible(" ".join(args.text.split())) if args.text.strip() else ""
         folder = os.open(private_dir(notes_path(self._project).parent), os.O_RDONLY)
         try:
             fcntl.flock(folder, fcntl.LOCK_EX)  # Another session may be adding one too.
-            notes = read_notes(self._project)
-            if note in map(str.strip, notes.split("\n")):
+            lines = read_notes(self._project).split("\n")
+            is_known = note in map(str.strip, lines)
+            if args.replaces.strip():
+                at = _find_note(lines, args.replaces)
+                old = lines.pop(at).strip()
+                if note and (note == old or not is_known):
+                    lines.insert(at, note)
+                done = "rewrote" if note else "dropped"
+                result = Output(f"{done.capitalize()} this note:\n{old}", f"{done} {old}")
+            elif is_known:
                 return Output("That is already noted.", "already noted")
-            notes = f"{notes}\n{note}".strip()
+            else:
+                lines.append(note)
+                result = Output("Noted.", "noted")
+            notes = "\n".join(lines).strip()
             if len(notes) > MAX_NOTES_CHARS:
                 raise ToolError(
-                    f"not saved: the notes are full ({MAX_NOTES_CHARS:,} characters). The user can"
-                    " shorten them with `cake memory edit`"
+                    f"not saved: the notes are full ({MAX_NOTES_CHARS:,} characters). Drop or"
+                    " shorten one with `replaces`; the user can run `cake memory edit`"
                 )
             write_notes(self._project, notes)
         except SetupError as error:
             raise ToolError(f"not saved: {error}") from error
         finally:
             os.close(folder)
-        return Output("Noted.", "noted")
+        return result
+
+
+def _find_note(lines: list[str], words: str) -> int:
+    """A whole note wins over one that merely holds the words."""
+    wanted = " ".join(words.split())
+    tidy = [" ".join(line.split()) for line in lines]
+    whole = [at for at, line in enumerate(tidy) if line in (wanted, f"- {wanted}")]
+    found = whole[:1] or [at for at, line in enumerate(tidy) if wanted in line]
+    if len(found) == 1:
+        return found[0]
+    problem = f"{len(found)} notes hold those words" if found else "no note holds those words"
+    listed = "\n".join(lines[at] for at in found or range(len(lines))) or "(none)"
+    raise ToolError(f"nothing changed: {problem}. Quote one of these:\n{listed}")

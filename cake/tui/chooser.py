@@ -101,5 +101,6 @@ def _session_row(depth: int, info: SessionInfo, is_current: bool) -> str:
     began = local_time(info.timestamp)
     branch = "  " * (min(depth, 8) - 1) + "└ " if depth else ""
     here = "(this one) " if is_current else ""
+    here += f"({info.name}) " if info.name else ""
     here += "(unattended) " if info.kind == "unattended" else ""
     return one_line(f"{branch}{info.session_id[:8]}  {began}  {here}{info.first_prompt}", 300)

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from cake.agent.handle import Handle
 from cake.errors import CakeError
+from cake.presentation.cost import cost_lines
 from cake.text import one_line
 from cake.tui.chooser import Chooser, SessionPicker
 from cake.tui.review import ReviewCommands
@@ -96,6 +97,7 @@ class Commands:
             "until": SlashCommand(self._until, "Set a check for later tasks", "CMD | off", True),
             "compact": SlashCommand(self._compact, "Summarise old turns to make room"),
             "jobs": SlashCommand(self._jobs, "List jobs, or show or stop one", "[stop] [ID]", True),
+            "cost": SlashCommand(self._cost, "Show what this session has cost", "", True),
             "rules": SlashCommand(self._rules, "List or revoke remembered approvals"),
             "skills": SlashCommand(self._skills, "List the skills on offer", "", True),
             "mcp": SlashCommand(self._tools, "List MCP and toolbox tools", "", True),
@@ -149,6 +151,10 @@ class Commands:
         self._list(usage | {f"/{name}": meaning for name, meaning in self._own().items()})
         self._screen.gap()
         self._list(_KEYS)
+
+    async def _cost(self, _: str) -> None:
+        for line in cost_lines((await self._handle.status()).cost or {}):
+            self._screen.say(line)
 
     async def _skills(self, _: str) -> None:
         self._list(self._view.status.skills, "No skills are on offer.")

@@ -14,6 +14,7 @@ from rich.text import Text
 
 from cake import __version__
 from cake.agent.handle import Status
+from cake.presentation.cost import amount
 from cake.presentation.events import missing_walls
 from cake.text import one_line
 from cake.tui.chooser import Chooser
@@ -154,6 +155,7 @@ def status_bar(status: Status, width: int) -> list[Text]:
         Text(f"net {walls['network']}", "warning" if walls["network"] == "host" else "muted"),
         Text(f"{status.pending_changes:,} pending" if status.pending_changes else "", "warning"),
         _window_share(status),
+        Text(amount(status.cost) if status.cost and status.cost["total"] != 0 else "", "muted"),
     ]
     rows = [Text()]
     for part in filter(None, parts):

@@ -158,7 +158,7 @@ class ContextWindow:
         except ProviderError as error:
             logging.getLogger(__name__).warning("no summary, so old turns are dropped: %s", error)
             return ""
-        self.budget.usage += reply.usage
+        self.budget.charge("compaction", writer.model, reply.usage)
         return "" if reply.stop == "refusal" else reply.text.strip()
 
 
