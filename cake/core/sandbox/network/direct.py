@@ -35,9 +35,11 @@ _DEFAULT_PORTS = {"psql": 5432, "postgres": 5432, "mysql": 3306, "redis": 6379, 
 _MAX_GUESSES = 8
 _MAX_REMEMBERED = 4096
 _REFUSED = re.compile(r"(?i)connection refused|ECONNREFUSED")
+_IN_USE = re.compile(rb"(?i)(address|port \d+ is) already in use|EADDRINUSE")
 _LOCALHOST = ("127.0.0.1", "::1")
 _MAX_NAMES = 250 * 250
 _LOCAL_PORT = re.compile(r"(localhost|127(?:\.\d{1,3}){3}|::1)\W{1,4}(?:port |-p )?(\d{1,5})\b")
+_ANY_ADDRESS = re.compile(r"(?<![\d.])0\.0\.0\.0")
 
 
 def _relayed(hosts: Iterable[tuple[str, int | None]]) -> dict[Endpoint, str]:
@@ -76,6 +78,8 @@ class DirectNetwork:
         """The ports on which commands have had servers."""
         self._commands: dict[str, str] = {}
         self._reports: dict[str, Fields] = {}
+        self._used: dict[str, set[Endpoint]] = {}
+        """The opened ports of 127.0.0.1 and ::1 that each running command has connected to."""
 
     def setup(self) -> Fields:
         """For a worker that has a network of its own."""
@@ -104,6 +108,7 @@ class DirectNetwork:
             finally:
                 del self._commands[grant.login]
                 self._reports.pop(grant.login, None)
+                self._used.pop(grant.login, None)
 
     async def explain(self, grant: Grant, output: bytes) -> None:
         """Gives `grant` a note for each closed port that would have answered outside."""
@@ -116,10 +121,16 @@ class DirectNetwork:
         for address, port in sorted(closed):
             if address in self._names:
                 self._explain_named(grant, self._names[address], port)
+        if self._listed and _IN_USE.search(output):
+            self._explain_in_use(grant, f"{command}\n{output.decode(errors='replace')}")
         local = {place for place in closed | grant.proxied_ports if is_local(place[0])}
-        if not local:
+        used = sorted(self._used.get(grant.login, ())) if grant.notes else []
+        if not local and not used:
             return
         listening = await asyncio.to_thread(sockets.listeners)
+        for address, port in used:
+            if not _would_answer(listening, address, port):
+                self._explain_other_family(grant, listening, port)
         answering = {
             port: address
             for address, port in sorted(local, reverse=True)
@@ -163,6 +174,8 @@ class DirectNetwork:
         (place,), login = _places([(fields["address"], fields["port"])]), str(fields["login"])
         hosts = _approved(self._proxy.grants.get(login)) | self._listed
         host = hosts.get(place) or self._names.get(place[0], place[0])
+        if host in _LOCALHOST and login in self._commands:
+            self._used.setdefault(login, set()).add((host, place[1]))
         return partial(self._proxy.serve, direct=(host, place[1], login))
 
     def _answer(self, message: Fields) -> None:
@@ -235,6 +248,22 @@ class DirectNetwork:
                 place,
             )
 
+    def _explain_in_use(self, grant: Grant, text: str) -> None:
+        local = {place for place in self._listed if is_local(place[0])}
+        for port in sorted({port for _, port in _mentioned(local, text)}):
+            grant.report(
+                f"Port {port} is in [sandbox] allow_hosts, so in the sandbox it leads to the user's"
+                " machine, and no server here can have it. Use another port."
+            )
+
+    def _explain_other_family(self, grant: Grant, listening: set[Endpoint], port: int) -> None:
+        for address in _LOCALHOST:
+            if _would_answer(listening, address, port):
+                grant.report(
+                    f"On this machine port {port} is served only at {address}. The user can put"
+                    f' "localhost:{port}" in [sandbox] allow_hosts, which covers both addresses.'
+                )
+
     def _is_denied(self, grant: Grant | None, host: str, port: int) -> bool:
         try:
             self._rules.check_denied(host, port)
@@ -269,6 +298,7 @@ def _closed_ports(report: Fields, command: str, output: bytes) -> set[Endpoint]:
     text = f"{command}\n{said}"
     refused: set[Endpoint] = report["refused"]
     if not refused:  # In a container it does not even say where to.
+        text = _ANY_ADDRESS.sub("127.0.0.1", text)  # That is where a client of it arrives.
         found = ((host, int(port)) for host, port in _LOCAL_PORT.findall(text))
         return {
             (address, port)

@@ -190,6 +190,8 @@ class HostRules:
 
 
 async def _resolve(host: str) -> list[str]:
+    if host == "localhost":  # A hosts file may name only one, and a service may be on either.
+        return ["127.0.0.1", "::1"]
     found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
     return [str(entry[4][0]) for entry in found]
 

@@ -79,6 +79,21 @@ async def test_a_listed_port_is_plain_tcp_by_each_of_its_names(
     assert done.exit_code == 0, done.output
 
 
+async def test_a_service_on_the_other_family_is_pointed_out(both, greeter, real_routes):
+    six, down = await greeter("::1"), free_port()
+    await both.open(allow_hosts=[f"127.0.0.1:{six}", f"127.0.0.1:{down}"])
+    done = await both.run(greet("localhost", six))
+    assert not done.output and f'"localhost:{six}"' in done.notes[1]
+    assert len((await both.run(greet("localhost", down))).notes) == 1
+
+
+async def test_a_server_is_told_why_a_listed_port_is_in_use(native):
+    await native.open(allow_hosts=[f"localhost:{(port := free_port())}"])
+    bind = "import socket; s = socket.create_server(('', {0})); socket.create_server(('', {0}))"
+    assert "allow_hosts" in (await native.python(bind.format(port))).notes[0]
+    assert not (await native.python(bind.format(free_port()))).notes
+
+
 async def test_a_server_that_has_finished_speaking_still_hears(native, greeter, repo):
     received = asyncio.Future()
 
@@ -101,6 +116,7 @@ async def test_an_unlisted_port_is_closed_and_the_note_is_given_only_where_it_is
     done = await both.fails(greet("localhost", port))
     assert done.refused_hosts == [f"127.0.0.1:{port}"]
     assert f'"127.0.0.1:{port}" to [sandbox] allow_hosts' in done.notes[0]
+    assert (await both.fails(greet("0.0.0.0", port))).refused_hosts == done.refused_hosts
 
     own_server = f"python3 -c \"import socket; s = socket.create_server(('', {port}));"
     own_server += f" socket.create_connection(('127.0.0.1', {port}))\""
