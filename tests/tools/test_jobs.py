@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from cake.agent import events
+from cake.core.sandbox.interface import Command
 from cake.tools import jobs
 from tests.support.agent import assert_paired, heard, run_task, session_with
 from tests.support.docker import require_image
@@ -151,3 +152,16 @@ async def test_a_job_runs_in_a_container(repo, model):
     assert model.results[2].startswith("x\n[job 1: exit 0")
     assert heard(session, events.JobState)[-1].state.startswith("stopped unfinished")
     assert (repo / "made").exists()
+
+
+@pytest.mark.parametrize("mode", ["bind", "overlay"])
+async def test_what_a_job_writes_between_prompts_is_recorded(user, repo, model, mode):
+    model.script(start(f"{GO}; rm README.md; echo x > made"), "Started.")
+    async with session_with(sandbox_mode=mode) as session:
+        await session.prompt("Build.")
+        await session.resources.sandbox.run(Command(["touch", "/tmp/go"], 60))
+        await until(lambda: len(heard(session, events.JobState)) == 2)
+        assert (repo / "made").exists() == (mode == "bind")
+    user.cake(*(["undo", "--any-author"] if mode == "bind" else ["apply"]))
+    assert (repo / "README.md").exists() == (mode == "bind")
+    assert (repo / "made").exists() == (mode == "overlay")
