@@ -417,7 +417,7 @@ class WorkerSandbox:
 
     @asynccontextmanager
     async def _as_job(self, on_start: Callable[[], None]) -> AsyncIterator[Channel]:
-        """Not as one long call, which would put off every check of the control files."""
+        """A job writes between calls and prompts, so it is watched as a background process."""
         with ExitStack() as stack:
             async with self._writing() as channel:
                 self._count_jobs(1)
