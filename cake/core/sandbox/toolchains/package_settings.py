@@ -13,7 +13,7 @@ from cake.core.sandbox.defaults import defaults, matches
 from cake.core.sandbox.paths import inside, read_small
 from cake.core.sandbox.toolchains import formats
 from cake.core.sandbox.toolchains.formats import FileFormat, Table
-from cake.core.sandbox.toolchains.places import Places
+from cake.core.sandbox.toolchains.places import USUAL_PNPM_STORE, Places
 from cake.core.sandbox.toolchains.registries import (
     Registry,
     logins,
@@ -92,6 +92,7 @@ class PackageSettings:
             self._copy(copy)
         self._copy_version_files(workspace)
         self._copy_variables()
+        self._name_moved_pnpm_store()
 
     @property
     def registries(self) -> list[Registry]:
@@ -101,7 +102,8 @@ class PackageSettings:
         """`files`, and an empty one for each earlier copy whose source has gone."""
         earlier = os.fsdecode(read_small(store / COPIED_LIST)).split("\n") if store else []
         stale = dict.fromkeys(self._copyable.intersection(earlier), "")
-        return stale | self._with_pnpm_store() | {COPIED_LIST: "\n".join(self.files)}
+        files = stale | self.files
+        return files | {COPIED_LIST: "\n".join(self.files)} if files else {}
 
     def _text(self, path: Path | str) -> str | None:
         # A file that a command can write or redirect must not choose what is opened, or lent.
@@ -128,13 +130,11 @@ class PackageSettings:
         for registry in logins(copy.tool, table):
             self._registries[registry.tool, registry.url] = registry
 
-    def _with_pnpm_store(self) -> dict[str, str]:
-        """pnpm cannot link from the home's mount, and would start a store in the project."""
-        store = f"~/{self._places.pnpm_store()}"
-        return self.files | {
-            name: form.write(form.read(self.files.get(name, "")) | {key: store})
-            for name, form, key in _PNPM_STORE_KEYS
-        }
+    def _name_moved_pnpm_store(self) -> None:
+        if (store := self._places.pnpm_store()) != USUAL_PNPM_STORE:
+            for name, form, key in _PNPM_STORE_KEYS:
+                table = form.read(self.files.get(name, ""))
+                self.files[name] = form.write(table | {key: f"~/{store}"})
 
     def _copy_version_files(self, workspace: Path) -> None:
         home = self._places.home

@@ -9,6 +9,8 @@ from cake.config.paths import ResolvedPath, trace
 from cake.core.sandbox.defaults import defaults
 from cake.core.sandbox.paths import inside, planted_link
 
+USUAL_PNPM_STORE = ".local/share/pnpm/store"
+
 _NEVER = (Path("/dev"), Path("/proc"))
 _SHARED_FOLDERS = (Path("/run"), Path("/tmp"), Path("/var"), Path("/var/tmp"))
 
@@ -39,7 +41,7 @@ class Places:
         """Its place in the private home. pnpm refuses a `node_modules` from any other place."""
         store = Path(os.path.normpath(self.expand("$PNPM_STORE_DIR")))
         kept = self.home in store.parents and not inside(store, self.writable)
-        return str(store.relative_to(self.home)) if kept else ".local/share/pnpm/store"
+        return str(store.relative_to(self.home)) if kept else USUAL_PNPM_STORE
 
     def trusted(self, path: Path | str) -> ResolvedPath | None:
         """The way to `path`, if it exists, is narrow, and no command can have had a say in it."""

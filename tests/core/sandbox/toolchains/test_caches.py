@@ -144,7 +144,7 @@ async def test_npm_installs_from_its_cache(native, repo, user, tmp_path):
 
 
 @pytest.mark.parametrize("store", [".local/share/pnpm/store", "moved/store"])
-async def test_pnpm_keeps_to_the_users_store_below_the_root(native, repo, user, store):
+async def test_pnpm_finds_the_users_store(native, repo, user, store):
     entry = write(user.home / store / "v10/entry", "warm")
     if store.startswith("moved"):
         write(user.home / ".config/pnpm/rc", f"store-dir={user.home / store}\n")
