@@ -75,7 +75,7 @@ async def test_anthropic_counts_the_cache_in_the_prompt(wire):
     usage = {"input_tokens": 1, "cache_creation_input_tokens": 20, "cache_read_input_tokens": 300}
     wire.script(stream(*blocks((TOOL_USE,), usage=usage | {"output_tokens": 1})))
     reply = await wire.open("anthropic").complete(HELLO)
-    assert reply.usage == Usage(321, 300, 3, 0)
+    assert reply.usage == Usage(321, 300, 3, 0, cache_write_tokens=20)
     assert reply.calls[0].arguments == "{}"
 
 

@@ -33,6 +33,7 @@ VALUES = {
 TESTED_ELSEWHERE = {
     *("name", "base_url", "api_key_env", "api_type", "provider", "context_window"),
     *("prompt_caching", "reasoning_exclude"),
+    *("price_input", "price_output", "price_cache_read", "price_cache_write"),
 }
 DIALECTS = [(api, None) for api in APIS] + [
     (preset.get("api_type", "chat_completions"), name) for name, preset in PRESETS.items()
