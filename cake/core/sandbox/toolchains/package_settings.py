@@ -70,6 +70,7 @@ _PNPM_STORE_KEYS = (
 )
 _CERTIFICATE_KEYS = ("cert", "cafile", "http.cainfo", "https-ca-file-path")
 _GO_RUNS_A_PROGRAM = re.compile(r"""(["'])?--?(toolexec|exec|vettool)=(?(1).*?\1|\S*)""")
+_BARE_LOGIN = re.compile(r"(?:^|(?<=[,| ]))(?=[^/,|\s]*@)")
 _MISE_OPTIONS = re.compile(r"\.(postinstall|install-env|.*token.*|.*password.*)(\.|$)")
 COPIED_LIST = ".installed/copied"
 
@@ -199,6 +200,8 @@ class PackageSettings:
             if registry.authorization or (tool, registry.url) not in self._registries:
                 self._registries[tool, registry.url] = registry
         text = without_credentials(text)
+        if tool == "go":  # It reads an address without a scheme as HTTPS, with its login.
+            text = without_credentials(_BARE_LOGIN.sub("https://", text))
         # These stop at a variable that is not set.
         return None if tool in ("npm", "yarn") and "${" in text else text
 

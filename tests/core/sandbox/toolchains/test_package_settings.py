@@ -149,3 +149,11 @@ def test_variables_in_a_file_bring_urls_and_no_tokens(user, repo, monkeypatch):
     monkeypatch.setenv("PART", "hunter2")
     write(user.home / ".npmrc", "registry=${WHOLE}\n@b:registry=https://b.example/${PART}/\n")
     assert read(user, repo).files == {".npmrc": "registry=https://a.example/\n"}
+
+
+def test_a_go_proxy_without_a_scheme_loses_its_login(user, repo):
+    write(
+        user.home / ".config/go/env", "GOPROXY=me:hunter2@a.example/go|me:hunter2@b.example,off\n"
+    )
+    copied = read(user, repo).files[".config/go/env"]
+    assert copied == "GOPROXY=https://a.example/go|https://b.example,off\n"
