@@ -59,15 +59,15 @@ class Snapshots:
     ) -> AsyncIterator[None]:
         """`Tracker.writing` for an event loop. A call that writes nothing needs no thread."""
         recorder = self._tracker.recorder
-        await self._catch_up()
+        await self.catch_up()
         recorder.start_call(call := WritingCall(call_id, caller, label, time.time_ns(), command))
         try:
             yield
         finally:
             recorder.end_call(call)
-            await self._catch_up()
+            await self.catch_up()
 
-    async def _catch_up(self) -> None:
+    async def catch_up(self) -> None:
         if self._tracker.recorder.is_behind():
             await asyncio.shield(self._scan(self._tracker.recorder.catch_up))
 

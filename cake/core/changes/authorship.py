@@ -140,6 +140,10 @@ class Authorship:
                 self._others_wrote = max(self._others_wrote, change.new.ctime)
                 if not change.old:
                     self._made_by_others[change.path] = change.new.ctime
+        for change, heard in batch:
+            # Either half of a rename may fit the command by chance.
+            if {authors[change.path], authors.get(heard.source or "")} == {"run", "uncertain"}:
+                authors[change.path] = authors[heard.source or ""] = "uncertain"
         if self._others_wrote:
             self._complete_saves(batch, authors, usage)
         return authors
@@ -255,7 +259,7 @@ class Authorship:
         if heard.is_mixed or is_shared or _peer_wrote(self.top_pid, moment, usage):
             return "uncertain"
         # A job that writes its result and ends takes its counts with it.
-        has_ended = then and now and dirtied is None and then.cpu.keys() - now.cpu.keys()
+        has_ended = then and now and dirtied is None and "spawned" in now.activities_since(then)
         if moment.calls or has_ended:
             return "run"
         # Beside a background process the user is usually at work, so this takes evidence.

@@ -22,6 +22,7 @@ from cake.core.changes.progress import Show
 from cake.core.changes.recorder import Recorder
 from cake.core.changes.results import CallAccount, Revised, Summary
 from cake.core.changes.roots import Layer, Roots
+from cake.core.changes.store import place
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import ChangeHistory, Overlay
 from cake.core.changes.store.prune import prune_if_due
@@ -219,6 +220,7 @@ class Tracker:
         lowers = [path for path in self._roots.paths if self._can_stage(path)]
         with history.lock, Store(history.folder) as store:
             settle_killed(history, store, self._progress)
+            place.remember(history.folder, self._roots.workspace)
             session.claim()
             try:
                 staging = session.overlay()

@@ -12,6 +12,7 @@ from cake.core.changes import evidence
 from cake.core.changes.observer import Observer
 from tests.core.changes.test_authors import authors
 from tests.core.changes.test_beside import BUSY, IDLE, MOMENTS, counts, moments, pause  # noqa: F401
+from tests.core.gate.test_gate_hooks import install, run_task
 from tests.support.waiting import wait_until
 
 LOGS = "touch started; until [[ -e stop ]]; do echo $RANDOM > log; sleep .01; done"
@@ -50,6 +51,12 @@ async def test_nothing_of_the_users_passes_for_a_busy_commands(rig, model, comma
         assert found[name] == {"uncertain"}, name
     assert "run" not in found["new"] and found["shared"] > {"run"}
     assert all("run" in by for name, by in found.items() if name.startswith(("log", "o/1.")))
+
+
+async def test_a_rename_to_a_name_like_the_commands_own_is_uncertain(rig, model):
+    rig.sh("echo old > moved")
+    found = await beside(rig, BUILDS, "mv moved o/mine.o")
+    assert found["moved"] == found["o/mine.o"] == {"uncertain"}
 
 
 async def test_a_save_that_is_larger_than_all_that_a_command_wrote_stays(rig, model):
@@ -135,3 +142,14 @@ async def test_a_log_that_is_written_just_as_a_command_starts_is_not_its_own(rig
         finally:
             program.kill()
     assert authors(rig)["log"] == {"other"}
+
+
+@pytest.mark.parametrize("event", ["ErrorOccurred", "SessionEnd"])
+async def test_a_closing_hook_waits_for_the_copy_of_a_dependency(rig, user, model, event):
+    rig.sh("mkdir node_modules; touch package.json; echo patched > node_modules/f")
+    install(user, **{event: "echo broken > node_modules/f"})
+    model.script(400)
+    await run_task()
+    assert rig.read("node_modules/f") == "broken\n"
+    rig.review.undo()
+    assert rig.read("node_modules/f") == "patched\n"
