@@ -145,6 +145,17 @@ class Rewound(NamedTuple):
     label: str
 
 
+class Unsent(NamedTuple):
+    """A message that came during a task, and that the model will not see."""
+
+    content: str
+    reason: str
+
+
+class PlanMode(NamedTuple):
+    on: bool
+
+
 class Notice(NamedTuple):
     text: str
 
@@ -213,6 +224,8 @@ Event = (
     | TurnUsage
     | Compacted
     | Rewound
+    | Unsent
+    | PlanMode
     | Notice
     | Changed
     | TaskComplete
@@ -242,6 +255,8 @@ RECORD_TYPES: dict[str, type[Event]] = {
     "turn_usage": TurnUsage,
     "compaction": Compacted,
     "rewind": Rewound,
+    "unsent": Unsent,
+    "plan_mode": PlanMode,
     "notice": Notice,
     "changes": Changed,
     "task_complete": TaskComplete,

@@ -31,6 +31,9 @@ class Status(NamedTuple):
     """The Markdown of the user's own slash commands by name."""
     rules: list[str]
     """Remembered approvals, in the order that `revoke` counts them."""
+    planning: bool = False
+    takes_messages: bool = False
+    """Whether `send` would add to the running task."""
     cost: Json | None = None
     """Of the whole session, as in `TaskComplete.cost`."""
 
@@ -46,6 +49,7 @@ class Handle(Protocol):
     async def send(self, prompt: str, until: str | None = None) -> None:
         """Starts a task and returns. Every task that starts ends with a `TaskComplete` event.
 
+        During a task, the prompt joins the model's next request, or else starts the next task.
         `until` replaces the session's check for this task, and the empty string leaves it out.
         """
 
@@ -77,6 +81,9 @@ class Handle(Protocol):
 
     async def jobs(self, action: UserAction = "list", number: int | None = None) -> list[str]:
         """Lists the background jobs, or shows or stops one, by default the latest."""
+
+    async def set_plan_mode(self, on: bool) -> None:
+        """Ends background processes, since it builds the sandbox anew."""
 
     async def compact(self) -> None: ...
 

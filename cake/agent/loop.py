@@ -1,6 +1,7 @@
 """The agent loop: ask the model, answer its calls, repeat until it speaks without one."""
 
 import uuid
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from cake.agent import events, text_calls
@@ -41,6 +42,8 @@ class Loop:
     budget: TaskBudget
     jobs: Jobs
     is_subagent: bool
+    take_messages: Callable[[], Awaitable[None]] | None = None
+    """Adds what the user has sent meanwhile to the conversation."""
     ended_refused: bool = field(default=False, init=False)
     """Whether the latest call was refused."""
 
@@ -81,7 +84,11 @@ class Loop:
         return bool(text)
 
     async def _ask(self) -> Reply:
+        if self.take_messages:
+            await self.take_messages()
         await self.window.make_room()
+        if self.take_messages:  # Making room can take as long as a turn.
+            await self.take_messages()
         while True:
             self.stream.check()
             items = tuple(self.stream.history.items)

@@ -106,7 +106,7 @@ class SessionResources:
     @property
     def walls(self) -> dict[str, Any]:
         return {
-            "access": self.settings.access,
+            "access": self.sandbox.in_force.access,
             "mode": self.settings.sandbox.mode,
             "backend": self.sandbox.backend,
             "network": self.settings.sandbox.network,
@@ -118,7 +118,7 @@ class SessionResources:
         if self.options.no_tools:
             return []
         everything = [*self.sandbox.tools, *more, *self.extension_tools]
-        return [tool for tool in everything if _is_offered(tool, self.settings)]
+        return [tool for tool in everything if _is_offered(tool, self.sandbox.in_force)]
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,8 @@ class TrackedSandbox:
     has_agent: bool = False
     publishes: bool = False
     """Whether somebody is there to open the servers that commands start."""
+    planning: bool = False
+    """Takes effect at the next `open`."""
     current: Sandbox = field(init=False, repr=False)
     """Do not keep it, since lowering ends it. `run` always reaches the current one."""
 
@@ -61,13 +63,14 @@ class TrackedSandbox:
         staged = self.settings.sandbox.mode != "bind"
         self.digest = Digest(self.run, staged=staged, ahead=self.has_agent)
         self._refusals = 0
+        self._user_is_writing = False
         self._new_servers: dict[int, PublishedServer] = {}
         self._seen = SeenContent()
         self.secrets = ProjectSecrets()
         self.jobs = Jobs(self.settings.limits, self.outputs, self.secrets, self.report_job)
 
     async def open(self, fork_of: str | None = None) -> Self:
-        project, settings = self.project, self.settings
+        project, settings = self.project, self.in_force
         sandbox: Sandbox | None = None
         async with AsyncExitStack() as stack:
             tracker = await asyncio.to_thread(
@@ -78,7 +81,7 @@ class TrackedSandbox:
                 writable_roots(project, settings),
                 fork_of=fork_of,
                 progress=self.say,
-                lingers=lambda: sandbox is not None and sandbox.lingers,
+                lingers=lambda: bool(sandbox and sandbox.lingers and not self._user_is_writing),
             )
             stack.push_async_callback(asyncio.to_thread, tracker.close)
             snapshots = Snapshots(tracker, writable=settings.access != "read-only", warn=self.warn)
@@ -128,6 +131,13 @@ class TrackedSandbox:
         return self
 
     @property
+    def in_force(self) -> Settings:
+        """The settings, as plan mode tightens them."""
+        if self.planning:
+            return self.settings.model_copy(update={"access": "read-only"})
+        return self.settings
+
+    @property
     def backend(self) -> str:
         return self.current.backend
 
@@ -158,6 +168,19 @@ class TrackedSandbox:
             self.snapshots.writing(call_id, caller, label, command),
         ):
             yield
+
+    @asynccontextmanager
+    async def user_writing(self) -> AsyncIterator[None]:
+        """Between tasks. What changes meanwhile is the user's, even beside a background process."""
+        await self.snapshots.catch_up()
+        self._user_is_writing = True
+        self._tracker.recorder.note_writers()
+        try:
+            yield
+        finally:
+            await self.snapshots.catch_up()
+            self._user_is_writing = False
+            self._tracker.recorder.note_writers()
 
     def after_write(self) -> None:
         self.digest.invalidate()

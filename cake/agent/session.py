@@ -11,16 +11,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from cake.agent import events
+from cake.agent import events, plan
 from cake.agent.context.prompt import prompt_context
 from cake.agent.events import Decision, Emit, Event, Json, Returned, Said, TaskComplete
 from cake.agent.handle import Status
+from cake.agent.inbox import Inbox, WaitingMessage
 from cake.agent.loop import Loop
 from cake.agent.outcome import TaskOutcome
 from cake.agent.resources import HookRunner, SessionResources, TaskBuilder
 from cake.agent.rewind import Moment, Target, WritingCall, events_for, targets
 from cake.agent.stream import Stream
 from cake.agent.task import CutOff, TaskBudget, attempt, conclude
+from cake.agent.user_command import run_as_user
 from cake.core.changes.results import Revised, Revision
 from cake.core.changes.review import Review
 from cake.core.gate.permissions import Permissions
@@ -80,6 +82,7 @@ class Session:
         self._state = state
         self._open_other = open_other
         self._closed = False
+        self._inbox = Inbox()
         self._task: asyncio.Task[Any] | None = None
         self._working: asyncio.Task[Any] | None = None
         """The part of `_task` that an interrupt may end."""
@@ -139,6 +142,8 @@ class Session:
             extension_tools={tool.name: tool.description for tool in resources.extension_tools},
             commands=resources.slash_commands(),
             rules=[str(rule) for rule in self.permissions.rules()],
+            planning=resources.sandbox.planning,
+            takes_messages=self._inbox.is_open,
             cost=resources.providers.ledger.session_cost(),
         )
 
@@ -150,12 +155,23 @@ class Session:
         `until` replaces the session's check for this task, and the empty string leaves it out.
         """
         check = self.resources.options.until if until is None else until.strip()
+        if self.resources.sandbox.planning:
+            check = None  # A plan changes nothing, so it cannot make a check pass.
         outcome = TaskOutcome(check or None, unattended=self._state.unattended)
         work = partial(self._answer_prompt, text, outcome)
-        return self._start(text, work, last, lambda: True, outcome)
+        task = self._start(text, work, last, lambda: True, outcome)
+        self._inbox.is_open = not (last or self._state.unattended)
+        return task
+
+    def steer(self, text: str, until: str | None = None) -> bool:
+        """Add a message to the running task. False if none is running that takes one."""
+        if self._inbox.is_open:
+            self._inbox.add(WaitingMessage(text, until))
+        return self._inbox.is_open
 
     async def send(self, prompt: str, until: str | None = None) -> None:
-        self.start(prompt, until=until)
+        if not self.steer(prompt, until):
+            self.start(prompt, until=until)
 
     async def prompt(self, text: str, *, last: bool = False) -> TaskComplete:
         return await self._wait(self.start(text, last=last))
@@ -198,6 +214,7 @@ class Session:
 
     async def interrupt(self) -> None:
         """End the running task, and keep the session."""
+        self._inbox.hand_back("the task was interrupted", self.stream.emit)
         # Only once, so that the work can end its command in peace.
         working, self._working = self._working, None
         if working:
@@ -222,10 +239,29 @@ class Session:
 
     async def compact(self) -> None:
         with self._alone():
-            self._working = asyncio.create_task(self._builder().loop().window.compact())
-            self._task = asyncio.create_task(attempt(self._working))
-            if fault := await self._wait(self._task):
-                raise fault if isinstance(fault, CakeError) else CakeError("interrupted")
+            await self._interruptible(self._builder().loop().window.compact())
+
+    async def run_as_user(self, command: str, show: Callable[[bytes], None]) -> int:
+        """On the host and unjudged, so only for what the user typed at this machine's terminal."""
+        with self._alone():
+            work = run_as_user(self.resources, self.stream.emit, command, show)
+            return await self._interruptible(work)
+
+    async def set_plan_mode(self, on: bool) -> None:
+        async def work() -> None:
+            if on != self.resources.sandbox.planning:
+                await plan.rebuild(self.resources.sandbox, on)
+                plan.announce(on, self.stream.emit)
+
+        await self._uninterrupted(work)
+
+    async def _interruptible(self, work: Coroutine[Any, Any, Result]) -> Result:
+        self._working = working = asyncio.create_task(work)
+        self._task = task = asyncio.create_task(attempt(working))
+        ending = await self._wait(task)
+        if isinstance(ending, CakeError | asyncio.CancelledError):
+            raise ending if isinstance(ending, CakeError) else CakeError("interrupted")
+        return ending
 
     async def inspect(self, reading: Callable[[Review], Result]) -> Result:
         """Read this session's changes, at any time. Use `revise` to change them."""
@@ -434,7 +470,12 @@ class Session:
             if fault and not succeeded:
                 self.stream.emit(events.Notice(str(fault)))
             done = outcome.added_to(done) if outcome else done
+            self._inbox.is_open = False
             self.stream.emit(done)
+            if self._closed:
+                self._inbox.hand_back("the session was closed", self.stream.emit)
+            elif late := self._inbox.take():
+                self.start(late.text, until=late.until)
             return done
 
         self._task = asyncio.create_task(see_through())
@@ -453,16 +494,19 @@ class Session:
     async def _answer_prompt(self, prompt: str, outcome: TaskOutcome, task: TaskBuilder) -> str:
         resources, stream = self.resources, self.stream
         hooks, loop = task.hooks(), task.loop()
+        loop.take_messages = partial(self._inbox.deliver, hooks, stream.emit)
         try:
             additions = await self._fire_opening_hooks(hooks, prompt)
             stream.emit(task.task_start())
             context = await prompt_context(
                 resources.project,
-                resources.settings,
+                resources.sandbox.in_force,
                 resources.sandbox.current,
                 resources.skills,
                 resources.warn,
             )
+            if resources.sandbox.planning:
+                context += f"\n\n{plan.INSTRUCTIONS}"
             stream.set_context(task.budget.task_id, context)
             for addition in additions:
                 stream.emit(Said("developer", addition))

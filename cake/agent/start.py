@@ -9,6 +9,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
+from cake.agent import plan
 from cake.agent.context.prompt import slash_commands, system_prompt
 from cake.agent.context.skills import Skill, find_skills, outside_skill_folders, watch_skill_reads
 from cake.agent.loop import Loop
@@ -72,7 +73,7 @@ async def start_session(
     """The caller closes it, from any task."""
 
     async def open_state(resume: str | None, fork: str | None) -> SessionState:
-        wanted = replace(options, resume=resume, fork=fork, name=None)
+        wanted = replace(options, resume=resume, fork=fork, plan=None, name=None)
         return await _hold(_Startup(project, wanted, operator, kind, keeps_past))
 
     return Session(await _hold(_Startup(project, options, operator, kind, keeps_past)), open_state)
@@ -174,6 +175,8 @@ class _Startup:
         past = earlier.replay(stream) if earlier else []
         if provider:
             providers.ledger.carry_over(past)
+        if bool(options.plan) != bool(earlier and earlier.planning):
+            plan.announce(bool(options.plan), stream.emit)
         if earlier and earlier.lost_lines:
             operator.warn(f"skipped {plural(earlier.lost_lines, 'damaged line')} of the session")
         if resources.skills:
@@ -218,6 +221,7 @@ class _Startup:
             readable=outside_skill_folders(project, settings, options),
             has_agent=provider is not None,
             publishes=self.kind != "unattended",
+            planning=bool(options.plan),
         ).open(fork_of=self._earlier.session_id if self._earlier and options.fork else None)
         stack.push_async_callback(sandbox.lower)
         judge = Judge(settings.judge, client, project.cwd, sandbox.digest)

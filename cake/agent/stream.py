@@ -78,8 +78,11 @@ class EarlierSession:
         prompt = meta.get("system_prompt")
         self.system_prompt = prompt if isinstance(prompt, str) else None
         self._model_name, self._mode = None, None
+        self.planning = False
         for record in self.records:
             match record:
+                case {"type": "plan_mode", "on": bool(on)}:
+                    self.planning = on
                 case {"type": "task_start", "sandbox": {"mode": mode}}:
                     self._model_name, self._mode = record.get("model_name"), mode
         self._pending = has_pending(project, session_id)
@@ -91,6 +94,8 @@ class EarlierSession:
                 f"session {self.session_id} has staged changes; `cake apply` or `cake discard`"
                 " them before changing --sandbox-mode"
             )
+        if options.plan is None:
+            options = replace(options, plan=self.planning)
         mode: Mode | None = "overlay" if self._pending else self._mode
         if mode in ("overlay", "ephemeral") and options.sandbox_mode is None:
             return replace(options, sandbox_mode=mode)

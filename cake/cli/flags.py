@@ -112,7 +112,10 @@ agent_flags = _together(
 
 run_flags = _together(settings_flags, sandbox_flags, agent_flags)
 
+plan_flag = _switch("--plan", "Stay read-only until you accept a plan.")
+
 session_flags = _together(
+    plan_flag,
     click.option("-c", "--continue", "latest", is_flag=True, help="Resume the latest session."),
     click.option("--resume", metavar="ID", help="Resume this session."),
     _optional("--fork", bare=LATEST, metavar="[ID]", text="Start from a copy of a session."),

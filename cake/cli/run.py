@@ -9,6 +9,7 @@ import click
 from cake.cli.flags import (
     agent_flags,
     make_options,
+    plan_flag,
     run_flags,
     sandbox_flags,
     session_flags,
@@ -42,6 +43,10 @@ def run_command(task: tuple[str, ...], output_format: str | None, **flags: Any) 
             raise SetupError("--output-format and --output-schema need a task")
         return _interact(options)
     prompt = _prompt(task[0] if task else "-")
+    if options.plan and (options.until or options.apply_on_success):
+        raise SetupError("--plan changes nothing; keep --until and --apply-on-success for the work")
+    # To give a stored session a task without --plan is to accept its plan.
+    options = replace(options, plan=bool(options.plan))
     return launch(lambda: _run(prompt, options, output_format or "text"))
 
 
@@ -76,12 +81,23 @@ async def _run(prompt: str, options: Options, output_format: str) -> int:
                 say(line.text, "yellow" if line.is_warning else None)
             if done.error:
                 say(f"cake: {done.error}", "red")
+            elif options.plan:
+                say(_after_plan(session.id if session.transcript_path else None))
 
         session.subscribe(ProgressPrinter())
         if output_format == "stream-json":
             session.subscribe(stream_event)
         session.subscribe(finish)
         return (await session.prompt(prompt, last=True)).exit_code
+
+
+def _after_plan(session_id: str | None) -> str:
+    if session_id is None:
+        return "This is only a plan. To carry it out, give it to cake as a task, without --plan."
+    return (
+        f'This is only a plan. To carry it out: cake --resume {session_id[:8]} "Carry out the plan"'
+        "\nTo revise it, add --plan and say what to change."
+    )
 
 
 def _interact(options: Options, *, pick: bool = False) -> int:
@@ -112,12 +128,15 @@ async def _open_terminal(options: Options, pick: bool) -> int:
         options = replace(options, resume=picker.ids[row])
     operator = Operator(screen.say, ask, patience=None, on_warning=screen.warn)
     async with open_session(options, operator, keeps_past=True) as session:
-        return await run(session, screen, recorded=not options.no_session)
+        return await run(
+            session, screen, recorded=not options.no_session, shell=session.run_as_user
+        )
 
 
 @click.command("resume")
 @click.argument("resume", metavar="[ID]", required=False)
 @run_flags
+@plan_flag
 def resume_command(resume: str | None, **flags: Any) -> int:
     """Carry on a session in the terminal. Without an id, choose one from this project's."""
     return _interact(make_options(flags | {"resume": resume or LATEST}), pick=not resume)
@@ -125,6 +144,7 @@ def resume_command(resume: str | None, **flags: Any) -> int:
 
 @click.command("continue")
 @run_flags
+@plan_flag
 def continue_command(**flags: Any) -> int:
     """Carry on this project's latest session in the terminal."""
     return _interact(make_options(flags | {"latest": True}))

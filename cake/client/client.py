@@ -108,6 +108,9 @@ class RemoteSession:
     async def jobs(self, action: str = "list", number: int | None = None) -> list[str]:
         return list((await self._call("POST", "/jobs", {"action": action, "id": number}))["lines"])
 
+    async def set_plan_mode(self, on: bool) -> None:
+        await self._call("POST", "/plan", {"on": on})
+
     async def compact(self) -> None:
         await self._call("POST", "/compact")
 

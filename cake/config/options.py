@@ -43,6 +43,8 @@ class Options:
     sandbox_strict: bool = False
     apply_on_success: bool = False
     add_dir: tuple[Path, ...] = ()
+    plan: bool | None = None
+    """`None` leaves a stored session in plan mode if it was."""
 
     trust_project: bool = False
     ignore_project: bool = False

@@ -124,10 +124,10 @@ class Runner(NamedTuple):
         self.trusted.recheck(
             program.command_line, program.cwd, from_project=program.from_project, reread=reread
         )
-        return await _run_on_host(command, program.cwd, _host_environment(self.trusted))
+        return await run_on_host(command, program.cwd, _host_environment(self.trusted))
 
 
-async def _run_on_host(command: Command, cwd: Path, env: Mapping[str, str]) -> Finished:
+async def run_on_host(command: Command, cwd: Path, env: Mapping[str, str]) -> Finished:
     """Like `Sandbox.run`, except that output goes to `on_output` alone."""
     spawning = asyncio.create_task(
         asyncio.get_running_loop().subprocess_exec(

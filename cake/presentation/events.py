@@ -36,6 +36,12 @@ def remark(event: events.Event) -> Remark | None:
         case events.Compacted():
             fate = "summarised" if event.summarised else "dropped"
             return Remark(f"Earlier turns were {fate} to make room.")
+        case events.Unsent():
+            return Remark(f'"{one_line(event.content, 60)}" was not sent: {event.reason}', True)
+        case events.PlanMode(on=True):
+            return Remark("Plan mode is on: the project is read-only until you accept a plan.")
+        case events.PlanMode():
+            return Remark("Plan mode is off.")
         case events.Rewound():
             return Remark(f'The conversation went back to before "{event.label}".')
     return None

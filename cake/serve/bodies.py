@@ -60,6 +60,10 @@ class JobRequest(Strict):
     id: int | None = None
 
 
+class PlanChoice(Strict):
+    on: bool
+
+
 class ModelChoice(Strict):
     name: Name
 

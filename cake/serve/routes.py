@@ -122,9 +122,11 @@ async def _close(call: ApiCall) -> None:
     await call.pool.close(call.session())
 
 
-@Operation("POST", f"{SESSION}/messages", "send", "Start a task.", PromptBody, status=202)
+@Operation("POST", f"{SESSION}/messages", "send", "Start or steer a task.", PromptBody, status=202)
 async def _message(call: ApiCall) -> None:
-    await call.pool.start(call.session(), call.body.content, until=call.body.until)
+    handle = call.session().handle
+    if not (handle and handle.steer(call.body.content, call.body.until)):
+        await call.pool.start(call.session(), call.body.content, until=call.body.until)
 
 
 @Operation("POST", f"{SESSION}/interrupt", "interrupt", "End the running task.")
@@ -148,6 +150,12 @@ async def _revoke(call: ApiCall) -> None:
     index = call.request.path_params["index"]
     async with call.pool.using(call.session()) as handle:
         await handle.revoke(int(index) if index.isdecimal() and len(index) < 9 else -1)
+
+
+@Operation("POST", f"{SESSION}/plan", "plan", "Enter or leave plan mode.", bodies.PlanChoice)
+async def _plan(call: ApiCall) -> None:
+    async with call.pool.using(call.session()) as handle:
+        await handle.set_plan_mode(call.body.on)
 
 
 @Operation("POST", f"{SESSION}/compact", "compact", "Summarise its history.")

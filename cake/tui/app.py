@@ -6,7 +6,7 @@ from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from prompt_toolkit.filters import Condition
+from prompt_toolkit.filters import Condition, has_completions
 from prompt_toolkit.history import InMemoryHistory
 from prompt_toolkit.key_binding import KeyPressEvent
 from rich.text import Text
@@ -16,6 +16,7 @@ from cake.agent.handle import Handle, Status
 from cake.client.client import RemoteSession
 from cake.client.connection import ServerError, Unreachable
 from cake.errors import CakeError
+from cake.presentation.verdicts import question_heading
 from cake.store.log import logged
 from cake.text import one_line
 from cake.tui.commands import Commands, parse
@@ -24,6 +25,7 @@ from cake.tui.questions import QuestionChooser, describe
 from cake.tui.review import ReviewCommands
 from cake.tui.saved import PromptHistory
 from cake.tui.screen import Screen
+from cake.tui.shell import RunAsUser, ShellLine, run_line
 from cake.tui.view import LiveArea, banner
 
 _CHANGES_STATUS = (events.TaskStart, events.TurnUsage, events.Compacted, events.TaskComplete)
@@ -31,20 +33,42 @@ _SECOND_CTRL_C_SECONDS = 2
 _LONGEST_STRETCH_SECONDS = 0.05
 
 
-async def run(handle: Handle, screen: Screen | None = None, *, recorded: bool = True) -> int:
-    """Until the user leaves. Without `recorded`, no prompt is written to the history file."""
+async def run(
+    handle: Handle,
+    screen: Screen | None = None,
+    *,
+    recorded: bool = True,
+    shell: RunAsUser | None = None,
+) -> int:
+    """Until the user leaves. Without `recorded`, no prompt is written to the history file.
+
+    Without `shell`, there is no `!command`.
+    """
     try:
-        await _Terminal(handle, screen or Screen(), await handle.status(), recorded).run()
+        await _Terminal(handle, screen or Screen(), await handle.status(), recorded, shell).run()
     except EOFError:
         return 130
     return 0
 
 
 class _Terminal:
-    def __init__(self, handle: Handle, screen: Screen, status: Status, recorded: bool) -> None:
+    def __init__(
+        self,
+        handle: Handle,
+        screen: Screen,
+        status: Status,
+        recorded: bool,
+        shell: RunAsUser | None,
+    ) -> None:
         self._handle = handle
         self._screen = screen
         self._recorded = recorded
+        self._shell = shell
+        self._unsent: list[str] = []
+        """They return to the draft when the task ends."""
+        self._awaits_end = False
+        """Whether a task was seen to run, so that its end is news and no replay."""
+        self._ended: events.TaskComplete | None = None
         history = PromptHistory(status.cwd, screen.warn) if recorded else InMemoryHistory()
         completer = PromptCompleter(
             status.cwd, lambda: self._commands.meanings(), lambda n: self._commands.arguments(n)
@@ -121,6 +145,7 @@ class _Terminal:
                 with self._reporting():
                     self._view.feed.hear(event)
                 self._track_questions(event)
+                self._track_messages(event)
             if isinstance(event, events.TaskComplete):
                 self._finished_tasks.add(event.task_id)
                 shown_before = False
@@ -144,6 +169,32 @@ class _Terminal:
                 while self._questions:
                     self._questions.popitem()[1].cancel()
 
+    def _track_messages(self, event: events.Event) -> None:
+        sent = self._view.sent
+        match event:
+            case events.Said(role="user") | events.Unsent() if event.content in sent:
+                sent.remove(event.content)
+                if isinstance(event, events.Unsent):
+                    self._unsent.append(event.content)
+            case events.TaskStart():
+                self._ended = None
+            case events.TaskComplete():
+                self._ended = event
+                self._composer.give_back(self._unsent)
+                self._unsent.clear()
+
+    def _call_back(self) -> None:
+        """Once the work has stopped, and nothing that the user entered is left to do."""
+        status = self._view.status
+        if status.busy:
+            self._awaits_end |= status.takes_messages
+        elif self._awaits_end and (done := self._ended):
+            self._awaits_end = False
+            if status.planning and not done.is_error:
+                self._screen.say("/accept carries out this plan, and a reply revises it.", "accent")
+            if done.subtype != "interrupted":
+                self._screen.notify(f"stopped: {done.error}" if done.is_error else "finished")
+
     async def _ask(self, question: events.Question) -> None:
         # A session that was killed at a question has stored it without an answer.
         if not (await self._handle.status()).busy:
@@ -155,6 +206,7 @@ class _Terminal:
                 self._screen, question, self._composer, self._view.app.invalidate
             )
             self._view.present(asking)
+            self._screen.notify(question_heading(question))
             decision, advice = await asking.answer()
         del self._questions[question.question_id]
         with self._reporting():
@@ -167,7 +219,7 @@ class _Terminal:
         self._wake_up.set()
 
     async def _serve(self) -> None:
-        """Acts on entered lines one at a time. Only built-in commands overtake a waiting prompt."""
+        """Acts on entered lines one at a time. Only built-in commands overtake a waiting one."""
         view, away = self._view, False
         while True:
             self._wake_up.clear()
@@ -179,30 +231,64 @@ class _Terminal:
                     self._screen.warn(str(error))
                 away = True
             view.app.invalidate()
-            ready = (
-                line
-                for line in view.queued
-                if not view.status.busy or parse(line)[0] in self._commands.built_in
-            )
-            if line := next(ready, None):
+            if line := self._next_line():
                 view.queued.remove(line)
                 with self._reporting():
                     await self._act(line)
                 continue
+            self._call_back()
             # Another client's work can keep the session busy and end without an event.
             with suppress(TimeoutError):
                 async with asyncio.timeout(1 if view.status.busy else None):
                     await self._wake_up.wait()
 
+    def _next_line(self) -> str | None:
+        status, queued = self._view.status, self._view.queued
+        # A `!command` waits for the task, whose undo would otherwise take what it writes.
+        is_command = bool(self._shell and queued and isinstance(queued[0], ShellLine))
+        if queued and (not status.busy or (status.takes_messages and not is_command)):
+            return queued[0]
+        return next((line for line in queued if parse(line)[0] in self._commands.built_in), None)
+
+    async def _send(self, line: str) -> None:
+        prompt, sent = self._commands.prompt_for(line), self._view.sent
+        if self._view.status.busy:
+            sent.append(prompt)
+        else:
+            sent.clear()
+            self._ended = None
+        try:
+            await self._handle.send(prompt, self._commands.until)
+        except CakeError:
+            if prompt in sent:
+                sent.remove(prompt)
+            raise
+        self._awaits_end = True
+
+    async def _run_shell_line(self, line: ShellLine) -> None:
+        if not self._shell:
+            raise CakeError(
+                "!command does not work through a server; run it in a shell, or begin with \\! to"
+                " send it as a message"
+            )
+        self._view.doing = "!"
+        try:
+            staged = bool(self._view.status.pending_changes)
+            await run_line(self._screen, self._shell, line, staged=staged)
+        finally:
+            self._view.doing = ""
+
     async def _act(self, line: str) -> None:
+        if isinstance(line, ShellLine):
+            return await self._run_shell_line(line)
         name, argument = parse(line)
         if name not in self._commands.built_in:
             try:
-                await self._handle.send(self._commands.prompt_for(line), self._commands.until)
+                await self._send(line)
             except CakeError:
                 self._composer.give_back([line])
                 raise
-            return
+            return None
         self._screen.gap()
         self._screen.show([Text.assemble(("> ", "accent"), (one_line(line, 200), "bold"))])
         self._view.doing = f"/{name}"
@@ -262,6 +348,7 @@ class _Terminal:
         add("c-d", filter=Condition(lambda: not composer.text))(lambda _: self._enter("/quit"))
         add("c-g", filter=Condition(lambda: not self._view.asking))(self._ctrl_g)
         add("c-t")(lambda _: self._view.feed.toggle_thinking())
+        add("s-tab", filter=~has_completions)(lambda _: self._enter("/plan"))
         add("c-z")(lambda event: event.app.suspend_to_background())
 
     def _ctrl_g(self, _: KeyPressEvent) -> None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from rich.text import Text
 
 from cake.agent.handle import Handle
+from cake.agent.plan import ACCEPTED
 from cake.errors import CakeError
 from cake.presentation.cost import cost_lines
 from cake.text import one_line
@@ -23,7 +24,9 @@ _COMMAND = re.compile(r"/([^\s/]+)(?:\s+(.*))?", re.DOTALL)
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n([\w-]+:.*?)\n---[ \t]*(?:\n|\Z)", re.DOTALL)
 _JOB_LINES = 40
 _KEYS = {
-    "Enter": "Send. While the agent works, the message waits its turn",
+    "Enter": "Send. While the agent works, the model gets it with its next request",
+    "!COMMAND": "Run it as you, outside the sandbox, and show the model its output",
+    "Shift-Tab": "Enter or leave plan mode",
     "\\ Enter": "New line; so is Alt-Enter",
     "Esc": "Interrupt the task and keep the session",
     "Ctrl-G": "Edit the draft in $EDITOR",
@@ -90,6 +93,8 @@ class Commands:
             ),
             "redo": SlashCommand(review.redo, "Take back the latest undo", "[PATH…]"),
             "rewind": SlashCommand(review.rewind, "Go back in the files, the conversation or both"),
+            "plan": SlashCommand(self._plan, "Enter or leave read-only plan mode", "[PROMPT]"),
+            "accept": SlashCommand(self._accept, "Leave plan mode and carry out the plan"),
             "new": SlashCommand(lambda _: switch(None, None), "Start a new session"),
             "sessions": SlashCommand(self._sessions, "Move to another session", "[ID]"),
             "fork": SlashCommand(self._fork, "Go on in a copy of this session", "[PROMPT]"),
@@ -155,6 +160,17 @@ class Commands:
     async def _cost(self, _: str) -> None:
         for line in cost_lines((await self._handle.status()).cost or {}):
             self._screen.say(line)
+
+    async def _plan(self, prompt: str) -> None:
+        await self._handle.set_plan_mode(bool(prompt) or not self._view.status.planning)
+        if prompt:
+            self._view.queued.appendleft(prompt)
+
+    async def _accept(self, _: str) -> None:
+        if not self._view.status.planning:
+            raise CakeError("there is no plan to accept; /plan PROMPT asks for one")
+        await self._handle.set_plan_mode(False)
+        self._view.queued.appendleft(ACCEPTED)
 
     async def _skills(self, _: str) -> None:
         self._list(self._view.status.skills, "No skills are on offer.")

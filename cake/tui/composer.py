@@ -31,6 +31,7 @@ from cake.store.files import private_dir
 from cake.text import MAX_TYPED_FILE_BYTES, one_line
 from cake.tui.saved import saved_folder
 from cake.tui.screen import Screen
+from cake.tui.shell import as_draft, entered
 
 _SHIFT_ENTER = "\x1b[27;2;13~"
 
@@ -81,7 +82,9 @@ class Composer:
 
     def give_back(self, unsent: Sequence[str]) -> None:
         if unsent:
-            self.text = "\n".join(filter(None, [*unsent, self.text]))
+            parts = list(filter(None, [*unsent, self.text]))
+            # Joined lines are a message, or those after a `!command` would run with it.
+            self.text = as_draft(parts[0] if len(parts) == 1 else "\n".join(parts))
 
     def _margin(self, line: int, wraps: int) -> AnyFormattedText:
         return "  " if line or wraps else self._screen.formatted([Text("> ", "accent")])
@@ -109,7 +112,7 @@ class Composer:
             )
         elif text := data.decode().strip():
             buffer.reset(append_to_history=True)
-            self._submit(text)
+            self._submit(entered(text))
 
 
 class PathFinder:

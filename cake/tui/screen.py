@@ -23,6 +23,7 @@ from rich.theme import Theme
 
 from cake.errors import CakeError
 from cake.text import plural, visible
+from cake.tui.notify import notification
 from cake.tui.saved import chosen_theme
 from cake.tui.theme import default_styles, load_styles
 
@@ -99,6 +100,10 @@ class Screen:
 
     def warn(self, text: str) -> None:
         self.say(f"warning: {text}", "warning")
+
+    def notify(self, text: str) -> None:
+        self.output.write_raw(notification(text))
+        self.output.flush()
 
     def wrap(self, body: Text, first: Text | None = None, rest: Text | None = None) -> list[Text]:
         """`body` in lines that fit, the first after `first` and the others aligned with it."""

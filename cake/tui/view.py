@@ -38,6 +38,8 @@ class LiveArea:
         self.feed = Feed(screen)
         self.queued: deque[str] = deque()
         """Lines that were entered and have not been acted on."""
+        self.sent: list[str] = []
+        """Messages to the running task that the model has yet to see."""
         self.doing = ""
         """The slash command that is running."""
         self.keys = key_binding.KeyBindings()
@@ -124,8 +126,9 @@ class LiveArea:
         self._tick = asyncio.get_running_loop().call_later(_TICK_SECONDS, self.app.invalidate)
         spinner = _SPINNER[int(seconds / _TICK_SECONDS) % len(_SPINNER)]
         words = f" {self.doing or self.feed.activity} · {seconds:.0f} s"
-        words += " · Esc interrupts" if self.status.busy or self.doing == "/compact" else ""
-        waiting = [f"  queued: {one_line(line, self.screen.width - 10)}" for line in self.queued]
+        words += " · Esc interrupts" if self.status.busy or self.doing in ("/compact", "!") else ""
+        lines = [*self.sent, *self.queued]
+        waiting = [f"  queued: {one_line(line, self.screen.width - 10)}" for line in lines]
         return [
             *self.feed.live(spinner, max(self.screen.height // 2 - 2, 1)),
             Text.assemble((spinner, "accent"), (words, "muted")),
@@ -149,6 +152,7 @@ def status_bar(status: Status, width: int) -> list[Text]:
     walls = status.walls
     parts = [
         *(Text(f" {gap} ", _ALARM) for gap in missing_walls(status.walls)),
+        Text(" PLAN " if status.planning else "", "bold reverse"),
         Text(one_line(status.model, 32), "accent"),
         Text(walls["access"], "error" if walls["access"] == "danger-full-access" else "muted"),
         Text(walls["mode"], "muted"),

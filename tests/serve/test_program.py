@@ -119,12 +119,15 @@ def test_attach_asks_applies_forks_and_leaves_a_task_running(repo, model, user):
         assert (repo / "new.txt").read_text() == "hi\n"
         cake.enter("/fork think on", "> think on", "Esc interrupts")
         assert cake.text.count("All written.") == 1
+        cake.enter("!touch ran", "does not work through a server")
+        cake.enter("one more thing", "queued: one more thing")
+        assert not (repo / "ran").exists()
         cake.send("\x04")
         assert cake.ended() == 0
         way_back = re.search(r"cake (attach --resume \w+)", cake.text)[1]
     held.release.set()
     with closing(Terminal(*way_back.split())) as cake:
-        cake.see("All written.", "Went on.")
+        cake.see("All written.", "Went on.", "> one more thing", "Done.")
         cake.enter("/sessions", "└ ")
 
 

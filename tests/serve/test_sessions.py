@@ -45,13 +45,12 @@ async def test_work_is_staged_then_reviewed_applied_and_undone(repo, model):
         assert (await refusal(session.revise("apply")))[0] == 409
 
 
-async def test_a_busy_session_refuses_a_message_and_can_be_interrupted(repo, model):
+async def test_a_busy_session_refuses_to_close_and_can_be_interrupted(repo, model):
     model.script(held := Held())
     async with serving() as server:
         session = await server.client.create()
         await session.send("Think.")
         await until(held.reached.is_set)
-        assert (await refusal(session.send("More.")))[0] == 409
         assert (await server.http.post(f"/v1/sessions/{session.id}/close")).status_code == 409
         await session.interrupt()
         assert (await tasks_done(session))[-1].subtype == "interrupted"

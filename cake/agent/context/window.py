@@ -128,7 +128,9 @@ class ContextWindow:
         if not summarised:
             notes = history.summary.partition(_NOTES_HEADING)[2].strip()
         # The newest task is kept word for word, which also keeps the user's language.
-        *earlier, latest = history.tasks or [""]
+        starts = [mark.tasks for mark in history.marks if not mark.call_id]
+        first = min([*starts[-1:], len(history.tasks) - 1])  # Messages during it belong to it.
+        earlier, latest = history.tasks[:first], "\n\n".join(history.tasks[first:])
         parts = ["Earlier turns were removed to make room. Answer in the language of the task."]
         if earlier:
             # The newest may be a mere "go on".
