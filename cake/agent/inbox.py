@@ -27,6 +27,12 @@ class Inbox:
             raise CakeError(f"{MAX_WAITING} messages are waiting; let the model read those first")
         self._waiting.append(message)
 
+    def close(self) -> None:
+        self.is_open = False
+
+    def has_messages(self) -> bool:
+        return bool(self._waiting)
+
     def take(self) -> WaitingMessage | None:
         return self._waiting.popleft() if self._waiting else None
 

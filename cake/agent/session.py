@@ -160,6 +160,7 @@ class Session:
         outcome = TaskOutcome(check or None, unattended=self._state.unattended)
         work = partial(self._answer_prompt, text, outcome)
         task = self._start(text, work, last, lambda: True, outcome)
+        self.resources.sandbox.jobs.is_wanted = self._inbox.has_messages
         self._inbox.is_open = not (last or self._state.unattended)
         return task
 
@@ -453,6 +454,7 @@ class Session:
     ) -> asyncio.Task[TaskComplete]:
         turn = ExitStack()
         turn.enter_context(self._alone())
+        turn.callback(self._inbox.close)
         task = self._builder()
         self.resources.sandbox.begin_task(label)
         self.resources.sandbox.jobs.end_with_task |= last
@@ -470,7 +472,6 @@ class Session:
             if fault and not succeeded:
                 self.stream.emit(events.Notice(str(fault)))
             done = outcome.added_to(done) if outcome else done
-            self._inbox.is_open = False
             self.stream.emit(done)
             if self._closed:
                 self._inbox.hand_back("the session was closed", self.stream.emit)

@@ -1,5 +1,6 @@
 """`cake "task"`, and the interactive session: plain `cake`, `cake resume` and `cake continue`."""
 
+import shlex
 import sys
 from dataclasses import replace
 from typing import Any
@@ -82,7 +83,7 @@ async def _run(prompt: str, options: Options, output_format: str) -> int:
             if done.error:
                 say(f"cake: {done.error}", "red")
             elif options.plan:
-                say(_after_plan(session.id if session.transcript_path else None))
+                say(_after_plan(options, session.id, session.resources.project.root.name))
 
         session.subscribe(ProgressPrinter())
         if output_format == "stream-json":
@@ -91,12 +92,15 @@ async def _run(prompt: str, options: Options, output_format: str) -> int:
         return (await session.prompt(prompt, last=True)).exit_code
 
 
-def _after_plan(session_id: str | None) -> str:
-    if session_id is None:
+def _after_plan(options: Options, session_id: str, folder: str) -> str:
+    if options.no_session:
         return "This is only a plan. To carry it out, give it to cake as a task, without --plan."
+    flags = ["--resume", session_id[:8]]
+    if options.worktree is not None:
+        flags += ["--worktree", folder]
     return (
-        f'This is only a plan. To carry it out: cake --resume {session_id[:8]} "Carry out the plan"'
-        "\nTo revise it, add --plan and say what to change."
+        f'This is only a plan. To carry it out: cake {shlex.join(flags)} "Carry out the plan"\n'
+        "To revise it, add --plan and say what to change."
     )
 
 

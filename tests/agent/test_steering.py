@@ -44,6 +44,17 @@ async def test_a_message_joins_the_next_request_after_its_hooks(repo, model, use
         assert ("Use tabs." in told(model), "echo 2" in told(model)) == (True, False)
 
 
+async def test_a_message_ends_the_wait_for_a_job_but_not_the_job(repo, model):
+    model.script(bash("sleep 60", background=True), call("Job", action="wait"), "Over.")
+    async with session_with() as session:
+        task = session.start("Build.")
+        await until(lambda: any(call.name == "Job" for call in heard(session, events.ToolStarted)))
+        await session.send("How far is it?")
+        await task
+        assert model.requests[-1]["messages"][-1]["content"] == "How far is it?"
+        assert session.resources.sandbox.jobs.running
+
+
 async def test_a_late_message_to_the_server_starts_the_next_task(repo, model):
     model.script(held := Held("First."), "Second.")
     async with serving() as server:
@@ -90,16 +101,18 @@ async def test_plan_mode_outlives_the_closing_of_a_served_session(repo, model):
         assert (status.planning, status.walls["access"]) == (True, "read-only")
 
 
-def test_a_plan_without_a_terminal_says_how_to_go_on(repo, model):
+@pytest.mark.parametrize("place", ["", "--worktree side"])
+def test_a_plan_without_a_terminal_says_how_to_go_on(repo, model, place):
     def cake(line):
         return subprocess.run(line, shell=True, input="", capture_output=True, text=True)
 
     model.script(bash("touch early"), "The plan.", bash("touch late"), "Did it.")
-    planned = cake(f"{CAKE} --plan '!touch argument'")
+    planned = cake(f"{CAKE} {place} --plan '!touch argument'")
     assert (planned.returncode, planned.stdout) == (0, "The plan.\n")
     advice = planned.stderr.split("To carry it out: cake ")[1].splitlines()[0]
     assert cake(f"{CAKE} {advice}").stdout == "Did it.\n"
-    assert {"early", "argument", "late"} & {path.name for path in repo.iterdir()} == {"late"}
+    root = repo.with_name(f"{repo.name}.worktrees") / "side" if place else repo
+    assert {"early", "argument", "late"} & {path.name for path in root.iterdir()} == {"late"}
 
 
 async def test_the_model_sees_the_users_command_masked_and_bounded(repo, model, monkeypatch):
