@@ -31,7 +31,7 @@ from cake.text import one_line
 def trust_command(
     yes: bool, check: bool, revoke: bool, toolbox: tuple[Path, ...], git: bool
 ) -> None:
-    """Review and approve this project's .cake folder.
+    """Review and approve this project's .cake folder, .mcp.json and .claude/commands.
 
     On a terminal it asks first. Without one, only --yes approves.
     """
@@ -46,14 +46,19 @@ def trust_command(
         revoked = record.revoke(project)
         click.echo(f"{root} is no longer trusted." if revoked else f"{root} was not trusted.")
         return
-    scan = TrustScan(project, Options(toolbox=toolbox))
+    scan = TrustScan(project, Options(toolbox=toolbox), to_approve=True)
     changes = record.pending_changes(scan.files)
     if not changes and not scan.files.entries:
+        for warning in scan.warnings:
+            say(f"cake: warning: {warning}")
         click.echo(f"{root} has nothing that needs trust.")
         return
     click.echo(review(scan, changes))
     if not changes:
         click.echo(f"{root} is trusted, and nothing has changed.")
+        return
+    if check and not record.pending_changes(TrustScan(project, Options(toolbox=toolbox)).files):
+        click.echo(f"cake runs in {root}, and leaves these changes out until you approve them.")
         return
     if check or not (yes or _agrees(f"Trust {root}?", "cake trust")):
         raise SetupError(f"{root} is not trusted")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 
 from cake.config.layers import SettingsLayer
 from cake.config.settings import ModelSettings
+from cake.core.trust.claude_files import AS_SERVERS
 from cake.core.trust.config import AskTrust
 from cake.core.trust.record import TrustChange
 from cake.core.trust.scan import TrustScan
@@ -51,7 +52,9 @@ def trust_asker(confirm: Callable[[str], bool] | None) -> AskTrust | None:
 def review(scan: TrustScan, changes: list[TrustChange]) -> str:
     root = scan.files.project.root
     marks = {change.name: change.what for change in changes}
-    names = sorted({str(path.relative_to(root)) for path in scan.files.entries} | set(marks))
+    covered = {str(path.relative_to(root)) for path in scan.files.entries}
+    names = sorted((covered | set(marks)) - {AS_SERVERS})
+    changes = [change for change in changes if change.name != AS_SERVERS]
     own = scan.project_settings
     layers = own.layers if own else []
     # The weightiest part comes last, next to the question.

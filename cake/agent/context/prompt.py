@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from datetime import date
 from pathlib import Path
 
+from cake.agent.context.commands import claude_commands
 from cake.agent.context.skills import Skill
 from cake.config.options import Options
 from cake.config.paths import config_dir, config_home
@@ -121,7 +122,7 @@ def _lent(settings: Settings) -> list[str]:
 async def _instructions(
     project: Project, sandbox: Sandbox, warn: Callable[[str], None]
 ) -> list[tuple[Path, str]]:
-    """AGENTS.md files, the most general first."""
+    """AGENTS.md files, or CLAUDE.md in a folder without one, the most general first."""
     cwd, root = project.cwd, project.root
     users = [Path.home() / ".cake", config_home(), config_dir()]
     found = [(path, read_typed(path)) for f in users if (path := f / "AGENTS.md").is_file()]
@@ -133,16 +134,34 @@ async def _instructions(
         except OSError as error:
             if path.is_symlink() or not isinstance(error, FileNotFoundError):
                 warn(f"{path} is ignored: {error.strerror}")
+            else:
+                found += await _claude_instructions(folder, sandbox, warn)
         else:
             found.append((path, decode_typed(data, path)))
     return found
 
 
+async def _claude_instructions(
+    folder: Path, sandbox: Sandbox, warn: Callable[[str], None]
+) -> list[tuple[Path, str]]:
+    """These were not written for cake, so a fault in one stops nothing."""
+    for path in (folder / "CLAUDE.md", folder / ".claude/CLAUDE.md"):
+        try:
+            data = await sandbox.read(str(path), limit=MAX_TYPED_FILE_BYTES + 1)
+            return [(path, decode_typed(data, path))]
+        except OSError as error:
+            if os.path.lexists(path):
+                warn(f"{path} is ignored: {error.strerror}")
+        except SetupError as error:
+            warn(f"{error}. Until then it is ignored")
+    return []
+
+
 def slash_commands(trusted: TrustedConfig, warn: Callable[[str], None]) -> dict[str, str]:
-    """The user's `commands/*.md` by name, then the trusted project's, which win."""
+    """Those of `.claude/commands`, then the user's, then those of `.cake/`. The last wins."""
     files = trusted.project_files
     projects = [Path(name) for name in files if Path("/", name).match("/commands/*.md")]
-    found = {}
+    found = claude_commands(trusted.scan.claude.commands, warn)
     for path in [*sorted((config_dir() / "commands").glob("*.md")), *projects]:
         try:
             own = path.is_absolute()

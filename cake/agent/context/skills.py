@@ -31,8 +31,10 @@ def _roots(project: Project, settings: Settings, options: Options) -> list[Path]
     if settings.skills.disabled or options.no_tools:
         return []
     configured = [Path(part) for part in settings.skills.path.split(os.pathsep) if part]
-    usual = [base / ".agents/skills" for base in (project.cwd, project.root, Path.home())]
-    return list(dict.fromkeys([*usual[:2], *configured, usual[2]]))
+    bases = (project.cwd, project.root, Path.home())
+    usual = [base / ".agents/skills" for base in bases]
+    claudes = [base / ".claude/skills" for base in bases]
+    return list(dict.fromkeys([*usual[:2], *configured, usual[2], *claudes]))
 
 
 def _outside_folders(root: Path) -> list[Path]:
@@ -65,8 +67,9 @@ async def find_skills(
             path = folder / "SKILL.md"
             try:
                 data = await sandbox.read(str(path), limit=MAX_TYPED_FILE_BYTES + 1)
-                skill = parse_skill(decode_typed(data, path), path)
-                found.setdefault(skill.name, skill)
+                parse = _parse_claude_skill if root.parent.name == ".claude" else parse_skill
+                if skill := parse(decode_typed(data, path), path):
+                    found.setdefault(skill.name, skill)
             except (FileNotFoundError, NotADirectoryError):
                 if os.path.islink(path):
                     warn(f"skipped {path}: link the skill's folder, not this file")
@@ -109,6 +112,21 @@ def parse_skill(text: str, path: Path) -> Skill:
         raise SetupError("its front matter needs a name and a description")
     name, description = (" ".join(str(value).split())[:_MAX_DESCRIPTION] for value in values)
     return Skill(name, description, path)
+
+
+def _parse_claude_skill(text: str, path: Path) -> Skill | None:
+    """There every field is optional. None for a skill that the model is not to choose."""
+    header = re.match(r"(?s)---[ \t]*\n(.*?\n)??---[ \t]*(?:\n|$)", text := text.strip())
+    front, body = (header[1] or "", text[header.end() :]) if header else ("", text)
+    if re.search(r"""(?mi)^disable-model-invocation: *["']?true""", front):
+        return None
+    # A hint such as `[file] [format]` is not YAML.
+    front = re.sub(r"(?m)^argument-hint:.*\n", "", front)
+    defaults = {"name": path.parent.name, "description": body.strip().partition("\n")[0]}
+    for key, value in defaults.items():
+        if not re.search(rf"(?m)^{key}:", front):
+            front += f"{key}: {json.dumps(value[:_MAX_DESCRIPTION], ensure_ascii=False)}\n"
+    return parse_skill(f"---\n{front}---", path)
 
 
 def watch_skill_reads(skills: Sequence[Skill], cwd: Path, emit: events.Emit) -> events.Emit:

@@ -12,8 +12,9 @@ from cake.config.paths import config_dir, trace
 from cake.config.project import Project
 from cake.core.sandbox.environment import without_provider_keys
 from cake.core.trust.files import TrustedFiles
+from cake.core.trust.named import add_command_files
 from cake.core.trust.record import TrustChange, approve, pending_changes
-from cake.core.trust.scan import TrustScan, add_command_files
+from cake.core.trust.scan import TrustScan
 from cake.errors import SetupError
 from cake.text import decode_typed, one_line, plural, read_typed
 
@@ -134,6 +135,7 @@ class TrustedConfig:
             for path, entry in files.entries.items()
             if entry.kind != "link" and path.parent not in files.folders
         }
+        paths.update(self.scan.claude.paths)
         outer = paths | {self._project.cake_dir}
         return sorted(
             path

@@ -131,6 +131,14 @@ class TrustedFiles:
                     found[path] = self.add_file(path)
         return found
 
+    def include(self, other: "TrustedFiles") -> None:
+        """Takes over what `other` has read, without reading it again."""
+        self.entries = other.entries | self.entries
+        self.absent |= other.absent
+        self.folders |= other.folders
+        self.trees += other.trees
+        self.beyond |= other.beyond
+
     def add_same(self, earlier: "TrustedFiles") -> None:
         """Covers afresh all that `earlier` covers."""
         for folder in earlier.trees:

@@ -4,14 +4,17 @@ import glob
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from cake.config.project import Project
-from cake.core.trust.files import MAX_ENTRIES
+from cake.core.trust.files import MAX_ENTRIES, TrustedFiles
+from cake.core.trust.programs import Hook, McpServer
+from cake.errors import SetupError
 
+MAX_COMMAND_TEXT = 64_000
 _SEPARATORS = frozenset(";|&(\n")
 _PIECE = re.compile(r"""[^\s'"`;|&()<>=,:]+""")
 # What follows an expansion that only the shell can make, as in "$(git rev-parse ...)/check.sh".
@@ -155,3 +158,23 @@ def _matches(pattern: Path, project: Project) -> Iterator[Path]:
     if (pattern := Path(os.path.normpath(pattern))).is_relative_to(project.root):
         found = glob.iglob(str(pattern.relative_to(project.root)), root_dir=project.root)
         yield from (project.root / name for name in islice(found, MAX_ENTRIES))
+
+
+def add_command_files(files: TrustedFiles, command: str, cwd: Path) -> None:
+    """Covers the workspace files that a command line names."""
+    inputs, outputs = named_paths(command, cwd, files.project)
+    for path in inputs:
+        files.add_file(path)
+    # A log that became a link would let the model's text be appended to ~/.bashrc.
+    for path in outputs:
+        files.add_links(path)
+
+
+def add_program_files(files: TrustedFiles, programs: Sequence[Hook | McpServer]) -> None:
+    if sum(len(program.command_line) for program in programs) > MAX_COMMAND_TEXT:
+        raise SetupError(
+            f"the commands of hooks and MCP servers pass {MAX_COMMAND_TEXT:,} characters in "
+            "all; move long ones into scripts, or use --ignore-project"
+        )
+    for program in programs:
+        add_command_files(files, program.command_line, program.cwd)

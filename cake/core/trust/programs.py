@@ -39,6 +39,7 @@ MAX_HOOKS = 200
 _MATCHABLE = "Bash Read Edit Write Grep Glob Fetch Agent Remember startup resume fork"
 _SPELLINGS = {name.lower(): name for name in _MATCHABLE.split()}
 MAX_SERVERS = 50
+_HERE = ("PWD", "CLAUDE_PROJECT_DIR")
 _VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
 
 
@@ -289,7 +290,7 @@ class McpServer(NamedTuple):
 
         def fill(found: re.Match[str]) -> str:
             name, default = found.groups()
-            value = str(self.project_folder) if name == "PWD" else os.environ.get(name) or default
+            value = str(self.project_folder) if name in _HERE else os.environ.get(name) or default
             if value is None and strict:
                 raise SetupError(f"{self.source} needs the variable {name}, which is not set")
             return value or ""
@@ -299,7 +300,7 @@ class McpServer(NamedTuple):
     def hide_secrets(self, text: str) -> str:
         written = " ".join([self.url, *self.argv, *self.env.values(), *self.headers.values()])
         for name, _ in _VARIABLE.findall(written):
-            if name not in ("PWD", "HOME") and len(value := os.getenv(name, "").strip()) >= 8:
+            if name not in (*_HERE, "HOME") and len(value := os.getenv(name, "").strip()) >= 8:
                 text = text.replace(value, f"${name}")
         return text
 
@@ -309,18 +310,41 @@ def neutral_folder() -> Path:
     return cache_dir() / "mcp"
 
 
-def find_servers(files: TrustedFiles, warnings: list[str]) -> list[McpServer]:
-    """A project's server replaces the user's of the same name."""
-    servers: dict[str, McpServer | None] = {}
+def find_servers(
+    files: TrustedFiles, warnings: list[str], from_claude: dict[str, McpServer | None]
+) -> list[McpServer]:
+    """Of one name, `.cake/mcp.json` wins over `.mcp.json`, and that over the user's."""
+    users: dict[str, McpServer | None] = {}
+    projects = dict(from_claude)
     for file in _json_files(files, warnings, "mcp.json"):
-        entries = file.document.get("mcpServers") if isinstance(file.document, dict) else None
-        if not isinstance(entries, dict) or len(entries) > MAX_SERVERS:
-            raise SetupError(
-                f'{file.path} needs "mcpServers": an object of at most {MAX_SERVERS} servers'
-            )
-        for name, value in entries.items():
+        servers = projects if file.from_project else users
+        for name, value in _server_entries(file).items():
             servers[name] = _server(file, name, value, files.project.cake_dir.parent)
-    return [server for server in servers.values() if server]
+    return [server for server in (users | projects).values() if server]
+
+
+def claude_servers(path: Path, data: bytes, warnings: list[str]) -> dict[str, McpServer | None]:
+    """Those of a `.mcp.json`. It may list some that only another agent can use."""
+    file = _JsonFile(path, True, _parse(decode_typed(data, path), path), warnings)
+    servers = {}
+    for name, value in _server_entries(file).items():
+        if isinstance(value, dict) and isinstance(timeout := value.pop("timeout", 0), int | float):
+            # There it counts milliseconds.
+            value |= {"timeout": min(timeout, 3_600_000) / 1000} if timeout >= 1000 else {}
+        try:
+            servers[name] = _server(file, name, value, path.parent)
+        except SetupError as error:
+            warnings.append(f"{error}; it is skipped")
+    return servers
+
+
+def _server_entries(file: _JsonFile) -> dict[str, Any]:
+    entries = file.document.get("mcpServers") if isinstance(file.document, dict) else None
+    if not isinstance(entries, dict) or len(entries) > MAX_SERVERS:
+        raise SetupError(
+            f'{file.path} needs "mcpServers": an object of at most {MAX_SERVERS} servers'
+        )
+    return entries
 
 
 def _server(file: _JsonFile, name: str, value: object, cwd: Path) -> McpServer | None:

@@ -10,18 +10,19 @@ from cake.config.options import Options
 from cake.config.paths import trace
 from cake.config.project import Project
 from cake.core.trust import programs
+from cake.core.trust.claude_files import ClaudeFiles
 from cake.core.trust.files import TrustedFiles
-from cake.core.trust.named import named_paths
+from cake.core.trust.named import add_command_files, add_program_files
 from cake.core.trust.programs import Hook, McpServer
 from cake.errors import SetupError
 from cake.text import decode_typed
 
-MAX_COMMAND_TEXT = 64_000
 _GUARDS = (".cake/settings.toml", ".cake/hooks.json", ".cake/hooks.local.json", ".cake/hooks")
 
 
 class TrustScan:
-    def __init__(self, project: Project, options: Options) -> None:
+    def __init__(self, project: Project, options: Options, *, to_approve: bool = False) -> None:
+        """`to_approve` takes in the files that a run leaves out until they are approved."""
         self.files = TrustedFiles(project)
         self.warnings: list[str] = []
         self.project_settings: SettingsFile | None = None
@@ -31,16 +32,19 @@ class TrustScan:
         self.toolboxes = programs.toolbox_folders(project.cwd, options)
         self.seen = TrustedFiles(project) if options.ignore_project else self.files
         """All that programs name. Of an ignored project, none of it counts as approved."""
+        self.claude = ClaudeFiles(self.files, self.warnings)
         if options.ignore_project:
             self._forget_workspace_files()
         else:
+            self.claude.read(unapproved_too=to_approve)
             self.files.add_cake_dir()
             self._read_settings()
             self._compare_with_origin()
         self.hooks = programs.find_hooks(self.files, self.warnings)
         # Even when none will start, or approving mcp.json would not show what it runs.
-        self.servers = programs.find_servers(self.files, self.warnings)
-        self._add_named_files([*(hook for hook in self.hooks if not hook.sandboxed), *self.servers])
+        self.servers = programs.find_servers(self.files, self.warnings, self.claude.servers)
+        on_host = [hook for hook in self.hooks if not hook.sandboxed]
+        add_program_files(self.seen, [*on_host, *self.servers])
         if options.sandbox != "read-only":
             self._find_tools(options)
 
@@ -79,15 +83,6 @@ class TrustScan:
                     f"this worktree runs without {name}; commit it or list it in .worktreeinclude"
                 )
 
-    def _add_named_files(self, naming: list[Hook | McpServer]) -> None:
-        if sum(len(program.command_line) for program in naming) > MAX_COMMAND_TEXT:
-            raise SetupError(
-                f"the commands of hooks and MCP servers pass {MAX_COMMAND_TEXT:,} characters in "
-                "all; move long ones into scripts, or use --ignore-project"
-            )
-        for program in naming:
-            add_command_files(self.seen, program.command_line, program.cwd)
-
     def _find_tools(self, options: Options) -> None:
         project = self.files.project
         for folder in options.toolbox:
@@ -118,13 +113,3 @@ class TrustScan:
         with suppress(OSError), path.open("rb") as file:
             if file.read(2) == b"#!":
                 self.warnings.append(f"{path} is no tool until you run chmod +x on it")
-
-
-def add_command_files(files: TrustedFiles, command: str, cwd: Path) -> None:
-    """Covers the workspace files that a command line names."""
-    inputs, outputs = named_paths(command, cwd, files.project)
-    for path in inputs:
-        files.add_file(path)
-    # A log that became a link would let the model's text be appended to ~/.bashrc.
-    for path in outputs:
-        files.add_links(path)
