@@ -120,6 +120,8 @@ class TrackedSandbox:
             """Those that need the earlier calls of a task, which a lone call has none of."""
             processes = await stack.enter_async_context(AsyncExitStack())
             processes.push_async_callback(self._close, sandbox)
+            # Who wrote is told from the sandbox's processes, so that comes before they end.
+            processes.push_async_callback(snapshots.catch_up)
             if settings.secrets.mask:
                 self._watch_secrets(sandbox, tracker)
                 stack.push_async_callback(self.secrets.aclose)

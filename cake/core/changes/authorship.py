@@ -100,7 +100,8 @@ class Authorship:
         self._roots, self._peers, self._git = roots, peers, git
         self._counting: dict[int, bool] = {}
         self._holders: dict[str, tuple[int, set[int]]] = {}
-        self._held_inside: set[str] = set()
+        self._proven: set[str] = set()
+        """The paths in this batch that are known to be the run's, and need no further evidence."""
         self._made_by_others: dict[str, int] = {}
         self._others_wrote = 0
         self._evidence = WeakKeyDictionary[WritingCall, CommandEvidence]()
@@ -116,7 +117,7 @@ class Authorship:
     ) -> dict[str, Author]:
         """`usage` was sampled after the new content was read."""
         self._peers.listen()
-        self._held_inside.clear()
+        self._proven.clear()
         samples = [*self._samples.copy(), (0, usage)]
         times = [began for began, _ in samples[:-1]]
 
@@ -187,9 +188,8 @@ class Authorship:
                 continue
             heard = {change: events for change, events in group if authors[change.path] == "run"}
             changes = list(heard)
-            window, own = self._window(moment, usage), set[str]()
+            window, own = self._window(moment, usage), set(self._proven)
             own.update(*(evidence.own(known, changes, window) for evidence in commands))
-            own.update(*(call.files for call in moment.calls), self._held_inside)
             if not (doubted := [change for change in changes if change.path not in own]):
                 continue
             checkouts = self._git.checkouts_between(window.start / 1e9, time.time())
@@ -229,9 +229,11 @@ class Authorship:
         path, moment = change.path, heard.moment
         ctime = change.new.ctime if change.new else None
         if self.sandbox and self.sandbox.wrote_for_git(path, ctime):
+            self._proven.add(path)
             return "run"
         if files := {file for call in moment.calls for file in call.files}:
             if any(within(file, path) for file in files):
+                self._proven.add(path)
                 return "run"
             if not moment.lingers and all(call.files for call in moment.calls):
                 return "other"
@@ -251,7 +253,7 @@ class Authorship:
                 return "other"
         holders = self._holders_of(path, now) if heard.is_open and now else set()
         if now and holders and holders <= now.cpu.keys():
-            self._held_inside.add(path)
+            self._proven.add(path)
             return "run"
         if now and holders and holders.isdisjoint(now.cpu) and self._is_only_theirs(change, heard):
             return "other"

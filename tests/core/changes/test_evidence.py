@@ -73,6 +73,7 @@ async def test_a_save_that_is_larger_than_all_that_a_command_wrote_stays(rig, mo
         "mkdir out; for n in {1..30}; do echo $n > out/$n; sleep .01; done",
         "echo 1 > debug.tmp; echo 1 > package-lock.json",
         "git checkout -q HEAD~",
+        "git branch base; git branch -qu base; sleep .3",
         "exec > slow; for n in {1..99999}; do :; done; echo 1",
     ],
 )
