@@ -46,6 +46,7 @@ def test_set_is_one_more_settings_file(user, model, repo):
         ("agent.subagent_model=absent", "unknown model 'absent'"),
     ],
 )
-def test_a_bad_one_is_refused(model, repo, assignment, problem):
+def test_a_bad_one_is_refused(user, model, repo, assignment, problem):
+    user.use_model(model, priced=False)
     with pytest.raises(SetupError, match=f"--set.*{problem}"):
         settings(assignment)

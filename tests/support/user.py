@@ -63,7 +63,8 @@ class User:
         self.settings.update(settings)
         (self.config / "settings.toml").write_text(tomli_w.dumps(self.settings))
 
-    def use_model(self, model, **fields):
+    def use_model(self, model, priced=True, **fields):
+        """With prices of its own, it spares each run the loading of the price list."""
         self._monkeypatch.setenv("SCRIPTED_API_KEY", API_KEY)
         entry = {
             "name": "scripted",
@@ -71,6 +72,7 @@ class User:
             "base_url": model.url,
             "api_key_env": "SCRIPTED_API_KEY",
         }
+        entry |= {"price_input": 0, "price_output": 0} if priced else {}
         self.configure(default_model="scripted", models=[entry | fields])
 
     def make_repo(self, name):
