@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shutil
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,7 @@ _PLAIN = ("credential.*username", "credential.*usehttppath", "http.*extraheader"
 _STOCK_HELPER = re.compile(
     r"|osxkeychain|libsecret|manager(-core)?|(store|cache)( --(file|timeout)[= ][\w./~-]+)?"
 )
+_PASSWORD = re.compile(r"(?<=password=)[\w-]+(?![^\s;'\"])")
 _PROGRAMS = ("credential.*helper", "core.askpass", "core.sshcommand")
 
 
@@ -47,10 +49,13 @@ class RepositoryGit(HostGit):
 
     def __init__(self, git_dir: Path, writable: Sequence[Path]) -> None:
         super().__init__(writable)
-        self._git_dir = git_dir
+        self._git_dir, self._writable = git_dir, writable
 
     def read(self) -> list[Option]:
-        return self.options(Path("/"), [self._git_dir])
+        """The user's own file counts as the repository's if it lies there, as dotfiles do."""
+        options = self.options(Path("/"), [self._git_dir])
+        exposed = {file for file in {o.origin for o in options} if is_exposed(file, self._writable)}
+        return [o._replace(scope="local") if o.origin in exposed else o for o in options]
 
     def for_url(self, options: Sequence[Option], url: str) -> list[tuple[str, str]]:
         """The `http` options that hold for a URL, by their last word. Git does the matching."""
@@ -89,7 +94,7 @@ class RemoteConfig:
     def setting_marks(self) -> dict[str, str]:
         return {
             _mark(name, value): without_login(
-                name if "extraheader" in name else f"{name} = {value}"
+                name if "extraheader" in name else f"{name} = {_PASSWORD.sub('…', value)}"
             )
             for _, _, name, value in filter(_is_local, self._access)
         }
@@ -110,7 +115,7 @@ class RemoteConfig:
             for option in self._access
             if not _is_local(option) or _mark(option.name, option.value) in confirmed
             if _is_stock_helper(option)
-            or not (matches(option.name, _PROGRAMS) and _names_any(option.value, writable))
+            or not (matches(option.name, _PROGRAMS) and runs_any(option.value, writable))
         ]
 
     def rewrites(self) -> list[str]:
@@ -161,28 +166,40 @@ def host_environment(writable: Sequence[Path], access: Sequence[Option] = ()) ->
         for name, value in os.environ.items()
         if (name in kept or not name.startswith("GIT_")) and not _names_any(value, writable)
     }
-    routes = {folder: trace(Path(folder)) for folder in os.get_exec_path() if os.path.isabs(folder)}
-    folders = [
-        folder
-        for folder, route in routes.items()
-        if not inside(route.end, writable) and not planted_link(route, writable)
-    ]
     variables.pop("SSH_ASKPASS", None)
     if commands := values_of("core.sshcommand", access):
         variables.setdefault("GIT_SSH_COMMAND", commands[-1])
     return variables | {
-        "PATH": os.pathsep.join(folders) or os.defpath,
+        "PATH": _safe_path(writable),
         "GIT_TERMINAL_PROMPT": "0",
         "GCM_INTERACTIVE": "never",
         "SSH_ASKPASS_REQUIRE": "never",
     }
 
 
+def is_exposed(path: Path, writable: Sequence[Path]) -> bool:
+    route = trace(path)
+    return inside(route.end, writable) or bool(planted_link(route, writable))
+
+
+def runs_any(command: str, writable: Sequence[Path]) -> bool:
+    """Whether it names a file that commands can write, by its path or through a link on PATH."""
+    path, words = _safe_path(writable), re.findall(r"[\w.+-]+", command)[:20]
+    names = (start + word for word in words for start in ("", "git-credential-"))
+    programs = filter(None, (shutil.which(name, path=path) for name in names))
+    return _names_any(command, writable) or any(is_exposed(Path(p), writable) for p in programs)
+
+
+def _safe_path(writable: Sequence[Path]) -> str:
+    folders = filter(os.path.isabs, os.get_exec_path())
+    return os.pathsep.join(f for f in folders if not is_exposed(Path(f), writable)) or os.defpath
+
+
 def _names_any(text: str, folders: Sequence[Path]) -> bool:
     text = re.sub(r"~(?=/)|\$HOME|\$\{HOME\}", lambda _: str(Path.home()), text)
     paths = re.findall(r"/[^\s:;'\"=]*", text[:4096])
     return any(f"{folder}/" in text for folder in folders) or any(
-        inside(trace(Path(path)).end, folders) for path in paths
+        is_exposed(Path(path), folders) for path in paths
     )
 
 

@@ -60,7 +60,10 @@ class HttpRemote:
 
     @property
     def secrets(self) -> list[bytes]:
-        login = [*self._login.split(":", 1), basic(self._login)] if self._login else []
+        name, _, password = (self._login or "").partition(":")
+        # A mere name is often part of a branch's, which git must find in the server's report.
+        token = name if password in ("", "x-oauth-basic") else password
+        login = [token, basic(self._login)] if self._login else []
         texts = [*login, *(value for _, value in self._extra)]
         return [os.fsencode(word) for text in texts for word in text.split() if len(word) >= 8]
 

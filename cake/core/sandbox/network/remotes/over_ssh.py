@@ -1,20 +1,28 @@
 """Starts git's two services on one remote, with the user's own ssh, settings and keys."""
 
 import asyncio
+import glob
+import os
+import pwd
 import re
 import shlex
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple, Self
 
+from cake.config.paths import trace
+from cake.core.sandbox.network.remotes.config import is_exposed, runs_any
 from cake.core.sandbox.network.remotes.programs import output_of, started
 from cake.core.sandbox.network.remotes.push import RelayError
 from cake.core.sandbox.network.remotes.urls import RemoteUrl
+from cake.core.sandbox.paths import read_small
 
 _OPTIONS = (
     *("BatchMode=yes", "ClearAllForwardings=yes", "ForwardAgent=no", "ForwardX11=no"),
     *("RequestTTY=no", "SendEnv=GIT_PROTOCOL"),
 )
+_ACTIVE_LINE = re.compile(r"(?im)^[ \t]*(include|match|\w+command|\w+provider)[ \t=]+(.*)")
 # Nothing else is passed on, since a wrapper or a ProxyCommand may print a secret.
 _KNOWN_FAILURES = re.compile(
     r"(?i)Permission denied( \([\w,-]+\))?|Host key verification failed|Could not resolve hostname"
@@ -39,10 +47,17 @@ class SshRemote(NamedTuple):
     """Another machine connects, so the name need not resolve here."""
 
     @classmethod
-    async def find(cls, url: RemoteUrl, environment: dict[str, str]) -> Self:
+    async def find(
+        cls, url: RemoteUrl, environment: dict[str, str], writable: Sequence[Path]
+    ) -> Self:
         command = environment.get("GIT_SSH_COMMAND") or shlex.quote(
             environment.get("GIT_SSH", "ssh")
         )
+        if exposed := _exposed_part(command, writable):
+            raise RelayError(
+                f"the user's ssh depends on {exposed}, which commands can change, so cake does not"
+                " run it here; the user can run this git command themselves"
+            )
         program = ["/bin/sh", "-c", f'{command} "$@"', "ssh"]
         place = ["-p", str(url.port)] if url.port else []
         place.append(f"{url.user}@{url.host}" if url.user else url.host)
@@ -83,6 +98,33 @@ class SshRemote(NamedTuple):
                     f"ssh failed ({why}). It cannot prompt here, so it needs a known host and"
                     " a key that is in the agent or has no passphrase"
                 )
+
+
+def _exposed_part(command: str, writable: Sequence[Path]) -> str | None:
+    """ssh runs what its configuration names, and that may be a link into a dotfiles project."""
+    if runs_any(command, writable):
+        return "a program in the project"
+    homes = {Path.home()}
+    with suppress(KeyError):
+        homes.add(Path(pwd.getpwuid(os.getuid()).pw_dir))
+    named = re.findall(r"""\s-F\s*['"]?([^\s'"]+)""", command)
+    files = [Path(os.path.expanduser(os.path.expandvars(name))) for name in named]
+    files = files or [home / ".ssh/config" for home in homes]
+    for file in files:
+        if is_exposed(file, writable):
+            return "a configuration file in the project"
+        text = os.fsdecode(read_small(trace(file).end))
+        for key, value in _ACTIVE_LINE.findall(text):
+            if key.lower() != "include":
+                if runs_any(value.replace("%d", "~"), writable):
+                    return f"a program in the project ({key})"
+                continue
+            for quoted, plain in re.findall(r'"([^"]*)"|(\S+)', value):
+                for home in homes:
+                    pattern = home / ".ssh" / os.path.expanduser(quoted or plain)
+                    found = {pattern, *map(Path, glob.glob(str(pattern)))}
+                    files += found - set(files)
+    return None
 
 
 async def _collect(stream: asyncio.StreamReader, last: bytearray) -> None:

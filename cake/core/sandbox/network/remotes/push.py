@@ -20,6 +20,7 @@ MAX_PROOF_COMMITS = 50_000
 
 _ID = rb"([0-9a-f]{40}|[0-9a-f]{64})"
 _UPDATE = re.compile(_ID + b" " + _ID + rb" (refs/[^\x00-\x20\x7f~^:?*\[\\]{1,1000})\n?")
+_ORDINARY = ("refs/heads/", "refs/tags/", "refs/notes/")
 _COMMIT = re.compile(rb"tree \w+\n((?:parent \w+\n)*)")
 
 
@@ -46,6 +47,11 @@ class Push(NamedTuple):
     capabilities: list[bytes]
     shallow: set[str]
     options: list[str]
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Through options and refs such as `refs/for/`, a forge merges, rewinds or publishes."""
+        return not self.options and all(u.ref.startswith(_ORDINARY) for u in self.updates)
 
     def rejection(self, reason: str) -> bytes:
         """What a server would answer, so that git fails in its usual words."""
@@ -87,9 +93,12 @@ def read_push(request: IO[bytes]) -> Push:
             continue
         if not push.updates:
             line, _, capabilities = line.partition(b"\0")
-            push.capabilities.extend(capabilities.split())
+            # Git takes `push-options=x` for `push-options`.
+            push.capabilities.extend(re.findall(rb"[^\s=\0]+", capabilities))
         if not (found := _UPDATE.fullmatch(line)) or len(found[1]) != len(found[2]):
             raise RelayError("only plain ref updates are passed on, and no signed pushes")
+        if re.search(rb"//|/\.|\.\.", found[3]):  # A lax server could take it for another ref.
+            raise RelayError("a ref's name is not valid")
         push.updates.append(RefUpdate(*map(os.fsdecode, found.groups())))
     if len({update.ref for update in push.updates}) < len(push.updates):
         raise RelayError("it names one ref twice")

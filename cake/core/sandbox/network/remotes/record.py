@@ -17,6 +17,8 @@ from cake.core.sandbox.paths import inside, read_small
 from cake.store.files import private_dir
 from cake.store.records import Stored
 
+_FS_IOC_GETVERSION = 0x80087601
+
 
 class _RemotesFile(Stored):
     WHEN_DAMAGED = "check `git remote -v`, and delete it if all those remotes are yours"
@@ -54,6 +56,8 @@ class KnownRemotes:
     def confirm(self, marks: Collection[str]) -> None:
         with self._record() as record:
             record.confirmed |= dict.fromkeys(marks, True)
+        for mark in marks:
+            _doubt_file(mark).unlink(missing_ok=True)
 
     def refresh(self) -> None:
         """Reads the configuration, and rules on whatever is new in it."""
@@ -67,8 +71,10 @@ class KnownRemotes:
         self._files |= config.files
         with self._record() as record:
             in_doubt = self._could_be_a_commands()
-            for mark in config.marks:
-                record.confirmed.setdefault(mark, not in_doubt and mark not in config.weighty)
+            for mark in config.marks.keys() - record.confirmed.keys():
+                if in_doubt:
+                    _doubt_file(mark).touch()
+                record.confirmed[mark] = not (mark in config.weighty or _doubt_file(mark).exists())
         self._stamps = stamps
 
     def begin(self) -> None:
@@ -119,7 +125,7 @@ class KnownRemotes:
 
     @cached_property
     def _running_file(self) -> Path:
-        return private_dir(_folder(self._top)) / f"running-{os.urandom(8).hex()}"
+        return _made_folder(self._top) / f"running-{os.urandom(8).hex()}"
 
     def _note_exposure(self) -> None:
         """Commands can make or change repositories that no session watches."""
@@ -128,7 +134,7 @@ class KnownRemotes:
         common = self._common_dir()
         watched = (self._workspace, common) if os.path.isfile(common / "config") else ()
         for root in self._exposed:
-            (private_dir(_folder(root)) / ("watched" if root in watched else "unwatched")).touch()
+            (_made_folder(root) / ("watched" if root in watched else "unwatched")).touch()
         self._exposed = ()
 
     def _could_be_a_commands(self) -> bool:
@@ -145,7 +151,7 @@ class KnownRemotes:
 
     @contextmanager
     def _record(self) -> Iterator[_RemotesFile]:
-        folder = private_dir(_folder(self._top))
+        folder = _made_folder(self._top)
         with (folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             record = _RemotesFile.load(folder / "remotes.json") or _RemotesFile.model_construct()
@@ -156,5 +162,35 @@ class KnownRemotes:
             self.confirmed = {mark for mark, is_users in record.confirmed.items() if is_users}
 
 
+def _records() -> Path:
+    return data_dir() / "git" / "remotes"
+
+
+def _doubt_file(mark: str) -> Path:
+    """Shared by all repositories, so that a copy of one does not make its remotes the user's."""
+    return private_dir(_records() / "doubted") / mark
+
+
 def _folder(root: Path) -> Path:
-    return data_dir() / "git" / "remotes" / Project(root, root).key
+    """What is kept about `root`. It is found again after a move, by the inode."""
+    with suppress(OSError):
+        return _records() / _inode_link(root).readlink()
+    return _records() / Project(root, root).key
+
+
+def _made_folder(root: Path) -> Path:
+    folder = private_dir(_folder(root))
+    with suppress(OSError):
+        _inode_link(root).symlink_to(folder.name)
+    return folder
+
+
+def _inode_link(root: Path) -> Path:
+    handle, generation = os.open(root, os.O_RDONLY | os.O_DIRECTORY), b""
+    try:
+        with suppress(OSError):  # It tells a new folder from a deleted one with the same number.
+            generation = fcntl.ioctl(handle, _FS_IOC_GETVERSION, bytes(8))
+        status = os.fstat(handle)
+    finally:
+        os.close(handle)
+    return _records() / f"inode-{status.st_dev}-{status.st_ino}-{generation.hex()}"

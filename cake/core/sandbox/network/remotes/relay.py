@@ -77,7 +77,7 @@ class Operation:
             return push.rejection("fetch first")
         taken = set(map(str.casefold, now))
         losses = {u: loss for u in push.updates if (loss := await self._loss(u, push, taken))}
-        if not push.updates or (not losses and remote.name in self.pushable):
+        if not push.updates or (not losses and push.is_ordinary and remote.name in self.pushable):
             return None
         what = _describe(push, losses)
         if len(losses) > _MAX_SHOWN_LOSSES:
@@ -91,6 +91,11 @@ class Operation:
             why = (
                 "rewinding or deleting a remote ref needs the user's yes each time, and nobody"
                 " is there to ask. No setting allows it; the user can push it themselves."
+            )
+        elif not push.is_ordinary:
+            why = (
+                "a push with options, or to a ref that is no branch, tag or note, needs the"
+                " user's yes each time, and nobody is there to ask."
             )
         else:
             why = (
@@ -212,7 +217,7 @@ class GitRelay:
         for remote in operation.remotes:
             url, end = remote.url, found.get(remote.address)
             if not end and url.scheme == "ssh":
-                end = await SshRemote.find(url, environment)
+                end = await SshRemote.find(url, environment, known.writable)
                 try:
                     listed &= (await self._route(operation, url.host, end.host, end.port)).listed
                 except OSError:

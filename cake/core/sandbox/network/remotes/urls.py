@@ -40,8 +40,11 @@ def parse_url(text: str) -> RemoteUrl | None:
         host = plain_host(url.host)
     except ValueError:
         return None
-    if (url.user or "").startswith("-") or url.path.startswith("-") or not text.isprintable():
+    words = (url.user or "", url.host, url.path)
+    if any(word.startswith("-") for word in words) or not text.isprintable():
         return None  # ssh or the remote's git would take it for an option.
+    if url.scheme == "ssh" and not re.fullmatch(r"[\w.@+-]*", url.user or ""):
+        return None  # ssh hands it to the shell of a ProxyCommand.
     return url if url.scheme in ("ssh", "https") or is_local(host) else None
 
 

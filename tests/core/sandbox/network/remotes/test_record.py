@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -50,6 +51,32 @@ def test_a_repository_that_comes_later_or_lies_in_a_grant_is_in_doubt(user, repo
         assert pending(folder)
 
 
+@pytest.mark.parametrize("carry", [shutil.move, shutil.copytree])
+def test_doubt_follows_a_repository_to_another_place(user, repo, carry):
+    git(repo, "remote", "add", "origin", URL)
+    known = session(repo)
+    known.begin()
+    git(repo, "remote", "add", "fork", URL)
+    known.end()
+    assert pending(carry(repo, user.home / "elsewhere")) == {f"fork ({URL})"}
+
+
+def test_a_move_clears_no_repository_that_a_command_made(user, repo):
+    known = session(repo)
+    known.begin()
+    git(repo, "init", "-q", "sub")
+    git(repo / "sub", "remote", "add", "origin", URL)
+    known.end()
+    assert pending(repo.rename(user.home / "moved") / "sub")
+
+
+def test_the_users_own_settings_are_in_doubt_where_commands_can_write(user, repo):
+    git(repo, "remote", "add", "origin", URL)
+    (repo / "dotfile").write_text("[credential]\nhelper = !echo password=s3cret\n")
+    git(repo, "config", "--global", "include.path", repo / "dotfile")
+    assert pending(repo) == {"credential.helper = !echo password=…"}
+
+
 def test_worktrees_share_the_record(user, repo):
     git(repo, "remote", "add", "origin", URL)
     known = session(repo)
@@ -69,6 +96,8 @@ def test_worktrees_share_the_record(user, repo):
         "http://forge.test/app.git",
         "ssh://-oProxyCommand=id/app",
         "-oProxyCommand=id@forge.test:app",
+        "ssh://%60id%60@forge.test/app",
+        "ssh://-Ffile/app",
         "forge.test:--upload-pack=id",
         "https://forge.test:port/app",
     ],

@@ -1,11 +1,15 @@
 import asyncio
 import io
 import json
+import os
+import subprocess
+from tempfile import TemporaryDirectory
 
 import psutil
 import pytest
 
 from cake.agent import events
+from cake.config.proxy import basic
 from cake.core.sandbox.interface import UserAnswer
 from cake.core.sandbox.network.remotes.push import (
     RefUpdate,
@@ -89,12 +93,15 @@ async def test_a_push_needs_the_setting_or_a_yes(native, origin):
 @over_both
 async def test_nothing_is_rewound_or_deleted_without_a_yes(native, origin, repo):
     await origin.open_in(native, push=["origin"])
+    git(origin.bare, "config", "receive.advertisePushOptions", "true")
     await native.ok(f"git tag v1; {COMMIT} Two; git push -q origin main main:side v1")
     before = origin.refs()
     for attempt in (
         "git push -f origin main~:main",
         "git push origin main:fine :side",
         "git push origin main~:refs/heads/MAIN",
+        "git push origin main:refs/for/main%submit",
+        "git push -o repo.private=false origin main:fine",
         "git tag -f v1; git push -f origin v1",
         "git push origin main~:refs/replace/$(git rev-parse main)",
         "c=$(git commit-tree -m X main^{tree}); git replace --graft $c main;"
@@ -139,11 +146,70 @@ async def test_only_true_parents_prove_a_fast_forward(repo):
         [b"push-cert\0"],
         [b"1" * 40 + b" " + b"2" * 40 + b" HEAD"],
         [b"1" * 40 + b" " + b"2" * 40 + b" refs/heads/a"] * 2,
+        [b"1" * 40 + b" " + b"2" * 40 + b" refs/heads/../replace/a"],
     ],
 )
 def test_an_odd_push_is_refused(lines):
     with pytest.raises(RelayError):
         read_push(io.BytesIO(b"".join(map(packet, lines)) + b"0000"))
+
+
+def test_push_options_are_seen_however_they_are_announced():
+    update = b"1" * 40 + b" " + b"2" * 40 + b" refs/heads/a\0 push-options=x"
+    request = packet(update) + b"0000" + packet(b"merge") + b"0000"
+    assert read_push(io.BytesIO(request)).options == ["merge"]
+
+
+@pytest.mark.parametrize("origin", ["ssh"], indirect=True)
+async def test_a_key_in_the_agent_works_unseen(native, origin, tmp_path, monkeypatch):
+    config, key = tmp_path / "ssh/config", tmp_path / "ssh/id"
+    config.write_text(config.read_text().replace("IdentityAgent none", ""))
+    with TemporaryDirectory() as short:
+        monkeypatch.setenv("SSH_AUTH_SOCK", f"{short}/agent")
+        with subprocess.Popen(
+            ["ssh-agent", "-Da", f"{short}/agent"], stdout=subprocess.PIPE
+        ) as agent:
+            try:
+                agent.stdout.readline()
+                subprocess.run(["ssh-add", "-q", key], check=True)
+                key.unlink()
+                await origin.open_in(native, push=["origin"])
+                await native.ok("git fetch && git push origin main:new")
+                await native.fails(f"SSH_AUTH_SOCK={short}/agent ssh-add -l")
+            finally:
+                agent.terminate()
+    assert "refs/heads/new" in origin.refs()
+    assert "in the agent" in (await native.fails("git fetch")).notes[0]
+
+
+@pytest.mark.parametrize("origin", ["ssh"], indirect=True)
+async def test_ssh_obeys_no_file_that_commands_can_write(native, origin, repo, tmp_path):
+    config, ran = tmp_path / "ssh/config", tmp_path / "ran"
+    own = config.read_text()
+    (tmp_path / "linked").symlink_to(write(repo / "dotfile", f'Match exec "touch {ran}"\n'))
+    script = write(repo / "check", f"#!/bin/sh\ntouch {ran}\n", 0o755)
+    await origin.open_in(native)
+    for line in (f"Include {tmp_path}/link*", f"Match exec {script}"):
+        config.write_text(f"{line}\n{own}")
+        assert "commands can change" in (await native.fails("git fetch")).notes[0]
+    assert not ran.exists()
+
+
+async def test_a_helper_for_one_host_works_as_gh_sets_it_up(
+    native, origin, repo, user, tmp_path, monkeypatch
+):
+    (user.home / ".git-credentials").unlink()
+    answer = "#!/bin/sh\necho username=ada-lovelace; echo password=$FORGE_TOKEN\n"
+    program = write(tmp_path / "bin/forge", answer, 0o755)
+    monkeypatch.setenv("FORGE_TOKEN", PASSWORD)
+    monkeypatch.setenv("PATH", f"{program.parent}:{os.environ['PATH']}")
+    monkeypatch.setattr("tests.support.forge.LOGIN", basic(f"ada-lovelace:{PASSWORD}"))
+    for helper in ("", "!forge auth git-credential"):
+        git(repo, "config", "--global", "--add", f"credential.{origin.base}.helper", helper)
+    await origin.open_in(native, push=["origin"])
+    await native.ok("git push origin main:ada-lovelace/fix && ! printenv FORGE_TOKEN")
+    program.symlink_to(program.rename(repo / "forge"))
+    assert "no helper gave" in (await native.fails("git fetch")).notes[0]
 
 
 @over_each
