@@ -24,7 +24,7 @@ class Forge(LoopbackServer):
 
     def __init__(self, root, certificates=None):
         super().__init__(_Handler)
-        self.root, self.seen, self.redirects = root, [], {}
+        self.root, self.seen, self.redirects, self.public = root, [], {}, set()
         if certificates:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(certificates / "site.pem", certificates / "site.key")
@@ -44,7 +44,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.seen.append((self.path, self.headers))
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         name, _, rest = self.path[1:].partition("/")
-        if self.headers["Authorization"] != LOGIN:
+        if self.headers["Authorization"] != LOGIN and name not in self.server.public:
             echo = str(self.headers).encode()
             self._head(401, b'WWW-Authenticate: Basic realm="forge"\r\n\r\n' + echo)
         elif moved := self.server.redirects.get(name):

@@ -21,6 +21,7 @@ from cake.core.control_files.rules import MAX_BYTES
 from cake.core.control_files.settings import by_name, differences
 from cake.core.disk import Disk
 from cake.core.sandbox.defaults import matches
+from cake.core.sandbox.network.remotes.urls import without_secrets
 from cake.core.sandbox.paths import inside, read_small
 from cake.core.sandbox.policy import Policy
 from cake.errors import CakeError, SandboxError, explained
@@ -185,10 +186,10 @@ class GitCopies:
             self._held.settings.setdefault(str(file), {}).update(
                 {name: HeldKey(known.get(name, []), values) for name, values in changed.items()}
             )
-        wanted = self._policy.shown_settings(host)
+        wanted = without_secrets(host)
         if str(file) in self._held.settings:
             host, keys = self._carry(file, host)
-            shown = self._policy.shown_settings(host)
+            shown = without_secrets(host)
             is_current = by_name(self._git.parse(found) or []) == {
                 name: values for name, values in (self._values(shown) | keys).items() if values
             }

@@ -212,7 +212,7 @@ class WorkerSandbox:
         self.remotes: RemoteAccess | None = None
         self._channel: Channel | None = None
         self._network: DirectNetwork | None = None
-        self._own_network = mounted
+        self._own_network = mounted and bool(proxy and proxy.own_network)
         self._port = 0
         self._starting = asyncio.Lock()
         self._closed = False

@@ -20,6 +20,7 @@ from cake.core.sandbox.interface import ConnectionAttempt, PublishedServer, Sand
 from cake.core.sandbox.limits.bounds import bounds_of
 from cake.core.sandbox.network.proxy import EgressProxy
 from cake.core.sandbox.network.remotes.access import RemoteAccess
+from cake.core.sandbox.network.remotes.host_network import GitOnlyProxy
 from cake.core.sandbox.network.remotes.record import KnownRemotes
 from cake.core.sandbox.policy import Policy, build_policy
 from cake.core.sandbox.unwritable import refuse_unwritable
@@ -55,7 +56,7 @@ async def open_sandbox(
 
     def proxy() -> EgressProxy | None:
         if not judged:
-            return None
+            return GitOnlyProxy() if settings.sandbox.network == "host" else None
         return EgressProxy(settings.sandbox, on_connection, on_server=on_server, lender=lender)
 
     with ExitStack() as stack:

@@ -51,6 +51,9 @@ _OFFLINE = re.compile(
 _CROSS_DEVICE = re.compile(r"invalid cross-device link|exdev")
 _SOCKET_REFUSED = re.compile(r"\[errno 13\] permission denied$|socket|connect|bind|listen")
 _NO_AGENT = re.compile(r"authentication agent|connecting to agent|permission denied \(publickey")
+_NO_LFS_LOGIN = re.compile(
+    r"batch request: |batch response: .*(credentials|auth)|git credentials for \S+ not found"
+)
 _NOT_SIGNED = re.compile(r"failed to sign|unable to sign|couldn't load public key|signingkey")
 _NO_PROGRAM = re.compile(
     r"(?:sh: (?:line )?\d+: |^)([\w.+-]+): (?:command )?not found$|spawn ([\w.+-]+) ENOENT"
@@ -210,6 +213,12 @@ class WallNotes:
 
     def _by_wording(self, line: str, text: str) -> str | None:
         lower = line.lower()
+        if _NO_LFS_LOGIN.search(lower):
+            return (
+                "cake's git relay does not carry Git LFS, so LFS has no login here. "
+                "GIT_LFS_SKIP_SMUDGE=1 checks out without the large files. The user can run "
+                "`git lfs pull`, or a push that needs LFS, outside cake."
+            )
         if _OFFLINE.search(lower):
             return self._offline()
         if _CROSS_DEVICE.search(lower):

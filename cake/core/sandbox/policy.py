@@ -110,16 +110,12 @@ class Policy:
             if not any(inside(secret, [path]) for secret in self.hidden)
         }
 
-    def shown_settings(self, text: bytes) -> bytes:
-        """Git's configuration for commands. On the host's network no relay makes up for a login."""
-        return text if self.network == "host" else without_secrets(text)
-
     def settings_stand_ins(self) -> dict[Path, Path]:
         """A file to mount over each of `git_settings` that holds a secret and has no copy."""
         stand_ins = {}
         for path in set(self.git_settings) - self.copy_mounts.keys():
             text = b"" if inside(path, self.hidden) or trace(path).links else read_small(path)
-            if (shown := self.shown_settings(text)) != text:
+            if (shown := without_secrets(text)) != text:
                 folder = private_dir(cache_dir().resolve() / "git-settings")
                 stand_ins[path] = file = folder / hashlib.sha256(shown).hexdigest()[:24]
                 if read_small(file) != shown:

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import TYPE_CHECKING
 
 from cake.config.settings import SandboxSettings
@@ -14,10 +13,16 @@ from cake.core.sandbox.network.remotes.access import RemoteAccess
 from cake.core.sandbox.network.rules import Grant, HostRules, Resolver
 
 if TYPE_CHECKING:
+    import h11
+
+    from cake.core.sandbox.network.peer import Peer, Target
     from cake.core.sandbox.network.tokens.lender import Lender
 
 
 class EgressProxy:
+    own_network = True
+    """Whether the sandbox has no other way out."""
+
     def __init__(
         self,
         settings: SandboxSettings,
@@ -29,6 +34,8 @@ class EgressProxy:
     ) -> None:
         """Raises `SetupError` for a bad entry in `allow_hosts` or `deny_hosts`."""
         self.rules = HostRules(settings, on_connection or (lambda _: None), resolver)
+        self._git_rules = self.rules
+        self._logins: set[str] = set()
         self.publisher = Publisher(on_server) if on_server else None
         self.remotes: RemoteAccess | None = None
         self.grants: dict[str, Grant] = {}
@@ -39,7 +46,8 @@ class EgressProxy:
     @contextmanager
     def grant(self, hosts: Iterable[str]) -> Iterator[Grant]:
         """`hosts` are in the form that `plain_grant` gives."""
-        grant = Grant(hosts)
+        grant = self._new_grant(hosts)
+        self._logins.add(grant.login)
         if self._lender:
             listed = (host for host, _ in self.rules.listed)
             grant.variables |= self._lender.trust_variables(grant.hosts, listed)
@@ -72,7 +80,7 @@ class EgressProxy:
             writer.close()
             return
         gateway = Gateway(self.rules, self.grants, self._lender)
-        gateway.git = partial(self.remotes.serve, self.rules) if self.remotes else None
+        gateway.git = self._serve_git if self.remotes else None
         if direct:
             host, port, login = direct
             work = gateway.relay(Target(host, port, None, login), reader, writer)
@@ -89,6 +97,18 @@ class EgressProxy:
         finally:
             task.cancel()
             writer.close()
+
+    def _new_grant(self, hosts: Iterable[str]) -> Grant:
+        return Grant(hosts)
+
+    async def _serve_git(
+        self, client: "Peer", request: "h11.Request", target: "Target", grant: Grant | None
+    ) -> None:
+        # On the host's network and under Landlock alone, every user of the machine finds the port.
+        if self.remotes and target.login in self._logins:
+            await self.remotes.serve(self._git_rules, client, request, target, grant)
+        else:
+            await client.refuse(407, "the git relay serves only this sandbox's commands")
 
     async def aclose(self) -> None:
         self._closed = True

@@ -19,10 +19,12 @@ RELAY_HOST = "git.cake.invalid"
 _PIECE = 1 << 18
 
 
+def _proxy() -> str:
+    return os.environ.get("CAKE_GIT_RELAY") or os.environ.get("http_proxy", "")
+
+
 def _connect(**hello: object) -> socket.socket:
-    found = re.fullmatch(
-        r"http://(cake:\w+)@(127\.0\.0\.1):(\d+)", os.environ.get("http_proxy", "")
-    )
+    found = re.fullmatch(r"http://(cake:\w+)@(127\.0\.0\.1):(\d+)", _proxy())
     if not found:
         raise ConnectionError
     line = socket.create_connection((found[2], int(found[3])))
@@ -122,8 +124,12 @@ def main(real: str, name: str, *given: str) -> None:
         url = f"http://{RELAY_HOST}/{key}"
         # The repository's own http.proxy would lead elsewhere.
         options = f"{os.environ.get('GIT_CONFIG_PARAMETERS', '')} 'http.{url}.proxy="
-        options += f"{os.environ['http_proxy']}'"
-        environment = os.environ | {"GIT_CONFIG_PARAMETERS": options.strip()}
+        environment = os.environ | {
+            "GIT_CONFIG_PARAMETERS": f"{options}{_proxy()}'".strip(),
+            "GIT_HTTP_PROXY_AUTHMETHOD": "basic",
+            "no_proxy": "localhost",
+            "NO_PROXY": "localhost",
+        }
         status = subprocess.call([f"{real}/git-remote-http", url, url], env=environment)
     with suppress(OSError):
         line.shutdown(socket.SHUT_WR)

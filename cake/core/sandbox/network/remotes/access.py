@@ -49,7 +49,7 @@ class RemoteAccess:
     def plan(self, python: str) -> Fields | None:
         """For the worker's `git_programs`, with each command."""
         config = self._known.config
-        if not config.remotes:
+        if not config.remotes and not config.submodules:
             return None
         return {
             "python": python,

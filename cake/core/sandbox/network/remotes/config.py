@@ -11,7 +11,7 @@ from typing import NamedTuple
 from cake.config.paths import trace
 from cake.core.control_files.git_config import HostGit, Option, config_text, values_of
 from cake.core.sandbox.defaults import matches
-from cake.core.sandbox.network.remotes.urls import RemoteUrl, parse_url, without_login
+from cake.core.sandbox.network.remotes.urls import RemoteUrl, beside, parse_url, without_login
 from cake.core.sandbox.paths import inside, planted_link
 
 _ACCESS = (
@@ -23,6 +23,7 @@ _STOCK_HELPER = re.compile(
     r"|osxkeychain|libsecret|manager(-core)?|(store|cache)( --(file|timeout)[= ][\w./~-]+)?"
 )
 _PASSWORD = re.compile(r"(?<=password=)[\w-]+(?![^\s;'\"])")
+_MAX_SUBMODULES = 500
 _PROGRAMS = ("credential.*helper", "core.askpass", "core.sshcommand")
 
 
@@ -74,7 +75,8 @@ class RepositoryGit(HostGit):
 
 
 class RemoteConfig:
-    def __init__(self, options: Sequence[Option]) -> None:
+    def __init__(self, options: Sequence[Option], modules: Sequence[Option] = ()) -> None:
+        """`modules` are those of `.gitmodules`."""
         self.files = {option.origin for option in options if _is_local(option)}
         self._options = options
         self._access = [option for option in options if matches(option.name, _ACCESS)]
@@ -82,8 +84,12 @@ class RemoteConfig:
         self.remotes = [
             remote
             for name in dict.fromkeys(found[1] for found in names if found)
-            for remote in self._addresses(name)
+            for remote in self._addresses(
+                name, self._named(f"remote.{name}.url"), self._named(f"remote.{name}.pushurl")
+            )
         ]
+        self.submodules = self._submodules([*modules, *options])
+        """Never the user's unasked: a stranger or the model can name any repository there."""
 
     @property
     def marks(self) -> dict[str, str]:
@@ -122,16 +128,28 @@ class RemoteConfig:
         """The user's `insteadOf`, as options for these remotes alone: others get no credentials."""
         rules = (
             f"url.{without_login(r.address)}.{r.rewritten_by}={without_login(r.written)}"
-            for r in self.remotes
+            for r in (*self.remotes, *self.submodules)
             if r.rewritten_by and "=" not in without_login(r.address)
         )
         return list(dict.fromkeys(rules))
 
-    def _addresses(self, name: str) -> list[Remote]:
-        urls, push_urls = (
-            [option for option in self._options if option.name == f"remote.{name}.{key}"]
-            for key in ("url", "pushurl")
+    def _named(self, name: str) -> list[Option]:
+        return [option for option in self._options if option.name == name]
+
+    def _submodules(self, options: Sequence[Option]) -> list[Remote]:
+        urls = [option for option in options if matches(option.name, ["submodule.*.url"])]
+        bases = [remote.written for remote in self.remotes if not remote.push]
+        found = (
+            remote
+            for url in urls[-_MAX_SUBMODULES:]
+            for address in dict.fromkeys(beside(base, url.value) for base in bases or [""])
+            for remote in self._addresses(
+                _submodule_name(url), [url._replace(scope="local", value=address)], []
+            )
         )
+        return list(dict.fromkeys(found))
+
+    def _addresses(self, name: str, urls: list[Option], push_urls: list[Option]) -> list[Remote]:
         wanted = [(False, url, self._rule(url, "insteadof")) for url in urls]
         wanted += [(True, url, self._rule(url, "insteadof")) for url in push_urls]
         if not push_urls:
@@ -201,6 +219,11 @@ def _names_any(text: str, folders: Sequence[Path]) -> bool:
     return any(f"{folder}/" in text for folder in folders) or any(
         is_exposed(Path(path), folders) for path in paths
     )
+
+
+def _submodule_name(url: Option) -> str:
+    """One word, or in a question it could pass for another address."""
+    return "submodule " + re.sub(r"[^\w./-]", "?", url.name[10:-4], flags=re.ASCII)[:60]
 
 
 def _is_stock_helper(option: Option) -> bool:

@@ -67,6 +67,11 @@ class HttpRemote:
         texts = [*login, *(value for _, value in self._extra)]
         return [os.fsencode(word) for text in texts for word in text.split() if len(word) >= 8]
 
+    async def is_public(self) -> bool:
+        async with self._connect() as server:
+            reply = await self._send(server, "/info/refs?service=git-upload-pack", [], None)
+        return reply.status_code not in (401, 403, 404)
+
     @asynccontextmanager
     async def request(
         self, service: str, headers: Sequence[tuple[str, str]], body: IO[bytes] | None = None

@@ -12,7 +12,7 @@ from pydantic import Field
 from cake.config.paths import data_dir
 from cake.config.project import Project
 from cake.core.control_files import layout
-from cake.core.sandbox.network.remotes.config import RemoteConfig, RepositoryGit
+from cake.core.sandbox.network.remotes.config import Remote, RemoteConfig, RepositoryGit
 from cake.core.sandbox.paths import inside, read_small
 from cake.store.files import private_dir
 from cake.store.records import Stored
@@ -40,6 +40,7 @@ class KnownRemotes:
         self._running: int | None = None
         self.config = RemoteConfig([])
         self.confirmed: set[str] = set()
+        self._recorded: set[str] = set()
 
     @property
     def git(self) -> RepositoryGit:
@@ -50,8 +51,14 @@ class KnownRemotes:
 
     def pending(self) -> dict[str, str]:
         """What awaits the user's word, by mark."""
-        marks = self.config.marks if self.config.remotes else {}
-        return {mark: text for mark, text in marks.items() if mark not in self.confirmed}
+        wanted = {r.mark: r.label for r in self.config.submodules if r.mark in self._recorded}
+        marks = self.config.marks | wanted if self.config.remotes or wanted else {}
+        return {mark: text for mark, text in marks.items() if mark and mark not in self.confirmed}
+
+    def want(self, submodules: Sequence[Remote]) -> None:
+        """The user hears only of those that need credentials."""
+        with self._record() as record:
+            record.confirmed = {r.mark: False for r in submodules if r.mark} | record.confirmed
 
     def confirm(self, marks: Collection[str]) -> None:
         with self._record() as record:
@@ -63,11 +70,15 @@ class KnownRemotes:
         """Reads the configuration, and rules on whatever is new in it."""
         files = {self._common_dir() / "config", self._workspace / ".git/config"}
         files.add(layout.way_to_git_dir(self._workspace).end / "config.worktree")
-        self._files |= files
+        self._files |= {*files, self._workspace / ".gitmodules"}
         stamps = self._take_stamps()
         texts = [read_small(file).lower() for file in files]
         may_have_any = any(b"remote" in text or b"include" in text for text in texts)
-        self.config = config = RemoteConfig(self.git.read() if may_have_any else [])
+        modules = read_small(self._workspace / ".gitmodules")
+        self.config = config = RemoteConfig(
+            self.git.read() if may_have_any or modules else [],
+            (self.git.parse(modules) if modules else None) or [],
+        )
         self._files |= config.files
         with self._record() as record:
             in_doubt = self._could_be_a_commands()
@@ -159,6 +170,7 @@ class KnownRemotes:
             yield record
             if record.confirmed != before:
                 _RemotesFile(confirmed=record.confirmed).save(folder / "remotes.json")
+            self._recorded = set(record.confirmed)
             self.confirmed = {mark for mark, is_users in record.confirmed.items() if is_users}
 
 

@@ -174,6 +174,8 @@ class GitRelay:
                     operation.proofs.put_nowait(await line.reader.readexactly(size))
             except HostRefused:
                 pass
+            except h11.ProtocolError:
+                await operation.report("cake could not reach the remote: the exchange broke off.")
             except (RelayError, CakeError, OSError) as error:
                 await operation.report(f"cake could not reach the remote: {error}.")
             finally:
@@ -189,7 +191,10 @@ class GitRelay:
         known.refresh()
         there = [each for each in known.config.remotes if each.url.repository == url.repository]
         if not there:
-            return []
+            there = [r for r in known.config.submodules if r.url.repository == url.repository]
+            if not there or await self._needs_no_login(operation, there):
+                return []
+            known.want(there)
         marks = {*known.config.setting_marks, *(remote.mark for remote in there)}
         if pending := {mark: text for mark, text in known.pending().items() if mark in marks}:
             what = "; ".join(dict.fromkeys(pending.values()))
@@ -207,6 +212,19 @@ class GitRelay:
                     " user confirms that with `cake trust --git`."
                 )
         return [remote for remote in there if remote.mark in (None, *known.confirmed)]
+
+    async def _needs_no_login(self, operation: Operation, submodules: list[Remote]) -> bool:
+        """Nobody is asked about a public submodule."""
+        known, remote = self._known, submodules[0]
+        if remote.url.scheme == "ssh" or any(r.mark in known.confirmed for r in submodules):
+            return False
+        host = remote.url.host
+        route = await self._route(operation, host, host, remote.url.port or 0)
+        access = known.config.access(known.confirmed, known.writable)
+        trust = [o for o in access if not o.name.endswith(("extraheader", "sslcert", "sslkey"))]
+        environment = host_environment(known.writable)
+        end = await asyncio.to_thread(HttpRemote, remote, route, known.git, trust, environment)
+        return await end.is_public()
 
     async def _prepare(self, operation: Operation) -> bool:
         """Checks the host. True if the user's own list allows it."""

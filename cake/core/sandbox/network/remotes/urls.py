@@ -65,6 +65,18 @@ def _split(text: str) -> RemoteUrl:
     return RemoteUrl("ssh", host, parts.port, re.sub("^/~", "~", unquote(parts.path)), user)
 
 
+def beside(base: str, address: str) -> str:
+    """A submodule's address, which may be relative to that of a remote."""
+    if not address.startswith(("./", "../")):
+        return address
+    base, joint = base.rstrip("/"), "/"
+    while step := re.match(r"(\.\.?)/", address):
+        address = address[step.end() :]
+        if step[1] == "..":
+            base, joint, _ = base.rpartition("/" if "/" in base else ":")
+    return base + joint + address.removesuffix("/")
+
+
 def without_login(text: str) -> str:
     """The name goes too, since a token often stands in its place."""
     return _LOGIN.sub(r"\1", text)

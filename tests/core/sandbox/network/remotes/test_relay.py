@@ -2,7 +2,9 @@ import asyncio
 import io
 import json
 import os
+import shutil
 import subprocess
+from contextlib import aclosing
 from tempfile import TemporaryDirectory
 
 import psutil
@@ -19,11 +21,12 @@ from cake.core.sandbox.network.remotes.push import (
     read_push,
 )
 from cake.errors import CakeError
+from tests.serve.helpers import serving, take_until
 from tests.support.agent import heard, run_task, session_with
 from tests.support.forge import LOGIN, PASSWORD, Forge
 from tests.support.model import bash
 from tests.support.sandbox import until, write
-from tests.support.user import git
+from tests.support.user import git, require
 
 over_each = pytest.mark.parametrize("origin", ["http", "https", "ssh"], indirect=True)
 over_both = pytest.mark.parametrize("origin", ["https", "ssh"], indirect=True)
@@ -39,30 +42,115 @@ def answering(allowed, asked):
 
 
 @over_both
-async def test_everyday_git_works_at_the_real_address(both, origin, repo):
+async def test_everyday_git_works_at_the_real_address(native, origin, repo):
     newer = git(repo, "commit-tree", "-p", "HEAD", "-m", "Theirs", "HEAD^{tree}").strip()
     git(repo, "push", "-q", origin.bare, f"{newer}:main")
-    await origin.open_in(both, push=["origin"])
-    assert f"origin\t{origin.url} (push)" in await both.ok("git remote -v")
-    await both.ok("git pull -q origin main")
+    await origin.open_in(native, push=["origin"])
+    assert f"origin\t{origin.url} (push)" in await native.ok("git remote -v")
+    await native.ok("git pull -q origin main")
     assert git(repo, "rev-parse", "HEAD").strip() == newer
-    assert newer in await both.ok("git -c protocol.version=0 ls-remote origin")
-    await both.ok(
+    assert newer in await native.ok("git -c protocol.version=0 ls-remote origin")
+    await native.ok(
         "git switch -qc topic; head -c 3000000 /dev/urandom > big; git add big;"
         f"{COMMIT} Big; git push -qu origin topic; git push -q origin topic:main"
     )
     assert git(origin.bare, "rev-parse", "main", "topic") == git(repo, "rev-parse", "HEAD") * 2
-    await both.ok(
+    await native.ok(
         f"cd $(mktemp -d); git clone -q --depth 1 {origin.url} .; test -s big;"
         f"{COMMIT} Shallow; git push -q; git submodule status"
     )
     assert git(origin.bare, "log", "-1", "--format=%s", "main") == "Shallow\n"
 
 
+@over_both
+async def test_it_works_under_docker(repo, origin, docker):
+    await origin.open_in(docker, push=["origin"])
+    await docker.ok(f"git fetch -q; {COMMIT} Next; git push -q origin main")
+    assert git(origin.bare, "rev-parse", "main") == git(repo, "rev-parse", "HEAD")
+
+
 async def test_it_works_under_landlock_alone(repo, origin, native):
     await origin.open_in(native, push=["origin"], backend="landlock")
     await native.ok(f"git fetch -q; {COMMIT} Next; git push -q origin main")
     assert git(origin.bare, "rev-parse", "main") == git(repo, "rev-parse", "HEAD")
+
+
+async def test_the_hosts_network_has_the_same_rules(both, origin, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    await origin.open_in(both, network="host", allow_hosts=[])
+    await both.ok("git fetch && ! printenv http_proxy")
+    assert "[git] push" in (await both.fails("git push origin main:new")).notes[0]
+    await both.ok("git push origin main:new", ask=answering(True, []))
+    assert "refs/heads/new" in origin.refs()
+
+
+async def test_the_relay_serves_nobody_else_on_the_machine(native, origin):
+    await origin.open_in(native, network="host")
+    port = int((await native.ok("echo $CAKE_GIT_RELAY")).rpartition(":")[2])
+    for place, status in (("git.cake.invalid:80", b"407"), (f"127.0.0.1:{origin.port}", b"403")):
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        writer.write(f"CONNECT {place} HTTP/1.1\r\nHost: {place}\r\n\r\n".encode())
+        assert (await reader.readline()).split()[1] == status
+        writer.close()
+
+
+def add_submodule(repo):
+    write(repo / ".gitmodules", '[submodule "lib"]\npath = lib\nurl = ../other.git\n')
+    commit = git(repo, "rev-parse", "HEAD").strip()
+    git(repo, "update-index", "--add", "--cacheinfo", f"160000,{commit},lib")
+
+
+@pytest.mark.parametrize("origin", ["http", "ssh"], indirect=True)
+async def test_a_private_submodule_waits_for_the_user(native, origin, repo, user):
+    add_submodule(repo)
+    await origin.open_in(native, push=["origin"])
+    assert "cake trust --git" in (await native.fails("git submodule update --init")).notes[0]
+    assert not origin.server or not origin.server.logged_in()
+    asked = []
+    await native.ok("git submodule update --init", ask=answering(True, asked))
+    assert [f"{origin.base}/other.git" in reason for _, reason in asked] == [True]
+    await native.ok("git -C lib fetch")
+    assert "[git] push" in (await native.fails("git -C lib push origin main:new")).notes[0]
+
+
+async def test_a_public_submodule_needs_no_question(native, origin, repo):
+    add_submodule(repo)
+    origin.server.public.add("other.git")
+    await origin.open_in(native)
+    done = await native.run("git submodule update --init")
+    assert (done.exit_code, done.notes, origin.server.logged_in()) == (0, [], set())
+
+
+@pytest.mark.parametrize("origin", ["http", "ssh"], indirect=True)
+async def test_lfs_is_told_the_way_out(native, origin, repo):
+    require(shutil.which("git-lfs"), "git-lfs")
+    write(repo / ".gitattributes", "big filter=lfs\n")
+    write(
+        repo / "big", f"version https://git-lfs.github.com/spec/v1\noid sha256:{'1' * 64}\nsize 9\n"
+    )
+    git(repo, "add", ".")
+    git(repo, "commit", "-qm", "Big")
+    if not origin.server:
+        git(repo, "remote", "set-url", "origin", f"ssh://127.0.0.1:{origin.port}{origin.bare}")
+    await origin.open_in(native)
+    done = await native.fails("git -c lfs.ssh.retries=0 -c lfs.transfer.maxretries=1 lfs fetch")
+    assert "git lfs pull" in " ".join(done.notes), done
+
+
+async def test_a_push_is_asked_about_through_the_server(origin, user, model):
+    user.configure(sandbox={"allow_hosts": [f"127.0.0.1:{origin.port}"]})
+    model.script(bash("git push origin main:no"), bash("git push origin main:yes"), "Done.")
+    async with serving() as server:
+        session = await server.client.create()
+        await session.send("Push.")
+        async with aclosing(session.stream()) as stream:
+            for branch, decision in (("no", "deny"), ("yes", "once")):
+                _, question = (await take_until(stream, events.Question))[-1]
+                assert question.kind == "push" and f"refs/heads/{branch}" in question.reason
+                await session.answer(question.question_id, decision)
+            await take_until(stream)
+    assert "the user denied it" in model.results[0]
+    assert "refs/heads/yes" in origin.refs() and "refs/heads/no" not in origin.refs()
 
 
 async def test_a_gzipped_request_passes(native, origin, repo):
@@ -96,19 +184,21 @@ async def test_nothing_is_rewound_or_deleted_without_a_yes(native, origin, repo)
     git(origin.bare, "config", "receive.advertisePushOptions", "true")
     await native.ok(f"git tag v1; {COMMIT} Two; git push -q origin main main:side v1")
     before = origin.refs()
-    for attempt in (
+    attempts = (
         "git push -f origin main~:main",
         "git push origin main:fine :side",
+        "git push -o repo.private=false origin main:fine",
+        # From here on, the transport makes no difference.
         "git push origin main~:refs/heads/MAIN",
         "git push origin main:refs/for/main%submit",
-        "git push -o repo.private=false origin main:fine",
         "git tag -f v1; git push -f origin v1",
         "git push origin main~:refs/replace/$(git rev-parse main)",
         "c=$(git commit-tree -m X main^{tree}); git replace --graft $c main;"
         " git push -f origin $c:main",
         "c=$(git commit-tree -m Y main^{tree}); mkdir -p .git/info;"
         " echo $c $(git rev-parse main) > .git/info/grafts; git push origin $c:main",
-    ):
+    )
+    for attempt in attempts if origin.server else attempts[:3]:
         assert "yes each time" in (await native.fails(attempt)).notes[0], attempt
     assert origin.refs() == before
     asked = []
@@ -256,6 +346,7 @@ async def test_a_redirect_carries_the_login_nowhere_else(native, origin, repo):
             assert "redirects" in (await native.fails("git fetch")).notes[0]
         assert not elsewhere.seen and origin.server.logged_in() == {"app.git"}
     origin.server.redirects = {"app": "/app.git"}
+    await until(lambda: not native.sandbox.lingers)  # A failing git does not wait for its helper.
     git(repo, "remote", "set-url", "origin", f"{origin.base}/app")
     await native.ok("git fetch")
 
@@ -372,13 +463,13 @@ async def test_no_helper_runs_that_the_project_or_a_command_chose(native, origin
 async def test_the_question_outlasts_the_timeout_with_the_judge_off(origin, user, model):
     judge_off = {"bash": {"judge": {"enabled": False}}}
     user.configure(sandbox={"allow_hosts": [f"127.0.0.1:{origin.port}"]}, tools=judge_off)
-    model.script(bash("git push origin main:new", timeout=3), "Done.")
+    model.script(bash("git push origin main:new", timeout=2), "Done.")
     async with session_with(patience=None) as session:
         task = asyncio.create_task(session.prompt("Push.", last=True))
         while not heard(session, events.Question) and not task.done():
             await asyncio.sleep(0.01)
         (question,) = heard(session, events.Question)
-        await asyncio.sleep(3.2)
+        await asyncio.sleep(2.1)
         with pytest.raises(CakeError, match="once or deny"):
             session.permissions.answer(question.question_id, "project")
         session.permissions.answer(question.question_id, "once")
