@@ -63,9 +63,10 @@ async def test_everyday_git_works_at_the_real_address(native, origin, repo):
 
 
 @over_both
-async def test_it_works_under_docker(repo, origin, docker):
-    await origin.open_in(docker, push=["origin"])
-    await docker.ok(f"git fetch -q; {COMMIT} Next; git push -q origin main")
+@pytest.mark.parametrize("both", ["docker"], indirect=True)
+async def test_it_works_under_docker(repo, origin, both):
+    await origin.open_in(both, push=["origin"])
+    await both.ok(f"git fetch -q; {COMMIT} Next; git push -q origin main")
     assert git(origin.bare, "rev-parse", "main") == git(repo, "rev-parse", "HEAD")
 
 
