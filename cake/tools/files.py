@@ -23,7 +23,9 @@ from cake.core.secrets.mask import Masker
 from cake.errors import ToolError
 from cake.text import one_line, plural
 from cake.tools.arguments import Arguments, Model, TypedTool
-from cake.tools.seen import MAX_FILE_BYTES, Seen, SeenContent, Sightings, Version, load
+from cake.tools.conventions import STRAY, as_shown, keep_conventions, lossless
+from cake.tools.near_miss import near_miss
+from cake.tools.seen import MAX_FILE_BYTES, Seen, SeenContent, Sightings, Version, digest_of, load
 
 MAX_LINE_CHARS = 2000
 MAX_WINDOW_BYTES = 8 << 20
@@ -36,8 +38,6 @@ _MAX_NEWS_LINES = 40
 _TRIES = 3
 
 PathArg = Annotated[str, Field(min_length=1, max_length=4096)]
-STRAY = "\ufffd"
-"""Stands for one byte that is not UTF-8."""
 
 
 def sandbox_path(path: str) -> str:
@@ -53,16 +53,6 @@ def _refuse_binary(path: str, start: bytes) -> None:
         raise ToolError(f"{path} is UTF-16; in Bash, `iconv -f UTF-16 -t UTF-8` converts it")
     if b"\0" in start[:8192]:
         raise ToolError(f"{path} is a binary file; use Bash to look at it or change it")
-
-
-def _lossless(data: bytes) -> str:
-    return data.decode(errors="surrogateescape")
-
-
-def _as_shown(text: str) -> str:
-    """`_lossless` text as the model sees it: LF line ends, and a mark for each stray byte."""
-    text = text.replace("\r\n", "\n")
-    return text if text.isascii() else re.sub("[\udc80-\udcff]", STRAY, text)
 
 
 class ReadArgs(Arguments):
@@ -156,7 +146,7 @@ class Read(TypedTool[ReadArgs]):
 
 
 def _numbered(number: int, line: bytes, room: int, *, alone: bool) -> str:
-    text = _as_shown(_lossless(line[:MAX_WINDOW_BYTES].removesuffix(b"\r")))
+    text = as_shown(lossless(line[:MAX_WINDOW_BYTES].removesuffix(b"\r")))
     most = max(room - 100, 100)
     cut = text[: most if alone else MAX_LINE_CHARS].encode()[:most].decode(errors="ignore")
     if cut != text:
@@ -254,6 +244,11 @@ class Write(_Writer[WriteArgs]):
     arguments = WriteArgs
     restored = ("content",)
 
+    def __init__(self, sandbox: Sandbox, lock: asyncio.Lock, content: SeenContent) -> None:
+        super().__init__(sandbox, lock, content)
+        self._spelled_out: set[tuple[str, str | None]] = set()
+        """Files whose every byte the model gave itself, so that nothing is hidden from it."""
+
     def describe(self, args: WriteArgs) -> str:
         return args.path
 
@@ -269,7 +264,10 @@ class Write(_Writer[WriteArgs]):
         name, old = now.name_in(seen), now.data
         masker = await secrets.refresh()
         try:
-            new = secrets.restore(now.real_path, old, new)
+            new, kept = secrets.restore(now.real_path, old, new), list[str]()
+            if (now.real_path, now.digest) not in self._spelled_out:
+                was_read = name in seen and len(old) <= MAX_FILE_BYTES
+                new, kept = keep_conventions(old, new, was_read=was_read)
         except ToolError as error:
             raise ToolError(f"Nothing was written: {error}") from error
         if name in seen and seen[name] != now.digest and (old != new or not now.stamp):
@@ -277,8 +275,10 @@ class Write(_Writer[WriteArgs]):
         created = await self._sandbox.write(path, new, stamp=now.stamp)
         summary = plural(len(new.splitlines()), "line")
         text = f"{'Created' if created else 'Replaced'} {args.path} ({summary})."
-        if b"\r\n" in old and b"\n" in new and b"\r\n" not in new:
-            text += " It had CRLF line ends and now has LF; Edit would have kept them."
+        if kept:
+            text += f" It keeps its {' and '.join(kept)}; to change that, use Bash."
+        elif new == args.content.encode():
+            self._spelled_out.add((now.real_path, digest_of(new)))
         if note := self._sandbox.wall_note(path, written=True):
             text += f" {note}"
         diff = _diff(args.path, old, new, secrets.masker_for(now.real_path, old))
@@ -315,7 +315,7 @@ def _diff(path: str, old: bytes, new: bytes, masker: Masker) -> str:
     if b"\0" in old or b"\0" in new:
         return ""
     before, after = (
-        _as_shown(_lossless(masker.mask(data))).removesuffix("\n").split("\n") if data else []
+        as_shown(lossless(masker.mask(data))).removesuffix("\n").split("\n") if data else []
         for data in (old, new)
     )
     # difflib is quadratic at worst, so it sees only the part that differs.
@@ -339,11 +339,11 @@ def edit_masked(
     """Edits the file as the model sees it, so that no match can fall inside a secret."""
     masker = secrets.masker
     if (masked := masker.mask(data)) != data:
-        shown = _as_shown(_lossless(masked))
+        shown = as_shown(lossless(masked))
         # The model may spell out a value that it chose itself.
         edits = [e.model_copy(update={"old_text": masker.mask_text(e.old_text)}) for e in edits]
         for index, edit in enumerate(edits):
-            at = _find_once(shown, old := _as_shown(edit.old_text), f"edits[{index}]")
+            at = _find_once(shown, old := as_shown(edit.old_text), f"edits[{index}]")
             refuse_split(shown, at, at + len(old))
     return secrets.restore(path, data, replace(masked, edits))
 
@@ -353,14 +353,14 @@ def replace(data: bytes, edits: Sequence[Replacement]) -> bytes:
 
     Every edit is matched against the original. Raises `ToolError` unless all of them apply.
     """
-    text = _lossless(data)
-    shown = _as_shown(text)
+    text = lossless(data)
+    shown = as_shown(text)
     legacy = not text.isascii() and re.search("[\udc80-\udcff]", text) is not None
     # Where `shown` lacks a CR, to map its positions back.
     crlfs = [found.start() - n for n, found in enumerate(re.finditer("\r\n", text))]
     matches = []
     for index, edit in enumerate(edits):
-        old, new = _as_shown(edit.old_text), _as_shown(edit.new_text)
+        old, new = as_shown(edit.old_text), as_shown(edit.new_text)
         matches.append((_find_once(shown, old, f"edits[{index}]"), old, new, f"edits[{index}]"))
     matches.sort()
     for (at, old, _, name), (following, _, _, other) in pairwise(matches):
@@ -400,7 +400,7 @@ def _line_end(text: str, position: int) -> str:
 def _find_once(text: str, old: str, name: str) -> int:
     at = text.find(old)
     if at < 0:
-        raise ToolError(f"{name}.old_text is not in the file. {_near_miss(text, old)}")
+        raise ToolError(f"{name}.old_text is not in the file. {near_miss(text, old)}")
     if (again := text.find(old, at + 1)) >= 0:
         places = {at, again, *(m.start() for m in islice(re.finditer(re.escape(old), text), 5))}
         lines = ", ".join(str(text.count("\n", 0, place) + 1) for place in sorted(places))
@@ -409,19 +409,3 @@ def _find_once(text: str, old: str, name: str) -> int:
             f" {lines}); add neighbouring lines until it matches once"
         )
     return at
-
-
-def _near_miss(text: str, old: str) -> str:
-    """Where the model probably aimed, so that its next try needs no further Read."""
-    wanted = "\n".join(line.strip() for line in old.strip().split("\n"))
-    lines = text.split("\n")
-    stripped = "\n".join(map(str.strip, lines))
-    for probe, finding in (
-        (wanted, "Only white space differs"),
-        (wanted.partition("\n")[0], "Its first line is there"),
-    ):
-        if probe and stripped.count(probe) == 1:
-            first = stripped.count("\n", 0, stripped.find(probe))
-            actual = "\n".join(lines[first : first + wanted.count("\n") + 1])
-            return f"{finding}; from line {first + 1} the file has:\n{actual[:2000]}"
-    return "Read the file again and copy the text exactly, without line numbers"

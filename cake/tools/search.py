@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -65,18 +66,25 @@ class _Search(TypedTool[SearchArgs]):
         # The last line is empty, or was cut off.
         found = [_masked(line, masker) for line in done.output.split(b"\n")[:-1]]
         lines = readable(b"\n".join(found)).splitlines()
-        remarks = readable(done.stderr).splitlines()
+        remarks = readable(masker.mask(done.stderr)).splitlines()
         if done.exit_code and not done.timed_out:
             raise ToolError(" ".join([*remarks[-1:], *done.notes]) or f"exit {done.exit_code}")
         summary = plural(len(lines), self.noun)
         if done.timed_out:
             remarks.append(f"Stopped after {MAX_SECONDS} s; simplify the pattern or narrow `path`.")
         elif not lines:
-            remarks.insert(0, "No matches. Ignored files are searched only if `path` names them.")
-        if note := self._sandbox.wall_note(sandbox_path(args.path or "."), written=False):
+            remarks.insert(0, "No matches.")
+        if note := self._sandbox.wall_note(self._start(args), written=False):
             remarks.append(note)
         text = "\n".join([*lines, *(f"[{remark}]" for remark in remarks)])
         return Output(text, summary, is_error=done.timed_out)
+
+    def _start(self, args: SearchArgs) -> str:
+        """The file or folder that the search begins at."""
+        path = sandbox_path(args.path or ".")
+        if self.name == "Glob":
+            return os.path.normpath(os.path.join(path, _fixed_part(args.pattern, or_whole=False)))
+        return _fixed_part(path, or_whole=True) or "."
 
     def _environment(self) -> dict[str, str]:
         """No search path may lead to a folder where a command could have put a program."""
@@ -96,6 +104,12 @@ class _Search(TypedTool[SearchArgs]):
             "LD_PRELOAD": "",
             "LD_AUDIT": "",
         }
+
+
+def _fixed_part(glob: str, *, or_whole: bool) -> str:
+    """The folders before the first wildcard."""
+    fixed = re.split(r"[*?[{]", glob)[0]
+    return glob if or_whole and fixed == glob else fixed[: fixed.rfind("/") + 1]
 
 
 def _masked(line: bytes, masker: Masker) -> bytes:

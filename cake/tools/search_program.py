@@ -12,7 +12,8 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from cake.core.gitignore import NAMED_CLASSES, IgnoreRules, glob_to_regex
@@ -27,6 +28,17 @@ FOLD_TO_ASCII = [letter.encode() for letter in "\u0130\u0131\u017f\u212a"]
 NEVER_SEARCHED = {".git", ".hg", ".svn", ".jj", ".bzr", ".pijul"}
 POSIX_CLASS = r"\[:(" + "|".join(NAMED_CLASSES) + r"):\]"
 GLOB_PART = r"(?s)\[[!^]?\]?(?:\[:[a-z]+:\]|\\.|[^\]\\])*\]|\\.|."
+MAX_NAMED = 4
+IGNORED = "ignored (name one in `path` to search it)"
+LINK = "links (name one in `path` to follow it)"
+BINARY = "binary or UTF-16"
+UNREADABLE = "unreadable"
+Skipped = defaultdict[str, list[str]]
+"""Paths, by the reason for which they were not searched."""
+
+
+class BinaryFile(Exception):
+    """It has no lines to search."""
 
 
 class SearchError(Exception):
@@ -83,16 +95,16 @@ def ignores_above(root: str, folder: str) -> IgnoreRules | None:
 
 
 def walk(
-    folder: str, ignores: IgnoreRules | None, unreadable: list[str]
+    folder: str, ignores: IgnoreRules | None, skipped: Skipped, wanted: Callable[[str], bool]
 ) -> Iterator[os.DirEntry[str]]:
-    """All that is neither ignored nor a folder, in name order. Links are not followed."""
+    """The wanted files that are not ignored, in name order. A folder's path ends in a slash."""
     pending = [(folder, ignores)]
     while pending:
         folder, ignores = pending.pop()
         try:
             entries = {entry.name: entry for entry in os.scandir(folder)}
         except OSError:
-            unreadable.append(folder)
+            skipped[UNREADABLE].append(folder)
             continue
         if ".git" in entries:
             ignores = add_ignores(None, folder, ".git/info/exclude")
@@ -102,16 +114,20 @@ def walk(
         for name in sorted(entries.keys() - NEVER_SEARCHED):
             entry = entries[name]
             is_folder = entry.is_dir(follow_symlinks=False)
-            if ignores and ignores.matches(folder + name, is_folder):
-                continue
-            if is_folder:
-                inner.append((folder + name + "/", ignores))
+            path = folder + name + "/" * is_folder
+            if not wanted(path):
+                if entry.is_symlink() and wanted(path + "/") and os.path.isdir(path):
+                    skipped[LINK].append(path)
+            elif ignores and ignores.matches(folder + name, is_folder):
+                skipped[IGNORED].append(path)
+            elif is_folder:
+                inner.append((path, ignores))
             else:
                 yield entry
         pending += reversed(inner)
 
 
-def find(root: str, base: str, glob: str, unreadable: list[str]) -> Iterator[os.DirEntry[str]]:
+def find(root: str, base: str, glob: str, skipped: Skipped) -> Iterator[os.DirEntry[str]]:
     """What matches `glob` below `base`. A glob without a slash matches names at any depth."""
     anchored = "/" in glob
     head = re.match(r"(?:[^/*?[{\\]*/)*", glob)
@@ -120,11 +136,16 @@ def find(root: str, base: str, glob: str, unreadable: list[str]) -> Iterator[os.
     os.scandir(folder).close()
     glob = glob[head.end() :]
     patterns = [re.compile(glob_to_regex(each)) for each in expand_braces(glob or "**")]
-    for entry in walk(folder, ignores_above(root, folder), unreadable):
-        relative = entry.path[len(folder) :] if anchored else entry.name
+    is_flat = anchored and bool(glob) and "/" not in glob and "**" not in glob
+
+    def wanted(path: str) -> bool:
+        if path.endswith("/"):
+            return not is_flat
+        relative = path[len(folder) :] if anchored else path.rpartition("/")[2]
         # Some frameworks put brackets in file names, so the glob also matches itself.
-        if relative == glob or any(pattern.fullmatch(relative) for pattern in patterns):
-            yield entry
+        return relative == glob or any(pattern.fullmatch(relative) for pattern in patterns)
+
+    yield from walk(folder, ignores_above(root, folder), skipped, wanted)
 
 
 def required_texts(parsed: Iterable[Any], ascii_only: bool) -> list[str]:
@@ -162,14 +183,12 @@ class LineMatcher:
             data = data.lower()
         return any(map(data.__contains__, self.required))
 
-    def lines(self, path: str, *, named: bool = False) -> Iterator[str]:
+    def lines(self, path: str) -> Iterator[str]:
         handle = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
             data = os.read(handle, CHUNK)
             if b"\0" in data:
-                if named:
-                    raise SearchError(f"{path} is binary or UTF-16; use Bash to search it")
-                return
+                raise BinaryFile(f"{path} is binary or UTF-16; use Bash to search it")
             number, more = 1, len(data) == CHUNK
             data = data.removeprefix(b"\xef\xbb\xbf")
             while True:
@@ -202,38 +221,51 @@ def excerpt(found: re.Match[str], margin: int) -> str:
 
 
 def results(
-    tool: str, root: str, pattern: str, path: str, margin: int, unreadable: list[str]
+    tool: str, root: str, pattern: str, path: str, margin: int, skipped: Skipped
 ) -> Iterator[str]:
     here = os.getcwd().rstrip("/") + "/"
     if tool == "Glob":
-        for entry in find(root, path, pattern, unreadable):
+        for entry in find(root, path, pattern, skipped):
             yield entry.path.removeprefix(here)
         return
     matcher = LineMatcher(pattern, margin)
     if os.path.lexists(path) or not re.search(r"[*?[{]", path):
         mode = os.stat(path).st_mode
         if stat.S_ISREG(mode):
-            yield from (f"{path}:{line}" for line in matcher.lines(path, named=True))
+            yield from (f"{path}:{line}" for line in matcher.lines(path))
             return
         if not stat.S_ISDIR(mode):
             raise SearchError(f"{path} is neither a file nor a folder")
-        entries = find(root, path, "", unreadable)
+        entries = find(root, path, "", skipped)
     else:
-        entries = find(root, ".", path, unreadable)
+        entries = find(root, ".", path, skipped)
     for entry in entries:
         if entry.is_file(follow_symlinks=False):
             try:
                 for line in matcher.lines(entry.path):
                     yield f"{entry.path.removeprefix(here)}:{line}"
+            except BinaryFile:
+                skipped[BINARY].append(entry.path)
             except OSError:
-                unreadable.append(entry.path)
+                skipped[UNREADABLE].append(entry.path)
+        else:
+            skipped[LINK if entry.is_symlink() else UNREADABLE].append(entry.path)
+
+
+def remark(reason: str, paths: list[str]) -> str:
+    """Folders come first, since they hide the most, and among them the outermost."""
+    here = os.getcwd().rstrip("/") + "/"
+    first = sorted(paths, key=lambda path: (path[-1] != "/", path.count("/")))[:MAX_NAMED]
+    names = ", ".join(path.removeprefix(here)[:120].replace("\n", "\\n") for path in first)
+    more = f" and {len(paths) - len(first):,} more" if len(paths) > len(first) else ""
+    return f"Skipped as {reason}: {names}{more}."
 
 
 def main(tool: str, root: str, pattern: str, path: str, margin: str = "0") -> int:
-    unreadable: list[str] = []
+    skipped: Skipped = defaultdict(list)
     try:
         for count, line in enumerate(
-            results(tool, root + "/", pattern, path, int(margin), unreadable)
+            results(tool, root + "/", pattern, path, int(margin), skipped)
         ):
             if count == MAX_RESULTS:
                 print(f"Only the first {count} are shown; narrow the search.", file=sys.stderr)
@@ -245,11 +277,11 @@ def main(tool: str, root: str, pattern: str, path: str, margin: str = "0") -> in
     except OSError as error:
         print(f"{error.filename}: {error.strerror}", file=sys.stderr)
         return 2
-    except SearchError as error:
+    except (SearchError, BinaryFile) as error:
         print(error, file=sys.stderr)
         return 2
-    if unreadable:
-        print(f"Could not read {len(unreadable)}, such as {unreadable[0]}.", file=sys.stderr)
+    for reason, paths in skipped.items():
+        print(remark(reason, paths), file=sys.stderr)
     return 0
 
 

@@ -41,7 +41,7 @@ def test_bytes_outside_the_change_survive(before, old, new, after):
         (b"aaa", [("aa", "b")], "matches 2 times"),
         (b"abc", [("bc", "x"), ("ab", "y")], "edits[1] and edits[0] overlap"),
         (b"abc", [("a", "x"), ("x", "y")], "edits[1].old_text is not in the file"),
-        (b"if a:\n\tb\n", [("if a:\n    b", "c")], "from line 1 the file has:\nif a:\n\tb"),
+        (b"if a:\n\tb\n", [("if a:\n    b", "c")], "From line 1 the file has:\nif a:\n\tb"),
         (b"caf\xe9 a", [("a", "b"), ("caf", "é")], "matches 2 times"),
         (b"caf\xe9 x", [("x", "é")], "not UTF-8"),
     ],
@@ -98,7 +98,8 @@ async def test_the_diff_has_true_line_numbers(tools, repo):
 async def test_write_creates_and_replaces_exactly(tools, repo):
     assert await tools.text("Write", path="a/b/f", content="é\r\n") == "Created a/b/f (1 line)."
     assert (repo / "a/b/f").read_bytes() == "é\r\n".encode()
-    assert "had CRLF" in await tools.text("Write", path="a/b/f", content="x\n")
+    await tools.call("Write", path="a/b/f", content="x\n")
+    assert (repo / "a/b/f").read_bytes() == b"x\n"
 
 
 async def test_a_tilde_is_never_a_folder_in_the_project(tools, repo):

@@ -1,6 +1,7 @@
 import os
 import re
 import shutil
+from collections import defaultdict
 from contextlib import suppress
 
 import pytest
@@ -30,14 +31,18 @@ async def test_grep(tools, repo):
         },
     )
     found = await tools.call("Grep", pattern=r"(?i)état = \d")
-    assert found.text == "a.py:1:État = 1\nsrc/b.txt:3:  état = 2\\u2028x"
+    assert found.text.splitlines() == [
+        "a.py:1:État = 1",
+        "src/b.txt:3:  état = 2\\u2028x",
+        "[Skipped as binary or UTF-16: binary.]",
+    ]
     assert found.summary == "2 lines"
     for pattern in ("^État = 1$", r"\A.tat[^\n]*\Z", "tat[[:space:]]"):
         assert await tools.text("Grep", pattern=pattern, path="*.py") == "a.py:1:État = 1"
     with pytest.raises(ToolError, match="binary"):
         await tools.text("Grep", pattern="état", path="binary")
     assert "No matches" in await tools.text("Grep", pattern=r"1\s+other")
-    assert re.fullmatch(r"long:1:…\.+needle\.{,200}…", await tools.text("Grep", pattern="needle"))
+    assert re.match(r"long:1:…\.+needle\.{,200}…\n", await tools.text("Grep", pattern="needle"))
 
 
 async def test_glob(tools, repo):
@@ -65,7 +70,8 @@ async def test_ignored_files_without_git_and_from_a_subfolder(open_tools, repo, 
     plant(repo, files | rules)
     monkeypatch.chdir(repo / "sub")
     tools = await open_tools()
-    assert await tools.text("Grep", pattern="word") == "c:1:word\nkeep.log:1:word"
+    *found, remark = (await tools.text("Grep", pattern="word")).splitlines()
+    assert found == ["c:1:word", "keep.log:1:word"] and remark.endswith("it): deps/, a.log.]")
     assert await tools.text("Grep", pattern="word", path="a.log") == "a.log:1:word"
     assert await tools.text("Glob", pattern="*", path="deps") == "deps/x/b.log"
 
@@ -97,7 +103,7 @@ async def test_nothing_hangs(tools, repo, monkeypatch):
         os.mkfifo(repo / name)
     (repo / "loop").symlink_to(".")
     (repo / "endless").symlink_to("/dev/urandom")
-    assert await tools.text("Grep", pattern="aab") == "a:1:aab"
+    assert (await tools.text("Grep", pattern="aab")).startswith("a:1:aab\n[Skipped as unreadable")
     with pytest.raises(ToolError, match="neither a file nor a folder"):
         await tools.text("Grep", pattern="a", path="endless")
     monkeypatch.setattr(search, "MAX_SECONDS", 0.5)
@@ -201,6 +207,8 @@ RULES = st.lists(RULE, max_size=4).map("\n".join)
 def test_ignore_rules_agree_with_git(repo, outer, inner, private):
     rules = {".gitignore": outer, "a/.gitignore": inner, ".git/info/exclude": private}
     plant(repo, dict.fromkeys(TREE, "") | rules)
-    ours = {entry.path for entry in search_program.find(f"{repo}/", str(repo), "", [])}
+    ours = {
+        entry.path for entry in search_program.find(f"{repo}/", str(repo), "", defaultdict(list))
+    }
     theirs = git(repo, "ls-files", "-z", "--others", "--exclude-standard").split("\0")[:-1]
     assert ours - {f"{repo}/README.md"} == {f"{repo}/{name}" for name in theirs}

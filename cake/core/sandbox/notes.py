@@ -141,7 +141,8 @@ class WallNotes:
     def after_file_tool(self, name: str, *, written: bool) -> str | None:
         path = self._paths.follow(Path(os.path.normpath(self._policy.cwd / name)))
         if not written:
-            return self._paths.concealed(path, name) or self._paths.in_part(path, name)
+            notes = self._paths.in_part(path, name), self._paths.hidden_below(path)
+            return self._paths.concealed(path, name) or " ".join(filter(None, notes)) or None
         self._new_in_home()
         return self._written(path, name)
 

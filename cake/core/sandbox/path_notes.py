@@ -15,7 +15,7 @@ from typing import Literal
 from cake.config.paths import trace
 from cake.core.sandbox.paths import inside
 from cake.core.sandbox.policy import Policy
-from cake.text import one_line
+from cake.text import one_line, some
 
 Trouble = Literal["missing", "read-only", "busy", "denied"]
 
@@ -140,6 +140,17 @@ class PathNotes:
                 f"of those, {_TO_SHOW}."
             )
         return None
+
+    def hidden_below(self, folder: Path) -> str | None:
+        """For a folder that was searched. Only what lies within the grants is named."""
+        policy = self._policy
+        below = [path for path in policy.hidden if inside(path, [folder])]
+        names = [
+            os.path.relpath(path, policy.cwd) if inside(path, [policy.workspace]) else str(path)
+            for path in below
+            if inside(path.parent, [*policy.writable, *policy.readable])
+        ]
+        return f"Skipped as hidden by the sandbox: {some(names)}." if names else None
 
     def kept_private(self, name: str, place: str = "home") -> str:
         way = "list the folder in `[sandbox] writable`"
