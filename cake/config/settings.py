@@ -138,6 +138,7 @@ class SecretSettings(Section):
 class CredentialSettings(Section):
     env: Annotated[str, AfterValidator(_check_variable)]
     hosts: Annotated[tuple[str, ...], Field(min_length=1)]
+    header: str = ""
 
 
 class GitSettings(Section):

@@ -148,6 +148,8 @@ class LendingConnection:
         client, server, given = self._client, self._server, dict(request.headers)
         # Only what can be unpacked can be masked.
         gzip = b"gzip" in given.get(b"accept-encoding", b"") and b"range" not in given
+        # An archive passes packed, so a server must not be invited to pack what it repeats.
+        gzip = gzip and not _names_archive(outgoing)
         headers = [(n, v) for n, v in outgoing.headers if n.lower() != b"accept-encoding"]
         headers.append((b"Accept-Encoding", b"gzip" if gzip else b"identity"))
         # After an upgrade nothing can be checked or masked, so it never goes with a token.
@@ -215,10 +217,14 @@ class LendingConnection:
                 "asked for, and cannot be searched for a lent token."
             )
         # Some servers label an archive so, and its checksum is of the packed bytes.
-        archive = outgoing.path.partition("?")[0].endswith((".gz", ".tgz")) and _ARCHIVE_TYPE.match(
+        archive = _names_archive(outgoing) and _ARCHIVE_TYPE.match(
             dict(reply.headers).get(b"content-type", b"")
         )
         return bool(packings) and not archive
+
+
+def _names_archive(outgoing: Outgoing) -> bool:
+    return outgoing.path.partition("?")[0].endswith((".gz", ".tgz"))
 
 
 def _masked(headers: Headers, masker: Masker) -> Headers:

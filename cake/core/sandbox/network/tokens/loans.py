@@ -21,8 +21,20 @@ _FITS_A_HEADER = re.compile(r"[!-~]([ -~]*[!-~])?")
 # A shorter password is likely to be a word, and masking that would spoil downloads.
 _SHORTEST_PASSWORD = 8
 _SHORTEST_TOKEN_AS_USER = 20
-# These tools send a login to every path of its server, where downloads lie beside the index.
-_WHOLE_SERVER = ("pip", "uv", "cargo")
+# Downloads often lie outside the index's folder, and a lock file names them without asking it.
+_TARBALL = re.compile(r".*/-/(@[^/]+/)?[^/]+-\d[^/]*\.tgz")
+_DISTRIBUTION = re.compile(r".*/[^/]+-\d[^/]*\.(whl|egg|zip|tgz|tar\.(gz|bz2|xz))(\.metadata)?")
+_CRATE = re.compile(r".*/[\w-]+(/\d+\.\d+\.\d[^/]*/download|-\d[^/]*\.crate)")
+_DOWNLOADS = {
+    "npm": _TARBALL,
+    "yarn": _TARBALL,
+    "pip": _DISTRIBUTION,
+    "uv": _DISTRIBUTION,
+    "cargo": _CRATE,
+}
+_PACKAGE_AREA = re.compile(r"(?i)/(-|\+[ef]|pypi|packages|_packaging|pulp|crates)/")
+# A forge serves a whole repository under any file name, to the same token.
+_SOURCE_AREA = re.compile(r"(?i)/(archive|raw|media|(tar|zip)ball|_?codeload|snapshot|artifacts)/")
 
 
 def same_host(host: str) -> Sequence[str]:
@@ -49,6 +61,8 @@ class VariableLoan(Loan):
     """An entry of `[[credentials]]`."""
 
     name: str
+    header: str = ""
+    """One that takes the token although its name does not say so, in lower case."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +88,18 @@ class RegistryLoan(Loan):
     def holds(self, path: str) -> bool:
         return f"{path}/".startswith(self.folder)
 
+    def downloads(self, path: str) -> bool:
+        """Whether `path` is a package's file, in a place where registries keep those."""
+        shape = _DOWNLOADS.get(self.tool)
+        # A server may end the path at one of these marks, and ignore the name after it.
+        if not (shape and shape.fullmatch(path)) or re.search(r"[;#?\\\0]", unquote(path)):
+            return False
+        parent = self.folder[:-1].rpartition("/")[0] + "/"
+        if parent != "/" and path.startswith(parent):
+            return not _SOURCE_AREA.search(path, len(parent) - 1)
+        is_near = parent == "/" or _PACKAGE_AREA.search(path)
+        return bool(is_near) and not _SOURCE_AREA.search(path)
+
 
 def variable_loans(settings: Settings) -> list[VariableLoan]:
     """Those whose variable is set. Raises `SetupError` for a bad entry."""
@@ -91,7 +117,8 @@ def variable_loans(settings: Settings) -> list[VariableLoan]:
                 "correct its value, or take it out of [[credentials]]"
             )
         # The same in each session, since sessions share the private home and what is saved there.
-        loans.append(VariableLoan(hosts, f"cake-lent-{entry.env}-placeholder", value, entry.env))
+        placeholder = f"cake-lent-{entry.env}-placeholder"
+        loans.append(VariableLoan(hosts, placeholder, value, entry.env, entry.header.lower()))
     return loans
 
 
@@ -119,11 +146,7 @@ def login_for(loans: Iterable[Loan], target: str) -> RegistryLoan | None:
         loan
         for loan in loans
         if isinstance(loan, RegistryLoan)
-        and (
-            loan.holds(path)
-            or loan.tool in _WHOLE_SERVER
-            or (loan.tool in ("npm", "yarn") and re.fullmatch(r"[^;#?]*/-/[^;#?]*\.tgz", path))
-        )
+        and (loan.holds(path) or ("?" not in target and loan.downloads(path)))
     ]
     return max(
         fitting,

@@ -21,9 +21,10 @@ from cake.core.sandbox.network.tokens.loans import (
 )
 from cake.text import authority, one_line
 
-# No server looks for a token in these, and many store, log or repeat them.
-_NEVER_SWAPPED = re.compile(
-    rb"accept.*|access-control-.*|content-.*|if-.*|x-\w+-meta-.*|origin|referer|user-agent"
+# A server may store any other header, and serve it later from a place where nothing is masked.
+_LOGIN_HEADER = re.compile(
+    rb"(?!.*(meta-|idempotency|author(?!iz)|websocket))"
+    rb"(.*(auth|token|key|secret|password|credential).*|cookie)"
 )
 # A server's front may obey these, and pass the request to another host or path.
 _REROUTING = re.compile(rb"forwarded|x-(forwarded-.*|original-.*|rewrite-url|(http-)?host.*)")
@@ -90,6 +91,17 @@ def prepare(request: h11.Request, target: Target, loans: Sequence[Loan], *, tls:
             # A POST may be a query that needs no login, such as npm's audit.
             if asked and request.method != b"POST":
                 raise NotLent(note)
+    elif wanted and logins:
+        note = (
+            f"The sandbox lends the user's {logins[0].tool} login at {place} only under "
+            f"{logins[0].url} and for package files. Only the user can lend more, by listing the "
+            "token and this host in [[credentials]]."
+        )
+    if holds_placeholder(sent, variables):
+        note = (
+            f"The sandbox lends a token at {place} only in a header that is named for a login, "
+            "such as Authorization. The user can name another with `header` in [[credentials]]."
+        )
     lent = sent != headers
     if lent:
         sent = [
@@ -145,10 +157,10 @@ def _basic_login(value: bytes) -> bytes:
 def _swapped(
     name: bytes, value: bytes, loans: Sequence[VariableLoan], masks: dict[bytes, bytes]
 ) -> bytes:
-    if _NEVER_SWAPPED.fullmatch(_key(name)):
-        return value
     before = after = _basic_login(value)
     for loan in loans:
+        if not (_LOGIN_HEADER.fullmatch(_key(name)) or name.lower() == loan.header.encode()):
+            continue
         placeholder, token = loan.placeholder.encode(), loan.value.encode()
         value, after = value.replace(placeholder, token), after.replace(placeholder, token)
     if after == before:

@@ -9,6 +9,8 @@ from urllib.parse import quote
 import pytest
 
 from cake.config.settings import CredentialSettings
+from cake.core.sandbox.network.tokens.loans import login_for, registry_loans
+from cake.core.sandbox.toolchains.registries import Registry
 from tests.core.sandbox.network.test_clients import publish_tarball, publish_wheel
 from tests.support.sandbox import write
 from tests.support.tokens import TOKEN
@@ -82,6 +84,8 @@ async def test_nothing_but_a_plain_read_in_the_registry_gets_the_login(both, ser
     assert service.with_token == ["GET /npm/read", "HEAD /npm/read", "GET /files/a/-/a-1.tgz"]
     assert "only for plain GET and HEAD" in done.notes[0]
     assert b"200 OK" in done.output and b"session=open" not in done.output
+    done = await both.run(f"curl -s {url}/api", hosts=HOSTS)
+    assert f"only under {url}/npm/" in done.notes[0]
 
 
 async def test_a_password_is_masked_in_each_form(native, service, url, user):
@@ -119,3 +123,45 @@ async def test_a_registry_on_plain_http_elsewhere_is_told_why(native, serve, use
     log_in(user, url := f"http://index.test:{plain.port}")
     done = await native.run(f"curl -s {url}", hosts=HOSTS)
     assert done.output == b"who?" and "plain HTTP" in done.notes[0]
+
+
+WHEEL, FORGE = "a-1.0-py3-none-any.whl", "/api/v4/projects/7/packages"
+
+
+def is_lent(tool, index, target):
+    loans = registry_loans([Registry(tool, f"https://index.test{index}", "Bearer x")])
+    return login_for(loans, target) is not None
+
+
+@pytest.mark.parametrize(
+    ("tool", "index", "target"),
+    [
+        ("pip", "/me/dev/+simple/", f"/root/pypi/+f/1ab/2cd/{WHEEL}"),
+        ("pip", "/artifactory/api/pypi/r/simple", "/artifactory/api/pypi/r/a/1.0/a-1.0.tar.gz"),
+        ("uv", "/repository/r/simple", f"/repository/r/packages/a/1.0/{WHEEL}.metadata"),
+        ("uv", "/api/v4/projects/g%2Fp/packages/pypi/simple", f"{FORGE}/pypi/files/9f/{WHEEL}"),
+        ("pip", "/o/p/_packaging/f/pypi/simple/", "/o/1f/_packaging/2e/pypi/download/a/1/a-1.zip"),
+        ("pip", "/pypi/r/simple/", f"/pypi/r/simple/a/1.0/{WHEEL}?signed=1"),
+        ("pip", "/simple", "/files/a-1.0%2Bcpu-py3-none-any.whl"),
+        ("cargo", "/api/cargo/r/index/", "/api/cargo/r/v1/crates/a/1.0.0-rc.1/download"),
+        ("cargo", "/o/r/index/", "/o/r/a-1.0.0.crate"),
+        ("npm", "/api/v4/packages/npm/", f"{FORGE}/npm/@s/a/-/@s/a-1.0.0.tgz"),
+    ],
+)
+def test_downloads_beside_an_index_get_its_login(tool, index, target):
+    assert is_lent(tool, index, target)
+
+
+@pytest.mark.parametrize("tool", ["pip", "uv", "cargo", "npm"])
+def test_the_rest_of_a_forge_does_not(tool):
+    targets = [
+        "/api/v4/projects/7/variables",
+        "/g/p.git/info/refs?service=git-upload-pack",
+        "/g/p.git/objects/info/packs",
+        *(f"/g/p/-/archive/main/p-1.{end}" for end in ("tgz", "tar.gz", "zip")),
+        "/g/p/get/p-1.zip",
+        "/api/v4/projects/7/repository/archive.tar.gz",
+        *(f"/api/v4/user{mark}/pypi/{WHEEL}" for mark in (";", "#", "?", "%3F")),
+        f"{FORGE}/pypi/../../../../{WHEEL}",
+    ]
+    assert not [each for each in targets if is_lent(tool, f"{FORGE}/pypi/simple", each)]

@@ -109,12 +109,27 @@ async def test_a_request_for_elsewhere_gets_no_token_even_as_the_second(options,
 async def test_only_headers_that_could_hold_a_login_are_swapped(shell, service):
     await shell(
         f'curl -s {BEARER} -A $GH_TOKEN -e $GH_TOKEN -H "X-Forwarded-Host: index.test" -r 0-3'
+        ' -H "X-Title: $GH_TOKEN" -H "Idempotency-Key: $GH_TOKEN" -H "X-Author: $GH_TOKEN"'
         " -d $GH_TOKEN $URL/$GH_TOKEN"
     )
     ((line, headers),) = service.requests
     assert [name for name, value in headers.items() if TOKEN in value] == ["Authorization"]
     assert line == f"POST /{PLACEHOLDER}" and headers["content-length"] == str(len(PLACEHOLDER))
     assert "x-forwarded-host" not in headers and "range" not in headers
+
+
+async def test_another_header_takes_it_once_the_user_names_it(shell, native):
+    script = 'curl -s -H "X-Team: $GH_TOKEN" $URL'
+    assert "`header` in [[credentials]]" in await shell(script)
+    await native.open(
+        credentials=[CredentialSettings(env="GH_TOKEN", hosts=HOSTS, header="X-Team")]
+    )
+    assert await shell(script) == "hello"
+
+
+async def test_a_server_is_not_asked_to_pack_what_would_pass_packed(shell, service):
+    await shell(f"curl -s --compressed {BEARER} $URL/a.gz $URL/a")
+    assert [headers["accept-encoding"] for _, headers in service.requests] == ["identity", "gzip"]
 
 
 async def test_an_upgrade_goes_only_without_a_token(shell, service):
