@@ -1,16 +1,18 @@
 """Finds the command that is filling a disk, while there is still room for an undo."""
 
 import os
+import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from cake.core.sandbox.limits.bounds import MB
 from cake.core.sandbox.limits.processes import CommandTree
 
 _MOST_RESERVED = 1024 * MB
+_MOST_SPARE = 16 * MB
 _NEAR = 2048 * MB
 _MATCHES_TO_BLAME = 3
 _CLOCK_LAG_NS = 20 * 10**6
@@ -102,3 +104,29 @@ class DiskGauge:
         # Only a file system on a block device is sure to count the pages that are dirtied.
         counter = "write_bytes" if os.major(self.device) else "wchar"
         return _Writing(tree.counted("io", counter)[counter], files)
+
+
+class SpareRoom:
+    """Blocks that cake holds on its own disk, since one `fallocate` can take all the others."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._file: IO[bytes] | None = None
+
+    def adjust(self) -> None:
+        """Gives them up if the disk is full, and takes them again once there is room."""
+        with suppress(OSError):
+            disk = os.statvfs(self._folder)
+            size = min(disk.f_blocks * disk.f_frsize // 32, _MOST_SPARE)
+            free = disk.f_bavail * disk.f_frsize
+            if free < size:
+                self.release()
+            # In memory they would cost as much, and a failed `fallocate` keeps nothing there.
+            elif not self._file and free > 4 * size and os.major(self._folder.stat().st_dev):
+                self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+                os.posix_fallocate(self._file.fileno(), 0, size)
+
+    def release(self) -> None:
+        if self._file:
+            self._file.close()
+            self._file = None

@@ -14,10 +14,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from cake.config.paths import data_dir
 from cake.core.sandbox.interface import Command, Finished, Resource
 from cake.core.sandbox.limits.bounds import MB, Bounds
 from cake.core.sandbox.limits.cgroup import Cgroup, delegated_folder
-from cake.core.sandbox.limits.disk import DiskGauge
+from cake.core.sandbox.limits.disk import DiskGauge, SpareRoom
 from cake.core.sandbox.limits.memory import MemoryGauge
 from cake.core.sandbox.limits.processes import CommandTree, TreeFinder
 from cake.core.sandbox.policy import Policy
@@ -49,6 +50,7 @@ class LimitWatcher:
         self._private = ["/tmp", "/var/tmp", "/dev/shm"] if policy and not self._scratch else []
         self._measures_memory = bool(bounds.memory) and not engine_memory
         self._disks = _disks(setup, policy)
+        self._spare = SpareRoom(data_dir())
         self._finder: TreeFinder | None = None
         self._memory: MemoryGauge | None = None
         self._cgroup: Cgroup | None = None
@@ -66,6 +68,7 @@ class LimitWatcher:
         if not supervisor or sys.platform != "linux":
             return
         self._finder = TreeFinder(supervisor)
+        self._spare.adjust()
         memory = self.bounds.memory
         if self._measures_memory:
             self._memory = MemoryGauge(self.bounds, self._private, self._scratch)
@@ -80,6 +83,7 @@ class LimitWatcher:
 
     def detach(self) -> None:
         self._finder = None
+        self._spare.release()
         if self._cgroup:
             self._cgroup.remove()
             self._cgroup = None
@@ -99,6 +103,8 @@ class LimitWatcher:
             yield call
         finally:
             self._calls -= {call}
+            if self._finder:
+                self._spare.adjust()
             if self._timer and not self._is_needed():
                 self._timer.cancel()
                 self._timer = None

@@ -8,7 +8,9 @@ import subprocess
 import pytest
 
 from cake.core.changes.roots import Layer
+from tests.support.model import bash
 from tests.support.sandbox import until
+from tests.support.user import require
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a small disk")
 
@@ -18,9 +20,14 @@ MANY_FILES = "for i in $(seq 200); do head -c 1M /dev/zero > {}/fill$i; sleep .0
 
 
 @pytest.fixture
-def disk(tmp_path):
+def disk(tmp_path, request):
     (folder := tmp_path / "disk").mkdir()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=96m", "small", folder], check=True)
+    source = ["-t", "tmpfs", "-o", "size=96m", "small"]
+    if getattr(request, "param", None) == "ext4":
+        require(os.path.exists("/sbin/mkfs.ext4") and os.path.exists("/dev/loop-control"), "ext4")
+        source = ["-o", "loop", tmp_path / "image"]
+        subprocess.run(["/sbin/mkfs.ext4", "-q", "-m0", source[-1], "96M"], check=True)
+    subprocess.run(["mount", *source, folder], check=True)
     yield folder
     subprocess.run(["umount", "--lazy", folder], check=True)
 
@@ -64,3 +71,19 @@ async def test_a_command_is_not_blamed_for_what_someone_else_writes(disk, native
     (disk / "done").touch()
     done = await running
     assert (done.exit_code, done.notes) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("disk", "script"), [("tmpfs", ONE_FILE), ("ext4", "fallocate -l 200M x")], indirect=["disk"]
+)
+def test_undo_works_after_a_disk_was_filled(disk, user, repo, model, monkeypatch, script):
+    project = shutil.copytree(repo, disk / "project")
+    monkeypatch.chdir(project)
+    monkeypatch.setenv("CAKE_DATA_DIR", str(disk / "data"))
+    before = {path.name: path.read_text() for path in project.iterdir() if path.is_file()}
+    model.script(bash(f"echo spoilt > README.md; {script.format('.')}"))
+    ran = user.cake("Fill it.", cwd=project)
+    assert "disk" in model.results[0], ran.stderr
+    undone = user.cake("undo", cwd=project)
+    after = {path.name: path.read_text() for path in project.iterdir() if path.is_file()}
+    assert after == before, ran.stderr + undone.stdout + undone.stderr
