@@ -19,6 +19,7 @@ from cake.core.changes.store.history import ChangeHistory
 from cake.core.changes.store.records import Damaged
 from cake.core.changes.summary import path_statuses
 from cake.core.gate.tool import CallContext, Output
+from cake.core.secrets.mask import Masker
 from cake.errors import CheckFailed, NotDone
 from cake.providers.conversation import ToolCall
 from cake.text import one_line, plural
@@ -47,6 +48,7 @@ class TaskOutcome:
         """`command` is the check, if the task has one."""
         self._command = command
         self._unattended = unattended
+        self._masker = Masker({})
         self._changes: events.Json | None = None
         self._check: dict[str, Any] = {
             "command": command,
@@ -79,8 +81,9 @@ class TaskOutcome:
                 raise NotDone(f"the model stopped at a refused call: {_last_denial(task)}", text)
         return text
 
-    async def note_changes(self, project: Project, summary: Summary) -> None:
+    async def note_changes(self, project: Project, summary: Summary, masker: Masker) -> None:
         """Changes that cannot be read stay unknown, which is not the same as none."""
+        self._masker = masker
         if summary.changed:
             with suppress(OSError, Damaged):
                 await asyncio.to_thread(self._read_changes, project, summary)
@@ -100,10 +103,17 @@ class TaskOutcome:
         rows = path_statuses(changes) if changes else []
         paths = sorted((row.path for row in rows if row.status != "ref"), key=is_cache)
         refs = [row.path for row in rows if row.status == "ref"]
-        self._changes = {"paths": _bounded(paths), "total": len(paths), "refs": _bounded(refs)}
+        self._changes = {
+            "paths": self._bounded(paths),
+            "total": len(paths),
+            "refs": self._bounded(refs),
+        }
         if changes and self._command:
-            self._check["changed_tests"] = _bounded(changed_tests(changes))
-            self._check["changed_check"] = _bounded(changed_check(changes, self._command))
+            self._check["changed_tests"] = self._bounded(changed_tests(changes))
+            self._check["changed_check"] = self._bounded(changed_check(changes, self._command))
+
+    def _bounded(self, paths: list[str]) -> list[str]:
+        return [one_line(self._masker.mask_text(path), 500) for path in paths[:MAX_PATHS]]
 
     def without_effect(self, task: TaskBuilder, answer: str) -> NotDone | None:
         """With nobody to read the answer, a refusal and no change must not pass for success."""
@@ -164,7 +174,3 @@ async def _through_gate(task: TaskBuilder, command: str) -> Output:
 
 def _last_denial(task: TaskBuilder) -> str:
     return task.budget.rulings.denials[-1].partition("): ")[2]
-
-
-def _bounded(paths: list[str]) -> list[str]:
-    return [one_line(path, 500) for path in paths[:MAX_PATHS]]

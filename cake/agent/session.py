@@ -508,6 +508,7 @@ class Session:
             )
             if resources.sandbox.planning:
                 context += f"\n\n{plan.INSTRUCTIONS}"
+            context = await resources.sandbox.secrets.mask_context(context)
             stream.set_context(task.budget.task_id, context)
             for addition in additions:
                 stream.emit(Said("developer", addition))
@@ -552,7 +553,8 @@ class Session:
         may_rest = not (last or self._state.provider)
         summary = await self.resources.sandbox.snapshots.finish(may_rest=may_rest)
         if outcome:
-            await outcome.note_changes(self.resources.project, summary)
+            masker = self.resources.sandbox.secrets.masker
+            await outcome.note_changes(self.resources.project, summary, masker)
         lines, paths = summary_lines(summary), summary.changed
         facts: Json | None = json.loads(json.dumps(summary._asdict()))  # Events hold plain JSON.
         if apply and paths and self.resources.options.apply_on_success:

@@ -49,4 +49,5 @@ def _masked(done: Finished, masker: Masker, is_cut: bool) -> tuple[bytes, bytes,
         end = masker.mask(done.tail, masker.longest, len(done.tail) - is_cut * masker.longest)
     else:
         start, end = (masker.mask_start if is_cut else masker.mask)(done.output + done.tail), b""
+    start, end = masker.mask_shortened(start), masker.mask_shortened(end)
     return start, end, len(start) + lost + len(end)

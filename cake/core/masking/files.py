@@ -3,6 +3,7 @@
 It runs outside the sandbox on paths that a model chose, so it follows no link.
 """
 
+import hashlib
 import os
 import stat
 import struct
@@ -88,7 +89,17 @@ class SecretFiles:
                     yield from self._look_in(folder, fd, names)
 
     def is_tracked(self, path: str) -> bool:
-        """By the nearest repository's index. One that cannot be read tracks nothing."""
+        return _lists(*self._index_for(path))
+
+    def is_as_tracked(self, file: FoundFile) -> bool:
+        """Whether git's index has it with just this content."""
+        index, name = self._index_for(file.path)
+        blobs = [b"blob %d\0%b" % (len(d), d) for d in (file.data, file.data.replace(b"\r", b""))]
+        ids = [hashlib.new(kind, blob).digest() for kind in ("sha1", "sha256") for blob in blobs]
+        return _lists(index, name) and any(each in index for each in ids)
+
+    def _index_for(self, path: str) -> tuple[bytes, bytes]:
+        """The nearest repository's index, empty if it cannot be read, and the path's name in it."""
         for top in ancestors(path):
             if os.path.lexists(git_dir := f"{top}/.git"):
                 if pointer := os.fsdecode(_read(git_dir, 4096)).removeprefix("gitdir:").strip():
@@ -96,8 +107,8 @@ class SecretFiles:
                 index = f"{git_dir}/index"
                 if index not in self._indexes:
                     self._indexes[index] = _stamp(index), _read(index, gitindex.MAX_INDEX_BYTES)
-                return _lists(self._indexes[index][1], os.fsencode(path[len(top) + 1 :]))
-        return False
+                return self._indexes[index][1], os.fsencode(path[len(top) + 1 :])
+        return b"", b""
 
     def close(self) -> None:
         if self._inotify:

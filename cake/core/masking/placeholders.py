@@ -19,7 +19,7 @@ class PlaceholderKey(Stored):
 
 class Placeholders:
     def of(self, name: str, value: bytes) -> str:
-        identity = self._hash(b"value " + value)[:_ID_CHARS]
+        identity = self.hash(b"value " + value)[:_ID_CHARS]
         name = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:64]
         return f"[secret:{name}:{identity}{self._check(identity)}]"
 
@@ -28,9 +28,9 @@ class Placeholders:
         return tag[_ID_CHARS:] == self._check(tag[:_ID_CHARS])
 
     def _check(self, identity: str) -> str:
-        return self._hash(b"check " + identity.encode())[:_CHECK_CHARS]
+        return self.hash(b"check " + identity.encode())[:_CHECK_CHARS]
 
-    def _hash(self, data: bytes) -> str:
+    def hash(self, data: bytes) -> str:
         return hmac.new(self._key, data, "sha256").hexdigest()
 
     @cached_property

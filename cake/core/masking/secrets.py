@@ -12,8 +12,9 @@ from pathlib import Path
 
 from cake.core.changes.store.content import Store
 from cake.core.entries import Change
-from cake.core.masking.files import MAX_FILE_BYTES, SecretFiles
+from cake.core.masking.files import MAX_FILE_BYTES, FoundFile, SecretFiles
 from cake.core.masking.placeholders import PLACEHOLDER, Placeholders
+from cake.core.masking.sources import SecretSources
 from cake.core.masking.values import (
     MIN_CHARS,
     Secret,
@@ -71,6 +72,7 @@ class ProjectSecrets:
         """Nothing is read before `start` or `refresh`."""
         self._files, self._sandbox = SecretFiles(roots), sandbox
         self._hide, self._workspace = hide, workspace
+        self._sources = SecretSources(workspace, self._placeholders)
 
     def start(self) -> None:
         """Walk the project behind other work."""
@@ -98,11 +100,17 @@ class ProjectSecrets:
                 data = await self._sandbox.read(link, limit=MAX_FILE_BYTES)
                 if data != self._linked.get(link):
                     real_path, _ = await self._sandbox.locate(link)
+                    file = FoundFile(real_path, os.path.basename(link), data)
                     with self._lock:
-                        if not files.is_tracked(real_path):
-                            self.learn({real_path: secrets_in(os.path.basename(link), data)}, data)
+                        self.learn(self._sources.secrets_of([file], files), data)
                     self._linked[link] = data
         return self.masker
+
+    async def mask_context(self, text: str) -> str:
+        """A first request waits for the walk only if `text` reads like a file of secrets."""
+        data = encoded(text)
+        is_suspect = any(secrets_in(name, data) for name in (".env", "secrets.json"))
+        return (await self.refresh() if is_suspect else self.masker).mask_text(text)
 
     def masker_now(self) -> Masker:
         """Like `refresh` without links, for output that streams: its command may just have
@@ -206,20 +214,18 @@ class ProjectSecrets:
         with self._lock:
             if not (files := self._files):
                 return
-            found: dict[str, list[Secret]] = {}
-            contents = []
-            for path, name, data in files.changed():
+            holding = []
+            for file in files.changed():
                 if self._files is not files:
                     return
-                secrets = secrets_in(name, data)
-                if secrets and not files.is_tracked(path):
-                    found.setdefault(path, []).extend(secrets)
-                    contents.append(data)
+                if secrets_in(file.name, file.data):
+                    holding.append(file)
+            found = self._sources.secrets_of(holding, files)
             if found and self._hide:
                 # To mask a hidden value would tell a command that it had guessed right.
                 with suppress(SandboxError), closing(HiddenPaths(self._hide, self._workspace)) as h:
                     found = {path: found[path] for path in found if not inside(Path(path), h.paths)}
-            self.learn(found, b"\n".join(contents))
+            self.learn(found, b"\n".join(file.data for file in holding))
 
 
 class MaskedProgress:

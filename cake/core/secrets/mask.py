@@ -1,10 +1,16 @@
 """Replaces secrets in bytes, whether they come whole or in chunks."""
 
+import re
 import sys
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 
 _OPENING_BYTES = 6
+_LEAST_OF_A_CUT = 8
+_ENOUGH_OF_A_CUT = 16
+"""A shorter start may be one that all keys of a service share, unless it is half of the value."""
+_CUT = re.compile(r"[\r\n]|\.\.\.|…|\Z".encode())
 
 Match = tuple[int, int, int]
 """Which pattern, its start and its end."""
@@ -34,6 +40,31 @@ class Masker:
     def mask_start(self, data: bytes) -> bytes:
         """For data whose rest was cut off: an end that may begin a secret is left out."""
         return self.mask(data, 0, self._unfinished(data))
+
+    def mask_shortened(self, masked: bytes) -> bytes:
+        """Replaces a secret's start where a line ends or dots follow, as after `cut` or `head`."""
+        pieces, done = [], 0
+        for start in sorted(start for _, start, _ in self._find_cuts(masked)):
+            cut = _CUT.search(masked, start, start + self.longest + 3)
+            shown = masked[start : cut.start() if cut else start]
+            index = bisect_right(self._secrets, shown)
+            if start < done or index == len(self._secrets):
+                continue
+            secret = self._secrets[index]
+            least = max(min(len(secret) // 2, _ENOUGH_OF_A_CUT), _LEAST_OF_A_CUT)
+            if len(shown) >= least and secret.startswith(shown) and self._stands_alone(index):
+                pieces += [masked[done:start], self._placeholders[index]]
+                done = start + len(shown)
+        return b"".join([*pieces, masked[done:]])
+
+    @cached_property
+    def _find_cuts(self) -> Callable[[bytes], list[Match]]:
+        alone = filter(self._stands_alone, range(len(self._secrets)))
+        return _finder({self._secrets[index][:_LEAST_OF_A_CUT] for index in alone})
+
+    def _stands_alone(self, index: int) -> bool:
+        """Whether it starts with the value, and not with a name that its placeholder keeps."""
+        return self._secrets[index][:2] != self._placeholders[index][:2]
 
     def stream(self) -> "MaskedStream":
         return MaskedStream(self)

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from cake.config.paths import trace
 from cake.config.project import Project
+from cake.core.masking.values import is_named_for_secrets
 from cake.errors import SetupError
 
 MAX_ENTRIES = 2_000
@@ -58,6 +59,11 @@ class TrustedFiles:
         if folder.parent != self.project.root:
             self.entries[folder] = TrustedFile("folder", b"")
         for path, entry in self.add_folder(folder).items():
+            if path.suffix == ".md" and is_named_for_secrets(trace(path).end.name):
+                raise SetupError(
+                    f"{path} is a link to a file of secrets, which would be sent as a prompt; "
+                    "remove it or use --ignore-project"
+                )
             if entry:
                 self.cake_files[str(path.relative_to(folder))] = entry
             elif not self.inside(trace(path).end):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 from contextlib import closing
 
 import pytest
@@ -11,7 +12,9 @@ from cake.agent import events
 from cake.api import open_workspace
 from cake.core.masking import files
 from cake.core.masking.placeholders import PLACEHOLDER
+from cake.errors import SetupError
 from cake.tools import bash as bash_tool
+from tests.extensions.test_mcp_client import SERVER
 from tests.support.agent import heard, run_task, session_with
 from tests.support.model import bash, call
 from tests.support.sandbox import write
@@ -38,7 +41,9 @@ def assert_nothing_left(user, model, session, *values):
     progress = "".join(event.text for event in heard(session, events.ToolProgress))
     everything = "\n".join([*texts, progress, repr(session.heard), json.dumps(model.requests)])
     for value in values:
-        assert not [n for n in range(len(value) - 5) if value[n : n + 6] in everything], value
+        assert not [n for n in range(len(value) - 5) if value[n : n + 6] in everything], re.findall(
+            f".{{0,80}}{re.escape(value[:6])}", everything
+        )
 
 
 def placeholder(request, name="API_KEY"):
@@ -221,3 +226,95 @@ async def test_the_tree_is_walked_once(user, repo, model, monkeypatch):
             await session.call("Bash", {"command": command})
     assert walked.count(str(repo)) == walked.count(str(repo / "src")) == 1
     assert "placeholder-key.json" not in os.listdir(user.data)
+
+
+async def test_everyday_ways_of_printing_show_no_value(user, repo, model, env):
+    python = f'{sys.executable} -c \'from dotenv import dotenv_values as d; v = dict(d(".env")); '
+    commands = [
+        "grep -r KEY .; tail -n 2 .env; sed -n 2p .env; git diff --no-index /dev/null .env",
+        "set -ax; . ./.env; env; declare -p API_KEY",
+        python + 'print(v); int(v["API_KEY"])\'',
+        "git stash -uq; git stash show -up; git stash pop -q; git add -f .env; git diff --cached",
+        "cut -c1-30 .env; grep KEY .env | sed -E 's/(.{26}).*/\\1.../'; head -c 40 .env",
+    ]
+    model.script(*map(bash, commands))
+    await run_task()
+    assert [len(PLACEHOLDER.findall(result)) >= 2 for result in model.results] == [True] * 5
+    assert model.results[4].count("API_KEY=[secret:") == 3 and "PORT=8080" in model.results[4]
+    assert KEY[:8] not in json.dumps(model.requests)
+
+
+async def test_a_value_stays_masked_after_its_file_is_committed(user, repo, model, env):
+    model.script(bash("git add -f .env; git commit -qm All"))
+    await run_task()
+    model.script(bash("git show; git ls-files"))
+    _, session = await run_task()
+    assert "+API_KEY=[secret:" in model.results[0] and "\n.env\n" in model.results[0]
+    assert_nothing_left(user, model, session, KEY, PASSWORD)
+    (record,) = (user.data / "masked").iterdir()
+    assert KEY not in record.read_text()
+
+
+async def test_an_examples_stand_ins_stay_visible_and_a_real_value_does_not(repo, model):
+    example = write(repo / ".env.example", "API_KEY=your-key-here\nDB_PASSWORD=postgres\n")
+    git(repo, "add", ".env.example")
+    model.script(bash("cp .env.example .env; cat .env .env.example"))
+    await run_task()
+    assert model.results[0].startswith(example.read_text() * 2)
+    for path in (example, repo / ".env"):
+        write(path, ENV)
+    model.script(bash("cat .env .env.example"))
+    await run_task()
+    assert model.results[0].count("API_KEY=[secret:") == 2
+
+
+async def test_a_file_with_a_bom_and_crlf_keeps_its_values(repo, model, env):
+    saved = f"\ufeffAPI_KEY={KEY}\r\nPORT=8080\r\n".encode()
+    env.write_bytes(saved)
+    model.script(
+        call("Read", path=".env"),
+        call("Edit", path=".env", edits=[{"old_text": "PORT=8080\n", "new_text": "PORT=1\n"}]),
+        bash("cp .env edited"),
+        lambda request: call("Write", path=".env", content=f"API_KEY={placeholder(request)}\n"),
+    )
+    await run_task()
+    assert (repo / "edited").read_bytes() == saved.replace(b"8080", b"1")
+    assert env.read_text("utf-8-sig") == f"API_KEY={KEY}\n"
+    assert KEY not in json.dumps(model.requests)
+
+
+async def test_a_checks_output_and_a_mention_show_no_value(user, model, env):
+    user.configure(limits={"max_checks": 2})
+    model.script("Done.", "Done.")
+    _, session = await run_task("Look at @.env", until="cat .env; false")
+    assert "API_KEY=[secret:" in json.dumps(model.requests)
+    assert_nothing_left(user, model, session, KEY, PASSWORD)
+
+
+@pytest.mark.parametrize("name", ["system.md", "commands/go.md"])
+async def test_no_prompt_file_may_link_to_secrets(repo, model, env, name):
+    (repo / ".cake/commands").mkdir(parents=True)
+    (repo / ".cake" / name).symlink_to(env)
+    with pytest.raises(SetupError, match="link to a file of secrets"):
+        await run_task(trust_project=True)
+
+
+async def test_an_mcp_result_is_masked(user, model, env):
+    server = {"command": sys.executable, "args": [SERVER], "startup_timeout": 90}
+    write(user.config / "mcp.json", json.dumps({"mcpServers": {"p": server | {"env": {"K": KEY}}}}))
+    model.script(
+        lambda request: call(re.search(r"mcp__p__look\w+", json.dumps(request["tools"]))[0])
+    )
+    _, session = await run_task()
+    assert "[secret:API_KEY:" in model.results[0]
+    assert_nothing_left(user, model, session, KEY)
+
+
+async def test_instructions_that_link_to_secrets_or_hold_them_are_masked(user, repo, model, env):
+    (repo / "AGENTS.md").symlink_to(".env")
+    write(repo / ".agents/skills/a/SKILL.md", f"---\nname: a\ndescription: Use {KEY}\n---\n")
+    _, session = await run_task()
+    assert "PORT=8080" in json.dumps(model.requests) and "Use [secret:" in json.dumps(
+        model.requests
+    )
+    assert_nothing_left(user, model, session, KEY, PASSWORD)
