@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from cake.agent.attachments import attach
 from cake.agent.command import DirectCommand
 from cake.agent.events import TaskComplete
 from cake.agent.session import Session
@@ -132,10 +133,15 @@ async def open_workspace(
 
 
 async def run_task(
-    task: str, path: str | Path = ".", options: Options | None = None
+    task: str,
+    path: str | Path = ".",
+    options: Options | None = None,
+    *,
+    images: Sequence[str | Path] = (),
 ) -> TaskComplete:
     """Have the agent do one task, as `cake "task"` does. A task that fails raises nothing."""
     if not task.strip():
         raise SetupError("there is no task; say what the agent should do")
     async with open_session(options or Options(), cwd=Path(path)) as session:
-        return await session.prompt(task, last=True)
+        attached = [attach(image, session.resources.project.root) for image in images]
+        return await session.prompt(task, last=True, images=attached)

@@ -54,6 +54,8 @@ class Said(NamedTuple):
     role: Literal["user", "assistant", "developer"]
     content: str
     opaque: Json | None = None
+    images: list[Json] | None = None
+    """As `ImageStore.keep` gives them."""
 
 
 class Reasoned(NamedTuple):
@@ -79,6 +81,7 @@ class Returned(NamedTuple):
     is_error: bool = False
     seen: dict[str, str | None] | None = None
     """A digest of each file that the model now knows, or None for one that it knows is gone."""
+    images: list[Json] | None = None
 
 
 class Streamed(NamedTuple):
@@ -135,6 +138,12 @@ class Compacted(NamedTuple):
     summary: str
     kept: int
     summarised: bool
+
+
+class ImagesDropped(NamedTuple):
+    """From here on the model sees a note in place of all but the last `kept` images."""
+
+    kept: int
 
 
 class Rewound(NamedTuple):
@@ -223,6 +232,7 @@ Event = (
     | SkillActivated
     | TurnUsage
     | Compacted
+    | ImagesDropped
     | Rewound
     | Unsent
     | PlanMode
@@ -254,6 +264,7 @@ RECORD_TYPES: dict[str, type[Event]] = {
     "skill_activated": SkillActivated,
     "turn_usage": TurnUsage,
     "compaction": Compacted,
+    "images_dropped": ImagesDropped,
     "rewind": Rewound,
     "unsent": Unsent,
     "plan_mode": PlanMode,

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple, Protocol
 
+from cake.agent.attachments import Attachment
 from cake.agent.events import Decision, Event, Json
 from cake.agent.rewind import Moment
 from cake.core.changes.results import Revision
@@ -46,7 +47,9 @@ class Handle(Protocol):
 
     async def status(self) -> Status: ...
 
-    async def send(self, prompt: str, until: str | None = None) -> None:
+    async def send(
+        self, prompt: str, until: str | None = None, images: Sequence[Attachment] = ()
+    ) -> None:
         """Starts a task and returns. Every task that starts ends with a `TaskComplete` event.
 
         During a task, the prompt joins the model's next request, or else starts the next task.

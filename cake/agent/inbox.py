@@ -1,11 +1,14 @@
 """Messages that the user sends while a task runs."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from cake.agent.events import Emit, Said, Unsent
 from cake.agent.resources import HookRunner
+from cake.agent.stream import Stream
 from cake.errors import CakeError
+from cake.store.images import Image
 
 MAX_WAITING = 50
 
@@ -14,6 +17,7 @@ class WaitingMessage(NamedTuple):
     text: str
     until: str | None
     """The check to use if it comes too late for this task, and starts the next."""
+    images: Sequence[Image] = ()
 
 
 class Inbox:
@@ -36,19 +40,19 @@ class Inbox:
     def take(self) -> WaitingMessage | None:
         return self._waiting.popleft() if self._waiting else None
 
-    async def deliver(self, hooks: HookRunner, emit: Emit) -> None:
+    async def deliver(self, hooks: HookRunner, stream: Stream) -> None:
         """Call this just before a request, when every call has its result."""
         while self._waiting:
             # It stays in line while the hooks run, so that an interrupt can hand it back.
-            text = self._waiting[0].text
+            text, _, images = self._waiting[0]
             outcome = await hooks.fire("UserPromptSubmit", prompt=text)
             self._waiting.popleft()
             if outcome.blocked is not None:
-                emit(Unsent(text, f"a UserPromptSubmit hook stopped it: {outcome.blocked}"))
+                stream.emit(Unsent(text, f"a UserPromptSubmit hook stopped it: {outcome.blocked}"))
                 continue
             for addition in outcome.context:
-                emit(Said("developer", addition))
-            emit(Said("user", text))
+                stream.emit(Said("developer", addition))
+            stream.emit(Said("user", text, images=stream.keep(images)))
 
     def hand_back(self, reason: str, emit: Emit) -> None:
         while message := self.take():

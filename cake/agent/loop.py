@@ -122,7 +122,10 @@ class Loop:
         async def deliver(call: ToolCall, output: Output) -> None:
             turn.append((call, output))
             text = await self.window.fit(output.text, len(calls))
-            self.stream.emit(events.Returned(call.call_id, text, output.is_error, output.seen))
+            images = self.stream.keep(output.images)
+            self.stream.emit(
+                events.Returned(call.call_id, text, output.is_error, output.seen, images)
+            )
 
         self.budget.spend_calls(len(calls))
         await self.gate.run(calls, deliver)

@@ -81,5 +81,6 @@ def _exchange(call: ToolCall, output: Output) -> _Exchange:
         waits = bool(_WAITS.search(str(arguments.get("command"))))
     elif call.name == "Job":
         waits = arguments.get("action") != "stop" and not output.is_error
-    digest = hashlib.sha256(_NOISE.sub("", output.text).encode(errors="replace")).digest()
+    result = _NOISE.sub("", output.text) + "".join(image.file for image in output.images)
+    digest = hashlib.sha256(result.encode(errors="replace")).digest()
     return _Exchange(call.name, json.dumps(arguments, sort_keys=True), digest, waits)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from cake.agent import events, plan
+from cake.agent.attachments import Attachment, load_attachments
 from cake.agent.context.prompt import prompt_context
 from cake.agent.events import Decision, Emit, Event, Json, Returned, Said, TaskComplete
 from cake.agent.handle import Status
@@ -37,6 +38,7 @@ from cake.presentation.changes import (
     summary_lines,
 )
 from cake.providers.conversation import Provider, ToolCall
+from cake.store.images import Image
 from cake.store.sessions import SessionInfo, find_session, list_sessions
 from cake.tools.jobs import UserAction
 
@@ -147,8 +149,16 @@ class Session:
             cost=resources.providers.ledger.session_cost(),
         )
 
+    async def load_images(self, images: Sequence[Attachment]) -> list[Image]:
+        return await load_attachments(images, self.resources.sandbox.current) if images else []
+
     def start(
-        self, text: str, *, last: bool = False, until: str | None = None
+        self,
+        text: str,
+        *,
+        last: bool = False,
+        until: str | None = None,
+        images: Sequence[Image] = (),
     ) -> asyncio.Task[TaskComplete]:
         """Begin a task. With `last`, background processes end before the changes are summed up.
 
@@ -158,24 +168,29 @@ class Session:
         if self.resources.sandbox.planning:
             check = None  # A plan changes nothing, so it cannot make a check pass.
         outcome = TaskOutcome(check or None, unattended=self._state.unattended)
-        work = partial(self._answer_prompt, text, outcome)
+        work = partial(self._answer_prompt, text, images, outcome)
         task = self._start(text, work, last, lambda: True, outcome)
         self.resources.sandbox.jobs.is_wanted = self._inbox.has_messages
         self._inbox.is_open = not (last or self._state.unattended)
         return task
 
-    def steer(self, text: str, until: str | None = None) -> bool:
+    def steer(self, text: str, until: str | None = None, images: Sequence[Image] = ()) -> bool:
         """Add a message to the running task. False if none is running that takes one."""
         if self._inbox.is_open:
-            self._inbox.add(WaitingMessage(text, until))
+            self._inbox.add(WaitingMessage(text, until, images))
         return self._inbox.is_open
 
-    async def send(self, prompt: str, until: str | None = None) -> None:
-        if not self.steer(prompt, until):
-            self.start(prompt, until=until)
+    async def send(
+        self, prompt: str, until: str | None = None, images: Sequence[Attachment] = ()
+    ) -> None:
+        loaded = await self.load_images(images)
+        if not self.steer(prompt, until, loaded):
+            self.start(prompt, until=until, images=loaded)
 
-    async def prompt(self, text: str, *, last: bool = False) -> TaskComplete:
-        return await self._wait(self.start(text, last=last))
+    async def prompt(
+        self, text: str, *, last: bool = False, images: Sequence[Attachment] = ()
+    ) -> TaskComplete:
+        return await self._wait(self.start(text, last=last, images=await self.load_images(images)))
 
     async def call(
         self,
@@ -476,7 +491,7 @@ class Session:
             if self._closed:
                 self._inbox.hand_back("the session was closed", self.stream.emit)
             elif late := self._inbox.take():
-                self.start(late.text, until=late.until)
+                self.start(late.text, until=late.until, images=late.images)
             return done
 
         self._task = asyncio.create_task(see_through())
@@ -492,10 +507,12 @@ class Session:
                     await asyncio.wait([task])
             raise
 
-    async def _answer_prompt(self, prompt: str, outcome: TaskOutcome, task: TaskBuilder) -> str:
+    async def _answer_prompt(
+        self, prompt: str, images: Sequence[Image], outcome: TaskOutcome, task: TaskBuilder
+    ) -> str:
         resources, stream = self.resources, self.stream
         hooks, loop = task.hooks(), task.loop()
-        loop.take_messages = partial(self._inbox.deliver, hooks, stream.emit)
+        loop.take_messages = partial(self._inbox.deliver, hooks, stream)
         try:
             additions = await self._fire_opening_hooks(hooks, prompt)
             stream.emit(task.task_start())
@@ -512,7 +529,7 @@ class Session:
             stream.set_context(task.budget.task_id, context)
             for addition in additions:
                 stream.emit(Said("developer", addition))
-            stream.emit(Said("user", prompt))
+            stream.emit(Said("user", prompt, images=stream.keep(images)))
             resources.sandbox.snapshots.start()  # It is taken while the model thinks.
             answer = await outcome.obtain(task, loop, self._state.obtain_answer)
         except CutOff as error:

@@ -1,6 +1,6 @@
 """Carries a session's events to its transcript, history and listeners, and reads them back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -17,6 +17,7 @@ from cake.config.settings import Settings
 from cake.core.changes.tracker import has_pending
 from cake.core.secrets.keys import key_values
 from cake.errors import CakeError, SetupError
+from cake.store.images import Image, ImageStore
 from cake.store.sessions import Record, Transcript, read_records
 
 
@@ -24,7 +25,8 @@ class Stream:
     def __init__(self, session_id: str, transcript: Transcript | None) -> None:
         self.session_id = session_id
         self.transcript = transcript
-        self.history = Conversation()
+        self.images = ImageStore(session_id)
+        self.history = Conversation(self.images.find)
         self.listeners: list[events.Emit] = []
         self.disposable = False
         """A new session in which no task has started leaves no transcript."""
@@ -42,6 +44,14 @@ class Stream:
         self.history.follow(event)
         for listener in self.listeners:
             listener(event)
+
+    def keep(self, images: Sequence[Image]) -> list[events.Json] | None:
+        """Stores images for an event to name. Like `emit`, it leaves a failure to `check`."""
+        try:
+            return self.images.keep(images, on_disk=self.transcript is not None) or None
+        except CakeError as error:
+            self._failure = error
+            return self.images.keep(images, on_disk=False)
 
     def set_context(self, task_id: str, context: str) -> None:
         # Appended, and only when it differs: rewriting the start would void caches and signatures.
@@ -110,6 +120,7 @@ class EarlierSession:
 
     def replay(self, stream: Stream) -> list[events.Event]:
         """Rebuild the history. A record that is JSON but not what it claims counts as lost."""
+        stream.images.inherit(self.session_id, on_disk=stream.transcript is not None)
         past = []
         for record in self.records[1:]:
             if (event := events.from_record(record)) is None:

@@ -29,8 +29,11 @@ from cake.text import visible
 @sandbox_flags
 @session_flags
 @agent_flags
+@click.option("--image", "images", metavar="FILE", multiple=True, help="Show the model this image.")
 @click.option("--output-format", type=click.Choice(["text", "json", "stream-json"]))
-def run_command(task: tuple[str, ...], output_format: str | None, **flags: Any) -> int:
+def run_command(
+    task: tuple[str, ...], images: tuple[str, ...], output_format: str | None, **flags: Any
+) -> int:
     """Do one task, then exit. Piped input is added to the task, or is the task."""
     if len(task) > 1:
         raise SetupError(f'the task is one argument, so quote it: cake "{" ".join(task)}"')
@@ -42,13 +45,15 @@ def run_command(task: tuple[str, ...], output_format: str | None, **flags: Any) 
     if not task and sys.stdin.isatty() and sys.stdout.isatty():
         if output_format or options.output_schema:
             raise SetupError("--output-format and --output-schema need a task")
+        if images:
+            raise SetupError("--image needs a task; in the terminal, write @FILE in a message")
         return _interact(options)
     prompt = _prompt(task[0] if task else "-")
     if options.plan and (options.until or options.apply_on_success):
         raise SetupError("--plan changes nothing; keep --until and --apply-on-success for the work")
     # To give a stored session a task without --plan is to accept its plan.
     options = replace(options, plan=bool(options.plan))
-    return launch(lambda: _run(prompt, options, output_format or "text"))
+    return launch(lambda: _run(prompt, images, options, output_format or "text"))
 
 
 def _prompt(task: str) -> str:
@@ -60,7 +65,8 @@ def _prompt(task: str) -> str:
     return prompt
 
 
-async def _run(prompt: str, options: Options, output_format: str) -> int:
+async def _run(prompt: str, images: tuple[str, ...], options: Options, output_format: str) -> int:
+    from cake.agent.attachments import attach
     from cake.agent.events import Event, TaskComplete
     from cake.agent.resources import Operator
     from cake.agent.start import open_session
@@ -89,7 +95,8 @@ async def _run(prompt: str, options: Options, output_format: str) -> int:
         if output_format == "stream-json":
             session.subscribe(stream_event)
         session.subscribe(finish)
-        return (await session.prompt(prompt, last=True)).exit_code
+        attached = [attach(image, session.resources.project.root) for image in images]
+        return (await session.prompt(prompt, last=True, images=attached)).exit_code
 
 
 def _after_plan(options: Options, session_id: str, folder: str) -> str:

@@ -99,6 +99,7 @@ def search_command(text: str, as_json: bool) -> int:
 def rm_command(session: Sequence[str]) -> None:
     """Delete sessions with all that is stored for them. Staged changes must be settled first."""
     from cake.core.changes.tracker import forget
+    from cake.store.images import image_folder
     from cake.tools.outputs import output_folder
 
     known = {info.session_id: info for info in store.list_sessions(None)}
@@ -110,6 +111,7 @@ def rm_command(session: Sequence[str]) -> None:
         rmtree(output_folder(session_id), ignore_errors=True)
         removed = [session_id]
         for parent in removed:
+            rmtree(image_folder(parent), ignore_errors=True)
             for child in known.values():
                 if child.parent_id == parent and child.kind == "subagent":
                     store.session_path(child.session_id).unlink(missing_ok=True)

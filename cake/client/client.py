@@ -1,12 +1,14 @@
 """Opens and drives sessions on a running server."""
 
 import asyncio
+from base64 import b64encode
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
+from cake.agent.attachments import Attachment
 from cake.agent.events import Decision, Event, Json, from_record
 from cake.agent.handle import Status
 from cake.agent.rewind import Moment
@@ -66,8 +68,16 @@ class RemoteSession:
         fields = await self._call("GET", "")
         return Status(*(fields[name] for name in Status._fields))
 
-    async def send(self, prompt: str, until: str | None = None) -> None:
-        await self._call("POST", "/messages", {"content": prompt, "until": until})
+    async def send(
+        self, prompt: str, until: str | None = None, images: Sequence[Attachment] = ()
+    ) -> None:
+        attached = [
+            {"name": name, "data": None if data is None else b64encode(data).decode()}
+            for name, data in images
+        ]
+        await self._call(
+            "POST", "/messages", {"content": prompt, "until": until, "images": attached}
+        )
 
     async def interrupt(self) -> None:
         await self._call("POST", "/interrupt")

@@ -15,19 +15,31 @@ from cake.providers.conversation import (
     Delta,
     Item,
     Listener,
+    Message,
     ModelItem,
     ProviderError,
     Reasoning,
     Reply,
     Request,
+    ToolResult,
     ToolSpec,
     Usage,
 )
 from cake.providers.draft import Draft
 from cake.providers.endpoint import Endpoint
 from cake.providers.exchange import Rejected, exchange
-from cake.providers.history import Encoded, EncodedTurns, Json, arrange, encode, from_model
+from cake.providers.history import (
+    Encoded,
+    EncodedTurns,
+    Json,
+    arrange,
+    encode,
+    from_model,
+    user_text,
+)
+from cake.providers.images import ImageSender, WireImage
 from cake.providers.presets import vendor_of
+from cake.providers.scaling import OPENAI_BOUNDS
 from cake.providers.window import WindowProbe
 from cake.text import one_line
 
@@ -43,6 +55,7 @@ class Adapter(ABC):
     path: ClassVar[str]
     history_field: ClassVar[bytes] = b"messages"
     draft: ClassVar[type[Draft]]
+    image_bounds = OPENAI_BOUNDS
 
     def __init__(self, model: ModelSettings, key: str = "") -> None:
         self.model = model
@@ -60,6 +73,7 @@ class Adapter(ABC):
                 f"({error}); correct it or leave it out"
             ) from error
         self.history = EncodedTurns(self._translate_turn)
+        self.images = ImageSender(self.image_bounds)
         self._url = self.endpoint.url(self.endpoint.base_path + self.path)
         self._origin = f"{model.api_type} {self.endpoint.address} {model.model}"
         self._window = WindowProbe(self.endpoint, model, self.vendor)
@@ -90,6 +104,35 @@ class Adapter(ABC):
     @abstractmethod
     def translate_user_turn(self, turn: Sequence[Item]) -> list[Json]: ...
 
+    @abstractmethod
+    def translate_image(self, image: WireImage) -> Json: ...
+
+    def translate_text(self, text: str) -> Json:
+        return {"type": "text", "text": text}
+
+    def user_parts(self, turn: Sequence[Item]) -> tuple[str, list[Json]]:
+        """The text of a turn's messages, and their images, each after its caption."""
+        messages, parts = [], []
+        for item in turn:
+            if isinstance(item, Message):
+                text, images = self.images.split(item)
+                messages.append(item._replace(content=text))
+                parts += self.captioned(images, "Image")
+        return user_text(messages), parts
+
+    def captioned(self, images: Sequence[WireImage], heading: str) -> list[Json]:
+        parts = []
+        for image in images:
+            caption = self.translate_text(f"[{heading}: {image.caption}]")
+            parts += [caption, self.translate_image(image)]
+        return parts
+
+    def result_content(self, result: ToolResult, blank: str = "") -> str | list[Json]:
+        """For the APIs whose tool results take images. `blank` stands for a text of only spaces."""
+        text, images = self.images.split(result)
+        text = text if text.strip() else blank or text
+        return [self.translate_text(text), *map(self.translate_image, images)] if images else text
+
     def translate_tool_choice(self) -> Json:
         model = self.model
         return {"tool_choice": model.tool_choice, "parallel_tool_calls": model.parallel_tool_calls}
@@ -100,10 +143,10 @@ class Adapter(ABC):
         failed = 0
         while True:
             try:
-                return await self._negotiate(request, listener)
+                return await self._offer_images(request, listener)
             except ProviderError as caught:
                 error = caught
-            reason = one_line(" ".join(self.endpoint.redact(str(error)).split()), 600)
+            reason = self._reason(error)
             delay = error.retry_after
             if delay is None:
                 backoff = min(FIRST_DELAY_SECONDS * 2**failed, MAX_BACKOFF_SECONDS)
@@ -128,6 +171,26 @@ class Adapter(ABC):
     async def aclose(self) -> None:
         await self.endpoint.aclose()
 
+    def _reason(self, error: ProviderError) -> str:
+        return one_line(" ".join(self.endpoint.redact(str(error)).split()), 600)
+
+    async def _offer_images(self, request: Request, listener: Listener | None) -> Reply:
+        """Only trying shows whether a model takes images. If not, notes go in their place."""
+        try:
+            return await self._negotiate(request, listener)
+        except ProviderError as caught:
+            if not self.images.may_have_caused(caught, request.items):
+                raise
+            error = caught
+        if listener is not None:
+            listener(Delta("retry", f"{self._reason(error)}; going on without the images"))
+        self.history.clear()
+        try:
+            with self.images.withheld(error, request.items):
+                return await self._negotiate(request, listener)
+        finally:
+            self.history.clear()
+
     async def _negotiate(self, request: Request, listener: Listener | None) -> Reply:
         """Resend for as long as there is something to change. Each change is made only once."""
         schema = None if request.schema in self._refused_schemas else request.schema
@@ -149,13 +212,14 @@ class Adapter(ABC):
     async def _attempt(self, request: Request, listener: Listener | None) -> Reply:
         """One reply, which a server may pause and has to be asked to go on with."""
         system, items = arrange(request)
+        image_bytes = await self.images.encode_ahead(items)
         so_far = Reply([], Usage())
         for _ in range(MAX_PAUSES):
             known, body = self._encode(request, system, [*items, *so_far.items])
             draft = self.draft(self._origin, known.call_ids, self.model)
             reply = await exchange(self.endpoint, self._url, body, draft, listener)
             if self.vendor == "ollama" or draft.from_ollama:
-                await self._window.check_ollama(known, len(body), reply.usage)
+                await self._window.check_ollama(known, len(body) - image_bytes, reply.usage)
             so_far = Reply([*so_far.items, *reply.items], so_far.usage + reply.usage, reply.stop)
             if not draft.paused or reply.calls:
                 return so_far

@@ -22,6 +22,8 @@ from cake.providers.conversation import (
 )
 from cake.providers.draft import Draft, Stop, charged, string, tokens
 from cake.providers.history import NO_TEXT, Json
+from cake.providers.images import WireImage
+from cake.providers.scaling import ANTHROPIC_BOUNDS
 from cake.providers.schemas import for_anthropic
 
 _STOPS: dict[str, Stop] = {"max_tokens": "cut_off", "refusal": "refusal"}
@@ -125,6 +127,7 @@ class AnthropicDraft(Draft):
 class AnthropicAdapter(Adapter):
     path = "/messages"
     draft = AnthropicDraft
+    image_bounds = ANTHROPIC_BOUNDS
 
     def __init__(self, model: ModelSettings, key: str = "") -> None:
         super().__init__(model, key)
@@ -227,18 +230,24 @@ class AnthropicAdapter(Adapter):
             blocks.append({"type": "text", "text": NO_TEXT})
         return [{"role": "assistant", "content": blocks}]
 
+    def translate_image(self, image: WireImage) -> Json:
+        source = {"type": "base64", "media_type": image.media_type, "data": image.base64}
+        return {"type": "image", "source": source}
+
     def translate_user_turn(self, turn: Sequence[Item]) -> list[Json]:
         blocks: list[Json] = [
             {
                 "type": "tool_result",
                 "tool_use_id": history.portable_id(item.call_id),
-                "content": item.output if item.output.strip() else NO_TEXT,
+                "content": self.result_content(item, NO_TEXT),
                 "is_error": item.is_error,
             }
             for item in turn
             if isinstance(item, ToolResult)
         ]
-        if (text := history.user_text(turn)) or not blocks:
+        text, images = self.user_parts(turn)
+        blocks += images
+        if text or not blocks:
             blocks.append({"type": "text", "text": text or NO_TEXT})
         return [{"role": "user", "content": blocks}]
 

@@ -22,6 +22,7 @@ from cake.providers.conversation import (
 from cake.providers.draft import Draft, Stop, openai_usage, string
 from cake.providers.exchange import classify
 from cake.providers.history import NO_TEXT, Json
+from cake.providers.images import WireImage
 from cake.providers.presets import is_embedded
 from cake.providers.schemas import for_openai
 
@@ -287,16 +288,27 @@ class ChatAdapter(Adapter):
         # Some models read meaning from their own ids, so only OpenAI's limit changes one.
         return history.portable_id(call_id) if self.vendor == "openai" else call_id
 
+    def translate_image(self, image: WireImage) -> Json:
+        return {"type": "image_url", "image_url": {"url": image.url}}
+
     def translate_user_turn(self, turn: Sequence[Item]) -> list[Json]:
-        messages: list[Json] = [
-            {"role": "tool", "tool_call_id": self._id(item.call_id), "content": item.output}
-            for item in turn
-            if isinstance(item, ToolResult)
-        ]
-        if (text := history.user_text(turn)) or not messages:
+        messages: list[Json] = []
+        parts: list[Json] = []
+        for item in turn:
+            if isinstance(item, ToolResult):
+                output, shown = self.images.split(item)
+                call_id = self._id(item.call_id)
+                messages.append({"role": "tool", "tool_call_id": call_id, "content": output})
+                # A tool message takes only text, so its images follow in a user message.
+                parts += self.captioned(shown, f"Image from call {call_id}, not from the user")
+        text, attached = self.user_parts(turn)
+        parts += attached
+        if parts and text:
+            parts.append(self.translate_text(text))
+        if text or parts or not messages:
             if messages and self._no_user_after_tool:
                 messages.append({"role": "assistant", "content": NO_TEXT})
-            messages.append({"role": "user", "content": text or NO_TEXT})
+            messages.append({"role": "user", "content": parts or text or NO_TEXT})
         return messages
 
     def mend(self, complaint: str, request: Request) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from cake.config.settings import ModelSettings
 from cake.errors import CakeError
+from cake.store.images import Image
 
 Opaque = dict[str, Any]
 """JSON that an adapter needs back unchanged, marked with the endpoint and model that made it."""
@@ -15,6 +16,7 @@ class Message(NamedTuple):
     role: Literal["user", "assistant", "developer"]
     content: str
     opaque: Opaque | None = None
+    images: tuple[Image, ...] = ()
 
 
 class Reasoning(NamedTuple):
@@ -34,6 +36,7 @@ class ToolResult(NamedTuple):
     call_id: str
     output: str
     is_error: bool = False
+    images: tuple[Image, ...] = ()
 
 
 ModelItem = Message | Reasoning | ToolCall

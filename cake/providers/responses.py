@@ -19,6 +19,7 @@ from cake.providers.conversation import (
 from cake.providers.draft import Draft, openai_usage, string
 from cake.providers.exchange import classify
 from cake.providers.history import NO_TEXT, Json
+from cake.providers.images import WireImage
 from cake.providers.schemas import for_openai
 
 
@@ -160,18 +161,27 @@ class ResponsesAdapter(Adapter):
             wire.pop()
         return wire or [_assistant(NO_TEXT)]
 
+    def translate_text(self, text: str) -> Json:
+        return {"type": "input_text", "text": text}
+
+    def translate_image(self, image: WireImage) -> Json:
+        return {"type": "input_image", "image_url": image.url, "detail": "auto"}
+
     def translate_user_turn(self, turn: Sequence[Item]) -> list[Json]:
         wire: list[Json] = [
             {
                 "type": "function_call_output",
                 "call_id": history.portable_id(item.call_id),
-                "output": item.output,
+                "output": self.result_content(item),
             }
             for item in turn
             if isinstance(item, ToolResult)
         ]
-        if (text := history.user_text(turn)) or not wire:
-            wire.append({"type": "message", "role": "user", "content": text or NO_TEXT})
+        text, images = self.user_parts(turn)
+        if text or images or not wire:
+            text = text or NO_TEXT
+            content = [*images, self.translate_text(text)] if images else text
+            wire.append({"type": "message", "role": "user", "content": content})
         return wire
 
 

@@ -29,14 +29,22 @@ from cake.store.log import logged
 from cake.store.sessions import UnknownSession
 
 MAX_BODY_BYTES = 1 << 20
+MAX_MESSAGE_BYTES = 48 << 20
+"""Room for the largest image in base64."""
 # Any port, so that an SSH tunnel works. It is the name that DNS rebinding cannot forge.
 _OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]{1,5})?", re.IGNORECASE)
 _SCHEMAS = "#/components/schemas/"
 
 
 class TooLarge(SetupError):
-    def __init__(self) -> None:
-        super().__init__("the body is larger than the 1 MiB limit; put it in a file and name that")
+    def __init__(self, limit: int) -> None:
+        super().__init__(
+            f"the body is larger than the {limit >> 20} MiB limit; put it in a file and name that"
+        )
+
+
+def _body_limit(path: str) -> int:
+    return MAX_MESSAGE_BYTES if path.endswith("/messages") else MAX_BODY_BYTES
 
 
 # The first that fits. The last covers all that the state of a session or the project refuses.
@@ -85,8 +93,8 @@ class RequestCheck:
             return _problem(
                 401, "send `Authorization: Bearer TOKEN`; `cake ls --json` has its file"
             )
-        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            return _problem(413, str(TooLarge()), TooLarge.exit_code)
+        if int(headers.get("content-length", 0)) > (limit := _body_limit(scope["path"])):
+            return _problem(413, str(TooLarge(limit)), TooLarge.exit_code)
         return None
 
 
@@ -133,8 +141,8 @@ async def _body(request: Request, operation: Operation) -> object:
         # A chunked body states no length, so it is counted as it comes.
         async for chunk in request.stream():
             raw += chunk
-            if len(raw) > MAX_BODY_BYTES:
-                raise TooLarge
+            if len(raw) > (limit := _body_limit(operation.path)):
+                raise TooLarge(limit)
         return operation.body.model_validate_json(raw.removeprefix(BOM_UTF8).strip() or b"{}")
     except ValidationError as error:
         raise BadRequest(f"the body does not fit: {first_fault(error)}") from None

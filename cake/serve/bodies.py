@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic import Base64Bytes, BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from cake.agent.events import Decision
 from cake.agent.handle import Status
@@ -30,8 +30,15 @@ class NewSession(Strict):
     """Whether nobody will answer questions or read the answer."""
 
 
+class ImageBody(Strict):
+    name: Annotated[str, Field(pattern=r"^[^\x00]+$", max_length=4096)]
+    data: Base64Bytes | None = None
+    """Without it, `name` is a path, which is read through the session's sandbox."""
+
+
 class PromptBody(Strict):
-    content: Annotated[str, Field(pattern=r"\S")]
+    content: Annotated[str, Field(pattern=r"\S", max_length=1 << 20)]
+    images: list[ImageBody] = []
     until: str | None = None
     """A check in place of the server's own, or the empty string for none."""
 

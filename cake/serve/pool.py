@@ -24,6 +24,7 @@ from cake.core.secrets.keys import key_values
 from cake.errors import CakeError, SetupError
 from cake.serve.feed import EventFeed, close_killed_task
 from cake.serve.limits import Occupied, SessionLimits, Unavailable, can_stage
+from cake.store.images import Image
 from cake.store.sessions import UnknownSession, find_session, read_records, session_path
 
 
@@ -169,13 +170,14 @@ class Pool:
         prompt: str,
         listener: Emit | None = None,
         until: str | None = None,
+        images: Sequence[Image] = (),
     ) -> asyncio.Task[TaskComplete]:
         async with self.using(pooled) as handle:
             if _writes_directly(pooled):
                 self._require_turn(pooled)
                 if self._revising:
                     raise Occupied("changes are being applied or undone; try again in a moment")
-            task = handle.start(prompt, until=until)
+            task = handle.start(prompt, until=until, images=images)
             pooled.listener = listener
             return task
 

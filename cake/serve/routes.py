@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from cake import __version__
+from cake.agent.attachments import Attachment
 from cake.agent.events import Json
 from cake.core.changes.results import Revision
 from cake.core.changes.review import Review
@@ -124,9 +125,13 @@ async def _close(call: ApiCall) -> None:
 
 @Operation("POST", f"{SESSION}/messages", "send", "Start or steer a task.", PromptBody, status=202)
 async def _message(call: ApiCall) -> None:
+    body, images = call.body, []
+    if attached := [Attachment(image.name, image.data) for image in body.images]:
+        async with call.pool.using(call.session()) as session:
+            images = await session.load_images(attached)
     handle = call.session().handle
-    if not (handle and handle.steer(call.body.content, call.body.until)):
-        await call.pool.start(call.session(), call.body.content, until=call.body.until)
+    if not (handle and handle.steer(body.content, body.until, images)):
+        await call.pool.start(call.session(), body.content, until=body.until, images=images)
 
 
 @Operation("POST", f"{SESSION}/interrupt", "interrupt", "End the running task.")

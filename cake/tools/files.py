@@ -21,6 +21,7 @@ from cake.core.masking.secrets import ProjectSecrets, refuse_split
 from cake.core.sandbox.interface import FileChanged, Sandbox
 from cake.core.secrets.mask import Masker
 from cake.errors import ToolError
+from cake.providers.scaling import MAX_SOURCE_BYTES, BadImage, is_image, prepare
 from cake.text import one_line, plural
 from cake.tools.arguments import Arguments, Model, TypedTool
 from cake.tools.conventions import STRAY, as_shown, keep_conventions, lossless
@@ -63,7 +64,10 @@ class ReadArgs(Arguments):
 
 class Read(TypedTool[ReadArgs]):
     name = "Read"
-    description = "Read a text file, a page at a time. Each line follows its number and a tab."
+    description = (
+        "Read a text file, a page at a time, or look at an image. Each line follows its number and"
+        " a tab."
+    )
     arguments = ReadArgs
     category = "fs_read"
     usable_read_only = True
@@ -91,6 +95,8 @@ class Read(TypedTool[ReadArgs]):
             now = await load(self._sandbox, path)
         except IsADirectoryError as error:
             raise ToolError(f"{args.path} is a directory; list it with Glob") from error
+        if is_image(now.data):
+            return await self._look_at(args.path, now.data)
         lines, total = await self.window(path, now.data, first, count, await call.secrets.refresh())
         if total == 0:
             seen = self._content.after_read(call.seen, now, range(1))
@@ -112,6 +118,15 @@ class Read(TypedTool[ReadArgs]):
             shown.append(f"[Lines {first}-{last}{of}. Go on with start_line={last + 1}.]")
         seen = self._content.after_read(call.seen, now, range(first - 1, last))
         return Output("\n".join(shown), summary, seen=seen)
+
+    async def _look_at(self, path: str, data: bytes) -> Output:
+        if len(data) > MAX_FILE_BYTES:
+            data = await self._sandbox.read(sandbox_path(path), limit=MAX_SOURCE_BYTES + 1)
+        try:
+            image = await asyncio.to_thread(prepare, path, data)
+        except BadImage as error:
+            raise ToolError(str(error)) from error
+        return Output(f"[Image: {image.caption}]", "image", images=(image,))
 
     async def window(
         self, path: str, data: bytes, first: int, count: int, masker: Masker

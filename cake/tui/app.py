@@ -12,6 +12,7 @@ from prompt_toolkit.key_binding import KeyPressEvent
 from rich.text import Text
 
 from cake.agent import events
+from cake.agent.attachments import mentioned
 from cake.agent.handle import Handle, Status
 from cake.client.client import RemoteSession
 from cake.client.connection import ServerError, Unreachable
@@ -252,13 +253,15 @@ class _Terminal:
 
     async def _send(self, line: str) -> None:
         prompt, sent = self._commands.prompt_for(line), self._view.sent
+        # Only what was typed: a command file must not reach for files outside the sandbox.
+        images = mentioned(line, self._view.status.cwd)
         if self._view.status.busy:
             sent.append(prompt)
         else:
             sent.clear()
             self._ended = None
         try:
-            await self._handle.send(prompt, self._commands.until)
+            await self._handle.send(prompt, self._commands.until, images)
         except CakeError:
             if prompt in sent:
                 sent.remove(prompt)

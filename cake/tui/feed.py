@@ -134,6 +134,8 @@ class Feed:
         match event:
             case events.Said(role="user"):
                 self._prompt(event.content)
+                for image in event.images or ():
+                    self._screen.say(f"Image: {image.get('caption')}")
             case events.Streamed(kind="retry"):
                 self._end_reply()
             case events.Streamed():

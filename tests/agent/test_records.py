@@ -69,7 +69,7 @@ async def test_a_message_that_holds_no_text_is_skipped(repo, model):
 
 
 def test_a_result_without_its_call_is_left_out():
-    history = Conversation()
+    history = Conversation(lambda _: ())
     history.follow(events.Returned("lost", "output"))
     assert not history.items
 

@@ -32,6 +32,11 @@ def picture() -> Image:
 
 
 @server.tool()
+def screenshot(path: str) -> Image:
+    return Image(path)
+
+
+@server.tool()
 def flood() -> str:
     return "line\n" * 100_000
 

@@ -41,7 +41,7 @@ async def test_a_stdio_server_of_the_official_sdk(servers, user, repo, model, mo
         assert await use(add, a=2, b=3) == "5"
         with pytest.raises(ToolError, match="valid integer"):
             await use(add, a="x", b=3)
-        assert await use(tools["mcp__peer__picture"]) == "[image/png content left out]"
+        assert "is no PNG, JPEG" in await use(tools["mcp__peer__picture"])
         flood = await use(tools["mcp__peer__flood"])
         assert len(flood) <= 50_000 and "Read or Grep" in flood
         with pytest.raises(ToolError, match="did not answer within 3 s"):

@@ -9,7 +9,7 @@ import pytest
 
 from cake.agent.events import to_record
 from cake.client import Client
-from cake.serve.app import MAX_BODY_BYTES
+from cake.serve.app import MAX_BODY_BYTES, MAX_MESSAGE_BYTES
 from tests.serve.helpers import obey_prompts, run, serving, tasks_done
 from tests.support.model import bash
 
@@ -55,9 +55,9 @@ async def test_bad_bodies_are_refused_with_their_cause(repo, model):
     async with serving() as server:
         session = await server.client.create()
         for path, content, status, cause in (
-            ("messages", b" " * (MAX_BODY_BYTES + 1), 413, "1 MiB"),
+            ("messages", b" " * (MAX_MESSAGE_BYTES + 1), 413, "48 MiB"),
             ("interrupt", b" " * (MAX_BODY_BYTES + 1), 413, "1 MiB"),
-            ("messages", chunks(), 413, "1 MiB"),
+            ("undo", chunks(), 413, "1 MiB"),
             ("messages", b"{", 400, "JSON"),
             ("messages", b"[" * 100_000, 400, "JSON"),
             ("messages", b"\xff", 400, "JSON"),

@@ -1,10 +1,13 @@
 """What the model sees, derived from events, so that a resumed session equals a live one."""
 
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from cake.agent import events
 from cake.providers.conversation import Item, Message, Reasoning, ToolCall, ToolResult
+from cake.providers.images import images_in
+from cake.store.images import Image
 
 # Lower than any tokenizer gives for code or prose, so that estimates err towards compacting early.
 BYTES_PER_TOKEN = 3
@@ -15,7 +18,7 @@ _LOST_RESULT = "Error: cake stopped during this call, which may or may not have 
 def item_text(item: Item) -> str:
     match item:
         case Message():
-            return item.content
+            return "\n".join([item.content, *(f"[Image: {each.caption}]" for each in item.images)])
         case Reasoning():
             return item.text
         case ToolCall():
@@ -32,6 +35,10 @@ def from_model(item: Item) -> bool:
 
 def estimate_tokens(text: str) -> int:
     return len(text.encode(errors="replace")) // BYTES_PER_TOKEN + _TOKENS_PER_ITEM
+
+
+def _item_tokens(item: Item) -> int:
+    return estimate_tokens(item_text(item)) + sum(image.tokens for image in images_in([item]))
 
 
 class Mark(NamedTuple):
@@ -52,7 +59,10 @@ class Mark(NamedTuple):
 
 
 class Conversation:
-    def __init__(self) -> None:
+    def __init__(
+        self, find_images: Callable[[list[events.Json] | None], tuple[Image, ...]]
+    ) -> None:
+        self._find_images = find_images
         self.items: list[Item] = []
         self.context = ""
         """The latest instructions, skills and environment that the model was given."""
@@ -80,9 +90,10 @@ class Conversation:
                 self.context, self.least_counted = event.content, 0
                 self._add(Message("developer", event.content))
             case events.Said():
+                images = self._find_images(event.images)
                 if event.role == "user":
                     self.tasks.append(event.content)
-                self._add(Message(event.role, event.content, event.opaque))
+                self._add(Message(event.role, event.content, event.opaque, images))
             case events.Reasoned():
                 text = "".join(part["text"] for part in event.summary or ())
                 self._add(Reasoning(text, event.opaque))
@@ -90,19 +101,22 @@ class Conversation:
                 self._add(ToolCall(event.call_id, event.name, event.arguments, event.opaque))
                 self.open_calls.append(event.call_id)
             case events.Returned() if event.call_id in self.open_calls:
+                images = self._find_images(event.images)
                 if self.marks:
                     self._mark(self.marks[-1].task_id, event.call_id, when)
                 if event.seen:
                     known = (self.seen | event.seen).items()
                     self.seen = {path: digest for path, digest in known if digest}
                 self.open_calls.remove(event.call_id)
-                self._add(ToolResult(event.call_id, event.output, event.is_error))
+                self._add(ToolResult(event.call_id, event.output, event.is_error, images))
             case events.TurnUsage() if event.usage["input_tokens"]:
                 self.counted_tokens, self.uncounted_tokens = event.usage["total_tokens"], 0
                 prompt = event.usage["input_tokens"]
                 self.least_counted = min(self.least_counted or prompt, prompt)
             case events.Compacted():
                 self._compact(event)
+            case events.ImagesDropped():
+                self._drop_images(len(images_in(self.items)) - event.kept)
 
     def _mark(self, task_id: str, call_id: str, when: int | None) -> None:
         self.marks.append(
@@ -143,7 +157,7 @@ class Conversation:
                 self.items += [ToolResult(lost, _LOST_RESULT, True) for lost in self.open_calls]
                 self.open_calls.clear()
         self.items.append(item)
-        self.uncounted_tokens += estimate_tokens(item_text(item))
+        self.uncounted_tokens += _item_tokens(item)
 
     def _compact(self, event: events.Compacted) -> None:
         kept = self.items[-event.kept :] if event.kept else []
@@ -161,6 +175,18 @@ class Conversation:
         ]
         self._recount()
 
+    def _drop_images(self, count: int) -> None:
+        self.items = list(self.items)  # Marks share the list, and a rewind brings the images back.
+        for at, item in enumerate(self.items):
+            if count > 0 and isinstance(item, Message | ToolResult) and item.images:
+                images = list(item.images)
+                for index, image in enumerate(images):
+                    if count > 0 and image.content:
+                        count -= 1
+                        self.uncounted_tokens -= image.tokens
+                        images[index] = image._replace(content=None)
+                self.items[at] = item._replace(images=tuple(images))
+
     def _recount(self) -> None:
         self.counted_tokens = 0
-        self.uncounted_tokens = sum(estimate_tokens(item_text(item)) for item in self.items)
+        self.uncounted_tokens = sum(map(_item_tokens, self.items))

@@ -4,9 +4,10 @@ import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from cake.agent.context.conversation import BYTES_PER_TOKEN, estimate_tokens, from_model, item_text
-from cake.agent.events import Compacted
+from cake.agent.events import Compacted, ImagesDropped
 from cake.agent.models import ProviderCache
 from cake.agent.stream import Stream
 from cake.agent.task import TaskBudget
@@ -24,6 +25,8 @@ from cake.providers.conversation import (
     ToolResult,
     ToolSpec,
 )
+from cake.providers.images import images_in
+from cake.providers.scaling import MAX_IMAGES
 from cake.tools.outputs import OutputStore
 
 _MAX_OVERFLOWS_IN_A_ROW = 3
@@ -88,8 +91,22 @@ class ContextWindow:
             bounds.append(max(self._room(size) * 3 // 4 // calls, _SMALLEST_RESULT_BYTES))
         return self.outputs.fit(output, min(bounds, default=None))
 
+    def _drop_images(self, kept: int) -> bool:
+        """Whether there were any beyond the newest `kept`."""
+        if has_more := len(images_in(self.stream.history.items)) > kept:
+            self.stream.emit(ImagesDropped(kept))
+        return has_more
+
+    @property
+    def _unseen_images(self) -> int:
+        newest = takewhile(lambda item: not from_model(item), reversed(self.stream.history.items))
+        return len(images_in(newest))
+
     async def make_room(self) -> None:
         self._overflows = 0
+        if len(images_in(self.stream.history.items)) > MAX_IMAGES:
+            # Half go at once, since each change to old turns voids the provider's cache.
+            self._drop_images(min(max(MAX_IMAGES // 2, self._unseen_images), MAX_IMAGES))
         settings = self.settings.compact
         # A first request has nothing to compact, so it does not wait to learn the size.
         if not settings.enabled or len(self.stream.history.items) <= 2:
@@ -98,16 +115,21 @@ class ContextWindow:
             reserved = min(self.provider.model.max_output_tokens or 0, size // 2)
             # Under long instructions, a share of the whole window could be passed in every turn.
             spare = (1 - settings.trigger_ratio) * min(size, 2 * self._room(size))
-            if self._used > size - max(spare, reserved):
+            most = size - max(spare, reserved)
+            if self._used > most:
+                self._drop_images(self._unseen_images)
+            if self._used > most:
                 await self.compact(size)
 
     async def recover(self, overflow: ContextOverflow) -> None:
+        if self.settings.compact.enabled and self._drop_images(self._unseen_images):
+            return
         self._overflows += 1
         before = self._used
         if self.settings.compact.enabled and self._overflows <= _MAX_OVERFLOWS_IN_A_ROW:
             # The provider has just shown that the window is smaller than what was sent.
             await self.compact(min(await self._learn_size() or before, before))
-        if self._used >= before:
+        if self._used >= before and not self._drop_images(0):
             raise CakeError(
                 f"the conversation does not fit the model's context window ({overflow});"
                 " shorten the task, raise the server's window, or use another model"
@@ -115,6 +137,7 @@ class ContextWindow:
 
     async def compact(self, size: int | None = None) -> None:
         size = size or min(await self._learn_size() or self._used, self._used * 2)
+        self._drop_images(self._unseen_images)
         history, room = self.stream.history, self._room(size)
         cut = _cut(history.items, room // 4)
         if cut == len(history.items):  # The model has yet to see the newest results.
@@ -136,7 +159,7 @@ class ContextWindow:
             # The newest may be a mere "go on".
             requests = "\n\n".join(_clip(task, note_tokens // 2) for task in earlier)
             parts.append(f"Earlier requests, oldest first:\n{_clip(requests, note_tokens)}")
-        if Message("user", latest) not in history.items[cut:]:
+        if ("user", latest) not in (item[:2] for item in history.items[cut:]):
             task = self.outputs.fit(latest, max(room // 3, note_tokens) * BYTES_PER_TOKEN)
             parts.append(f"The current task:\n{task}")
         if notes:

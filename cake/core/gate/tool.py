@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 from cake.core.gate.events import Refusal
 from cake.core.masking.secrets import ProjectSecrets
 from cake.core.sandbox.interface import AskUser
+from cake.store.images import Image
 
 Args = TypeVar("Args")
 Category = Literal["shell", "fs_read", "fs_write", "network", "memory", "agent", "toolbox", "mcp"]
@@ -52,6 +53,8 @@ class Output(NamedTuple):
     """Set by the gate: why the call failed or never ran, without the advice meant for the model."""
     seen: dict[str, str | None] | None = None
     """What this result changes in `CallContext.seen`."""
+    images: tuple[Image, ...] = ()
+    """Shown with `text`, which names them. Nothing masks them."""
 
 
 class Tool(ABC, Generic[Args]):

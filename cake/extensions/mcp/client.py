@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+from base64 import b64decode
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from tempfile import TemporaryFile
@@ -21,7 +22,9 @@ from cake.core.trust.config import TrustedConfig
 from cake.core.trust.programs import McpServer, neutral_folder
 from cake.errors import ToolError
 from cake.extensions.runner import blame_guards, guard_variables
+from cake.providers.scaling import MAX_IMAGES, BadImage, prepare
 from cake.store.files import private_dir
+from cake.store.images import Image
 from cake.text import one_line
 from cake.tools.outputs import OutputStore, readable
 
@@ -154,7 +157,7 @@ class McpTool(Tool[Arguments]):
 
     async def run(self, args: Arguments, call: CallContext) -> Output:
         result = await self._connection.call(self._own_name, args)
-        text = "\n".join(map(_as_text, result.content))
+        text, images = await asyncio.to_thread(_unpack, result, self.name)
         if not text and result.structured_content is not None:
             text = json.dumps(result.structured_content, ensure_ascii=False)
         data = (await call.secrets.refresh()).mask(text.encode(errors="replace"))
@@ -162,7 +165,7 @@ class McpTool(Tool[Arguments]):
         if result.is_error:
             text = text.removeprefix("Error: ")  # The gate adds its own.
             raise ToolError(text or f"{self.name} failed and gave no reason")
-        return Output(text, "done")
+        return Output(text, "done", images=tuple(images))
 
 
 async def load_servers(
@@ -195,6 +198,30 @@ def _model_name(server: str, tool: str) -> str:
         return name
     digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
     return f"{plain[: _MAX_NAME_LENGTH - 7]}_{digest}"
+
+
+def _unpack(result: mcp_types.CallToolResult, tool: str) -> tuple[str, list[Image]]:
+    lines, images = [], list[Image]()
+    for block in result.content:
+        encoded = _image_data(block)
+        if encoded is None or result.is_error or len(images) == MAX_IMAGES:
+            lines.append(_as_text(block))
+            continue
+        try:
+            images.append(prepare(f"number {len(images) + 1} of {tool}", b64decode(encoded)))
+            lines.append(f"[Image: {images[-1].caption}]")
+        except (BadImage, ValueError) as error:
+            lines.append(f"[Image left out: {error}]")
+    return "\n".join(lines), images
+
+
+def _image_data(block: mcp_types.ContentBlock) -> str | None:
+    match block:
+        case mcp_types.ImageContent():
+            return block.data
+        case mcp_types.EmbeddedResource(resource=mcp_types.BlobResourceContents() as resource):
+            return resource.blob if (resource.mime_type or "").startswith("image/") else None
+    return None
 
 
 def _as_text(block: mcp_types.ContentBlock) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from base64 import b64encode
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from mcp.server.stdio import stdio_server
 from cake import __version__
 from cake.core.gate.tool import Output, Tool
 from cake.errors import CakeError
+from cake.store.images import Image
 
 MAX_MESSAGE_BYTES = 32 << 20
 _INSTRUCTIONS = (
@@ -46,7 +48,7 @@ async def serve(tools: Sequence[Tool[Any]], call: Call) -> None:
             raise
         except CakeError as error:
             return _result(f"Error: {error}", True)
-        return _result(output.text, output.is_error)
+        return _result(output.text, output.is_error, output.images)
 
     server = Server(
         "cake",
@@ -90,6 +92,10 @@ def _listed(tool: Tool[Any]) -> mcp_types.Tool:
     )
 
 
-def _result(text: str, is_error: bool) -> mcp_types.CallToolResult:
+def _result(text: str, is_error: bool, images: Sequence[Image] = ()) -> mcp_types.CallToolResult:
     content = mcp_types.TextContent(text=text.encode(errors="replace").decode())
-    return mcp_types.CallToolResult(content=[content], is_error=is_error)
+    shown = [
+        mcp_types.ImageContent(data=b64encode(image.read()).decode(), mime_type=image.media_type)
+        for image in images
+    ]
+    return mcp_types.CallToolResult(content=[content, *shown], is_error=is_error)
