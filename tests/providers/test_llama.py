@@ -15,7 +15,9 @@ from cake.providers.conversation import (
     ToolCall,
     ToolResult,
 )
+from cake.providers.scaling import prepare
 from tests.providers.wire import APIS, BASH, HELLO
+from tests.support.images import png
 from tests.support.llama import KEY_VARIABLE, WINDOW, llama  # noqa: F401
 
 
@@ -63,3 +65,17 @@ async def test_a_wrong_key_is_refused(opened, monkeypatch, api):
     async with opened(api) as provider:
         with pytest.raises(ProviderError, match="HTTP 401"):
             await provider.complete(HELLO)
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_a_model_without_vision_answers_all_the_same(opened, api):
+    images = (prepare("red.png", png()),)
+    asked, read = Message("user", "Look."), ToolCall("a", "Bash", "{}")
+    for items in (
+        [asked._replace(images=images)],
+        [asked, read, ToolResult("a", "x", False, images)],
+    ):
+        async with opened(api, max_output_tokens=1) as provider:
+            heard = []
+            reply = await provider.complete(Request("Hi.", items), heard.append, retries=0)
+            assert reply.usage.input_tokens and "without the images" in heard[0].text
