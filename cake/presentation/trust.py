@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 
 from cake.config.layers import SettingsLayer
 from cake.config.settings import ModelSettings
-from cake.core.trust.claude_files import AS_SERVERS
 from cake.core.trust.config import AskTrust
 from cake.core.trust.record import TrustChange
 from cake.core.trust.scan import TrustScan
+from cake.store.trust import AS_SERVERS
 from cake.text import one_line
 
 _MEANINGS = {

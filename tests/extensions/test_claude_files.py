@@ -1,4 +1,6 @@
 import json
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -7,7 +9,7 @@ from cake.config.options import Options
 from cake.config.project import find_project
 from cake.core.trust.config import load_trusted
 from tests.support.agent import run_task, session_with
-from tests.support.model import bash
+from tests.support.model import bash, call
 from tests.support.sandbox import write
 
 SERVERS = {"mcpServers": {"notes": {"type": "stdio", "command": "sh", "args": ["serve.sh"]}}}
@@ -97,3 +99,27 @@ async def test_approved_files_work_and_no_command_changes_them(repo, brought, mo
         user.cake("apply")
     assert (repo / ".claude/other").exists()
     assert not load().warnings and load().scan.servers
+
+
+@pytest.mark.parametrize("approved", [True, False])
+async def test_a_change_staged_before_the_approval(repo, brought, model, user, approved):
+    user.configure(sandbox={"mode": "overlay"})
+    model.script(bash("echo {} > .mcp.json; touch .claude/commands/new.md other"), "Done.")
+    await run_task()
+    if approved:
+        trust("--yes")
+    done = user.cake("apply", expect=None)
+    assert (repo / "other").exists()
+    assert ((repo / ".mcp.json").read_text() != "{}\n") == approved
+    assert (repo / ".claude/commands/new.md").exists() != approved
+    assert ("would obey" in done.stdout + done.stderr) == approved
+
+
+async def test_an_approved_server_answers(repo, model):
+    server = str(Path(__file__).with_name("sdk_server.py"))
+    peer = {"command": sys.executable, "args": [server], "timeout": 30_000, "startup_timeout": 90}
+    write(repo / ".mcp.json", json.dumps({"mcpServers": {"peer": peer, "bad name": peer}}))
+    trust("--yes")
+    model.script(call("mcp__peer__add", a=2, b=3), "Done.")
+    _, session = await run_task()
+    assert model.results == ["5"] and "it is skipped" in session.said[0]

@@ -13,12 +13,8 @@ from cake.core.trust.files import TrustedFile, TrustedFiles
 from cake.core.trust.named import add_program_files
 from cake.core.trust.record import pending_changes
 from cake.errors import SetupError
+from cake.store.trust import AS_SERVERS, COMMANDS, SERVERS
 from cake.text import one_line
-
-SERVERS = ".mcp.json"
-COMMANDS = ".claude/commands"
-AS_SERVERS = f"{SERVERS}/mcpServers"
-"""Recorded beside the file, whose approval as a hook's input must not start its servers."""
 
 
 class ClaudeFiles:

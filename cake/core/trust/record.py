@@ -1,23 +1,14 @@
 """The record of what the user approved in a project, kept outside it."""
 
 import hashlib
-from pathlib import Path
 from typing import Literal, NamedTuple
 
-from cake.config.paths import data_dir
 from cake.config.project import Project
 from cake.core.trust.files import TrustedFile, TrustedFiles
 from cake.errors import SetupError
-from cake.store.records import Stored
+from cake.store.trust import Approved, TrustRecord, trust_record_path
 
 _MAX_KEPT_TEXT = 64 << 10
-
-
-class Approved(NamedTuple):
-    kind: str
-    sha256: str
-    text: str | None
-    """Kept to show what changed; `None` for a large or binary file."""
 
 
 class TrustChange(NamedTuple):
@@ -25,14 +16,6 @@ class TrustChange(NamedTuple):
     name: str
     before: Approved | None
     after: Approved | None
-
-
-class _TrustRecord(Stored):
-    WHEN_DAMAGED = "run `cake trust --revoke`, then trust the project again"
-    DISK_ERROR = SetupError
-
-    root: str
-    files: dict[str, Approved]
 
 
 def pending_changes(files: TrustedFiles) -> list[TrustChange]:
@@ -72,7 +55,7 @@ def approve(files: TrustedFiles, changes: list[TrustChange]) -> None:
             record[change.name] = change.after
         else:
             record.pop(change.name, None)
-    _TrustRecord(root=str(files.project.root), files=record).save(_record_path(files.project))
+    TrustRecord(root=str(files.project.root), files=record).save(trust_record_path(files.project))
 
 
 def trust_state(files: TrustedFiles) -> Literal["trusted", "changed", "untrusted"]:
@@ -83,7 +66,7 @@ def trust_state(files: TrustedFiles) -> Literal["trusted", "changed", "untrusted
 
 def revoke(project: Project) -> bool:
     """False if there was nothing to revoke."""
-    path = _record_path(project)
+    path = trust_record_path(project)
     try:
         path.unlink()
     except FileNotFoundError:
@@ -99,17 +82,13 @@ def _approved(entry: TrustedFile) -> Approved:
     return Approved(entry.kind, hashlib.sha256(entry.data).hexdigest(), text)
 
 
-def _record_path(project: Project) -> Path:
-    return data_dir() / "trust" / f"{project.key}.json"
-
-
 def _load(files: TrustedFiles, project: Project) -> dict[str, Approved]:
-    path = _record_path(project)
+    path = trust_record_path(project)
     # Otherwise a repository could ship its own approval.
     if files.inside(path.resolve()):
         raise SetupError(
             f"trust records cannot be kept in {path.parent}, inside the project; "
             "set CAKE_DATA_DIR to a folder outside it"
         )
-    stored = _TrustRecord.load(path)
+    stored = TrustRecord.load(path)
     return stored.files if stored else {}

@@ -3,6 +3,7 @@
 import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import count
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from cake.core.changes.changeset import control_file_rules, database_files
@@ -18,6 +19,7 @@ from cake.core.control_files.rules import ControlFileRules
 from cake.core.control_files.settings import SETTINGS_FILES
 from cake.core.entries import Change, Entry, ancestors, basename, is_dir, is_file, parent, within
 from cake.errors import CakeError
+from cake.store.trust import COMMANDS, SERVERS, is_approved_as_it_stands
 
 Reason = Literal["conflict", "built_on", "open", "no_room", "lost", "withheld"]
 Work = Mapping[str, Sequence[Change]]
@@ -69,6 +71,8 @@ def make_plan(
         rules = control_file_rules(store, roots, net)
         withheld = {c.path: c for c in net if rules.forbids(c) and not trusted(c)}
         if undoing is None:
+            withheld |= _to_approved_files(roots, net)
+        if undoing is None:
             writes = [(change, True) for change in net if change.path not in withheld]
             git = plan_git(base, roots, writes, backwards=False, known=known)
         else:
@@ -86,6 +90,16 @@ def make_plan(
             elif not (change.is_folder or store.same(store.disk.entry(change.path), change.new)):
                 planner.leave(change.path, "withheld")
         return planner.finish(work)
+
+
+def _to_approved_files(roots: Roots, net: Sequence[Change]) -> dict[str, Change]:
+    """They may have been staged before `cake trust` made these read-only."""
+    found: dict[str, Change] = {}
+    for part in (SERVERS, COMMANDS):
+        changes = {c.path: c for c in net if within(c.path, f"{roots.workspace}/{part}")}
+        if changes and is_approved_as_it_stands(Path(roots.workspace), part):
+            found |= changes
+    return found
 
 
 def _unlisted_files(store: Store, work: Work) -> Iterator[Change]:
