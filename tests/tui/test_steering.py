@@ -7,6 +7,7 @@ from tests.support.model import bash, block
 from tests.tui.terminal import ANSWERABLE
 
 SHIFT_TAB = "\x1b[Z"
+FINISHED = "\x1b]9;cake: finished\a"
 
 
 def test_planning_steering_and_a_command_of_ones_own(start, model, repo, user):
@@ -26,11 +27,12 @@ def test_planning_steering_and_a_command_of_ones_own(start, model, repo, user):
     held.release.set()
     cake.see("Did it.", "  42", "ran as you")
     assert model.requests[-1]["messages"][-1]["content"] == "use tabs"
+    cake.until(lambda: cake.raw.count(FINISHED) == 2)
     cake.enter("/sly", "Only words.")
     assert "\\n42\\n" in json.dumps(model.requests[-1])
     made = {"early", "late", "mine", "from-file", "from-argument"}
     assert made & {path.name for path in repo.iterdir()} == {"late", "mine"}
-    cake.until(lambda: cake.raw.count("\x1b]9;cake: finished\a") == 3)
+    cake.until(lambda: cake.raw.count(FINISHED) == 3)
 
 
 def test_a_question_rings_and_a_replayed_task_does_not(start, model):
