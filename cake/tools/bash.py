@@ -74,6 +74,7 @@ class Bash(TypedTool[BashArgs]):
     arguments = BashArgs
     category = "shell"
     usable_read_only = True
+    more_time = f"Pass a larger `timeout` (at most {MAX_SECONDS}), or set `background`."
 
     def __init__(
         self,
@@ -137,10 +138,7 @@ class Bash(TypedTool[BashArgs]):
                 f" {MAX_SECONDS}. Longer work needs `background`."
             )
         if done.timed_out:
-            notes.append(
-                f"Killed: {summary}. Pass a larger `timeout` (at most {MAX_SECONDS}), or set"
-                " `background`."
-            )
+            notes.append(f"Killed: {summary}. {self.more_time}")
         notes.append(f"exit:{done.exit_code} | {elapsed}ms")
         masker = await call.secrets.refresh()
         return Output(

@@ -1,6 +1,7 @@
 """When a task counts as done: its check, its closing facts, and a model that gets nowhere."""
 
 import json
+import socket
 
 import pytest
 
@@ -60,9 +61,28 @@ async def test_a_check_that_is_blocked_missing_or_endless_fails(user, repo, mode
         assert "was not found" in done.error and done.check["runs"] == 2
         done = await session.start("Go.", until="test -e once && exit 1; : > once; sleep 60")
         assert done.check["runs"] == 3 and "timed out after 1 s" in told(model)
+        assert "check_timeout_secs" in told(model)
         assert (await session.start("Go.", until="")).check is None
     with pytest.raises(SetupError, match="needs a command"):
         api.Options(until=" ")
+
+
+async def test_a_check_is_not_held_to_the_models_time_limit(user, repo, model, monkeypatch):
+    monkeypatch.setattr("cake.tools.bash.MAX_SECONDS", 1)
+    user.configure(limits={"max_checks": 1})
+    async with session_with(until="sleep 1.5") as session:
+        assert (await session.prompt("Go.")).check["passed"]
+
+
+async def test_a_check_at_a_wall_is_run_again_only_after_a_call(repo, model):
+    with socket.create_server(("127.0.0.1", 0)) as database:
+        port = database.getsockname()[1]
+        model.script("Done.", bash("true"), "Done.", "It needs the database.")
+        async with session_with(until=f": < /dev/tcp/127.0.0.1/{port}") as session:
+            done = await session.prompt("Go.")
+    assert (done.subtype, done.check["runs"], done.check["result"]) == ("check_failed", 2, "exit 1")
+    assert f"refused it 127.0.0.1:{port}" in done.error and "allow_hosts" in done.error
+    assert "make no call" in told(model)
 
 
 @pytest.mark.parametrize("mode", ["bind", "ephemeral"])

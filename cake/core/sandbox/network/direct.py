@@ -240,7 +240,8 @@ class DirectNetwork:
         elif (address, port) in grant.proxied_ports:
             grant.refused.append(place)  # The proxy has given the note.
         else:
-            self._rules.record_refusal(address, port, "a port of this machine that is not listed")
+            reason = "it is a port of this machine, and is not in [sandbox] allow_hosts"
+            self._rules.record_refusal(address, port, reason)
             grant.report(
                 f"The sandbox refused {place}: its localhost is its own, and what listens there"
                 f' on this machine is outside. Only the user can open it, by adding "{place}" to'
