@@ -24,7 +24,7 @@ from cake import __version__
 from cake.config.settings import Settings, UrlPolicy
 from cake.core.gate.tool import CallContext, JudgedCommand, Output
 from cake.core.sandbox.interface import ConnectionAttempt
-from cake.core.sandbox.network.addresses import Kind, plain_host
+from cake.core.sandbox.network.addresses import Kind, is_local, plain_host
 from cake.core.sandbox.network.rules import AllowedHost, HostRefused, HostRules, NotGranted
 from cake.core.secrets.mask import Masker
 from cake.errors import SetupError, ToolError
@@ -40,6 +40,10 @@ _HEADERS = {
     "Accept": "text/markdown, text/html;q=0.9, text/*;q=0.8, */*;q=0.5",
     "Accept-Encoding": "gzip",
 }
+_NOT_THE_SANDBOX = (
+    "Fetch runs outside the sandbox, where localhost is the user's machine. For a server that your"
+    " commands started, use curl in Bash."
+)
 _RANKING = ("deny_override", "allow_override", "deny", "allow")
 # Fetch refuses an unparseable URL before any rule is asked, so that preset never matches.
 _PRESETS = sorted({*get_args(Kind), "unparseable"} - {"public"})
@@ -115,13 +119,19 @@ class Fetch(TypedTool[FetchArgs]):
             wanted = [host_of(url)] if isinstance(refusal, NotGranted) else []
             if url != asked:
                 text = f"The redirect to {text}" + " Fetch that URL to ask for it." * bool(wanted)
+            elif self._means_another_localhost(url):
+                text = f"{_NOT_THE_SANDBOX} For one of the user's: {text}"
             return Output(text, "refused", is_error=True, refused_hosts=wanted)
         except TimeoutError as error:
             raise ToolError(f"{url} did not finish within {MAX_SECONDS} s") from error
         except (OSError, ValueError, httpx.HTTPError, httpx.InvalidURL, zlib.error) as error:
             cause = one_line(str(error) or type(error).__name__, 300)
-            raise ToolError(f"could not fetch {url}: {cause}") from error
+            hint = f". {_NOT_THE_SANDBOX}" if self._means_another_localhost(url) else ""
+            raise ToolError(f"could not fetch {url}: {cause}{hint}") from error
         raise ToolError(f"{asked} redirects more than {MAX_REDIRECTS} times")
+
+    def _means_another_localhost(self, url: httpx.URL) -> bool:
+        return self._settings.sandbox.network != "host" and is_local(host_of(url))
 
     async def _route(
         self, url: httpx.URL, rules: HostRules, granted: Collection[str]

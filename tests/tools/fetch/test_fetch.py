@@ -91,6 +91,12 @@ async def test_https_goes_to_the_checked_address_and_verifies_the_name(secure_si
         await fetch(f"https://other.test:{secure_site.port}")
 
 
+async def test_the_model_is_pointed_to_curl_for_its_own_server(site, docs):
+    refused = await fetch(f"http://127.0.0.1:{site.port}/")
+    assert refused.is_error and "use curl in Bash" in refused.text and not site.seen
+    assert "curl" not in (await fetch(docs, granted=False)).text
+
+
 async def test_the_same_rules_as_a_command(site, docs, internet):
     assert (await fetch(docs, granted=False)).refused_hosts == ["docs.test"]
     assert "deny_hosts" in (await fetch(docs, sandbox={"deny_hosts": ["docs.test"]})).text
