@@ -1,5 +1,6 @@
 """Says which files may hold secrets, which values in them are secret, and how those get printed."""
 
+import base64
 import io
 import json
 import re
@@ -11,6 +12,7 @@ from cake.text import visible
 
 MIN_CHARS = 6
 """Shorter text turns up by chance, so it is masked only beside its name."""
+_BASE64_BYTES = range(MIN_CHARS, 1024)
 
 _DOTENV = re.compile(r"(?i)\.env([._-].*)?|.+\.env(\.local)?|\.envrc|\.flaskenv|\.dev\.vars(\..*)?")
 _LOGINS = re.compile(r"\.(npmrc|yarnrc\.yml|pypirc|netrc|git-credentials)")
@@ -107,6 +109,20 @@ def spellings(text: str) -> list[str]:
     unix = text.replace("\r\n", "\n")
     forms = dict.fromkeys([text, unix, unix.replace("\n", "\r\n")])
     return list(dict.fromkeys(each for form in forms for each in _escaped(form)))
+
+
+def in_base64(secret: Secret) -> list[str]:
+    """The letters that the value alone decides, at each of its three places in a group.
+
+    An HTTP login, as `curl -v` prints it, is the password in base64 behind a name of any length.
+    """
+    data = encoded(secret.text)
+    if secret.beside or b"\n" in data or len(data) not in _BASE64_BYTES:
+        return []
+    return [
+        base64.b64encode(bytes(before) + data).decode()[skip : (before + len(data)) * 4 // 3]
+        for before, skip in enumerate((0, 2, 3))
+    ]
 
 
 def _escaped(text: str) -> list[str]:

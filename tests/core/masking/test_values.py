@@ -1,6 +1,7 @@
 """Which values are masked, and properties of masking for random files, chunks and pages."""
 
 import asyncio
+import base64
 import io
 import json
 import shlex
@@ -86,6 +87,15 @@ def test_secrets_are_masked_wherever_they_stand(name, text, value):
     masker = knowing((text := text.format(value)).encode(), name).masker
     assert value not in masker.mask_text(text)
     assert PLACEHOLDER.fullmatch(masker.mask_text(value))
+
+
+@pytest.mark.parametrize("name", ["bo", "ada", "root"])
+@pytest.mark.parametrize("password", ["Decoy-7hq2Lw", "Decoy-7hq2Lw9", "Decoy-7hq2Lw9x"])
+def test_a_password_is_masked_in_an_http_login(name, password):
+    login = base64.b64encode(f"{name}:{password}".encode()).decode()
+    masked = knowing(f"PASSWORD={password}".encode()).masker.mask_text(login)
+    before, after = PLACEHOLDER.sub("*", masked).split("*")
+    assert len(before) <= len(name) + 3 and len(after.rstrip("=")) <= 1
 
 
 def test_a_weak_password_is_masked_only_beside_its_name():
