@@ -216,6 +216,8 @@ def _path_lines(rows: Sequence[PathStatus], action: Revision) -> list[str]:
         lines.append(f"  and {len(folded) - MAX_LISTED:,} more")
     if refs := [row.path for row in rows if row.status == "ref"]:
         lines.append(f"  Moved {some(refs)}")
+    if action == "undo" and any(ref.startswith("refs/remotes/") for ref in refs):
+        lines.append("Undo does not reach a remote, so anything that was pushed is still there.")
     if len(folded) > MAX_LISTED or folders or any(row.files > 1 for row in rows):
         flag = "--undone" if action == "undo" else "--last"
         lines.append(f"`cake diff {flag} --name-status` has the full list.")

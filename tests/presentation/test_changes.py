@@ -30,6 +30,12 @@ def test_a_summary_is_small_and_reads_the_same_after_a_trip_through_json(rig):
     ]
 
 
+@pytest.mark.parametrize(("ref", "is_said"), [("remotes/origin/fix", True), ("heads/fix", False)])
+def test_undo_says_that_a_push_stays(rig, ref, is_said):
+    rig.direct(f"git update-ref refs/{ref} HEAD")
+    assert any("was pushed" in line for line in revise(rig.review, "undo")) == is_said
+
+
 @pytest.mark.parametrize("slash", [False, True])
 def test_advice_names_the_commands_that_work_where_it_is_read(rig, slash):
     summary = rig.staged("echo run > f; echo run > g")
