@@ -8,13 +8,7 @@ import subprocess
 import time
 from contextlib import contextmanager
 
-from tests.support.user import require
-
-
-def program(name):
-    path = shutil.which(name, path=f"{os.defpath}:/usr/local/bin:/usr/sbin")
-    require(path, name)
-    return path
+from tests.support.tools import program
 
 
 @contextmanager

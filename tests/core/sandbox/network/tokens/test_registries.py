@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import shutil
 from urllib.parse import quote
 
 import pytest
@@ -14,16 +13,10 @@ from cake.core.sandbox.toolchains.registries import Registry
 from tests.core.sandbox.network.test_clients import publish_tarball, publish_wheel
 from tests.support.sandbox import write
 from tests.support.tokens import TOKEN
-from tests.support.user import require
+from tests.support.tools import program
 
 HOSTS = ["index.test"]
 QUIET = "--no-update-notifier --fetch-retries 0"
-
-
-def program(name):
-    path = shutil.which(name, path=os.defpath) or shutil.which(name)
-    require(path, name)
-    return path
 
 
 @pytest.fixture(autouse=True)
