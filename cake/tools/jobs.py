@@ -11,7 +11,7 @@ from pydantic import Field
 from cake.config.settings import Limits
 from cake.core.gate.tool import CallContext, Output
 from cake.core.masking.secrets import MaskedProgress, ProjectSecrets
-from cake.core.sandbox.interface import Command, Finished, Sandbox
+from cake.core.sandbox.interface import Command, Finished, NotesSoFar, Sandbox
 from cake.errors import SandboxError, ToolError
 from cake.text import one_line
 from cake.tools.arguments import Arguments, TypedTool
@@ -39,6 +39,7 @@ class Job:
         self.state = "running"
         self.done: Finished | None = None
         """Stays empty for a job that was stopped."""
+        self.notes_so_far: NotesSoFar | None = None
         self.task: asyncio.Task[None]
         self.stop_reason = "stopped"
         self.told: set[str] = set()
@@ -68,6 +69,9 @@ class Job:
         self.last_output = time.monotonic()
         for watcher in self.watchers:
             watcher.hear(stream, data)
+
+    def get_notes_from(self, source: NotesSoFar) -> None:
+        self.notes_so_far = source
 
     def so_far(self) -> Finished:
         done = self.done or Finished(0, b"")
@@ -107,7 +111,9 @@ class Jobs:
         if len(self._jobs) > MAX_KEPT:
             del self._jobs[next(n for n, old in self._jobs.items() if not old.is_running)]
         started = asyncio.Event()
-        command = command._replace(keep=None, on_output=job.hear, on_background=started.set)
+        command = command._replace(
+            keep=None, on_output=job.hear, on_background=started.set, on_notes=job.get_notes_from
+        )
         job.task = asyncio.create_task(self._run(job, command))
         job.task.add_done_callback(lambda _: started.set())
         job.watchers.append(progress := MaskedProgress(call.secrets, call.on_output))
@@ -178,8 +184,9 @@ class Jobs:
 
     async def result(self, job: Job, caller: str = "", if_running: str = "") -> Output:
         masker = await self._secrets.refresh()
+        walls = await job.notes_so_far() if job.notes_so_far and not job.done else ()
         done = job.so_far()
-        notes = list(done.notes)
+        notes = list(done.notes or walls)
         if not job.is_running:
             job.told.add(caller)
         elif if_running:

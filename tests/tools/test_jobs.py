@@ -1,6 +1,7 @@
 """Background jobs, through a whole session. Each job waits for a file, so nothing is timed."""
 
 import asyncio
+import socket
 
 import pytest
 
@@ -32,6 +33,16 @@ def job(action, **arguments):
 def told(model):
     messages = model.requests[-1]["messages"]
     return "\n".join(m["content"] or "" for m in messages if m["role"] not in ("tool", "assistant"))
+
+
+async def test_a_running_job_is_told_of_the_port_that_it_was_refused(repo, model):
+    with socket.create_server(("127.0.0.1", 0)) as database:
+        port = database.getsockname()[1]
+        connect = f"(: < /dev/tcp/127.0.0.1/{port}) 2>&1 | tee /tmp/log; touch /tmp/go; sleep 60"
+        model.script(start(connect), bash(GO), job("output"), bash("cat /tmp/log"), job("stop"))
+        await run_task()
+    hint = f'"127.0.0.1:{port}" to [sandbox] allow_hosts'
+    assert [hint in result for result in model.results[1:]] == [False, True, True, True]
 
 
 async def test_one_wait_brings_the_output_and_undo_takes_the_writes(repo, model):

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -264,6 +265,8 @@ class WorkerSandbox:
                 with network.grant(command) as (grant, fields):
                     fields["env"] = {**grant.environment(self._port), **command.env}
                     grant.ask = command.ask
+                    if command.on_notes:
+                        command.on_notes(partial(network.notes_so_far, grant, last))
                     with self._remotes_watched(not command.host_git) as remotes:
                         fields["git_relay"] = remotes and remotes.plan(self.python)
                         finished = await self._run(channel, command, fields, last, grant)

@@ -21,6 +21,8 @@ class UserAnswer(NamedTuple):
 AskUser = Callable[[UserQuestion, str], Awaitable[UserAnswer | None]]
 """Puts a question to the user while a command runs. None if nobody is there."""
 
+NotesSoFar = Callable[[], Awaitable[Sequence[str]]]
+
 
 class Command(NamedTuple):
     argv: Sequence[str]
@@ -44,6 +46,8 @@ class Command(NamedTuple):
     ask: AskUser | None = None
     on_background: Callable[[], None] | None = None
     """Makes it a job, which `lingers` while it runs. Is called once that holds."""
+    on_notes: Callable[[NotesSoFar], None] | None = None
+    """Is given a way to ask what the network has refused it, without waiting for its end."""
 
 
 class Finished(NamedTuple):

@@ -72,7 +72,7 @@ class DirectNetwork:
         self._tried: dict[str, set[int]] = {}
         """The ports that programs have wanted of each name."""
         self._background: set[Endpoint] = set()
-        """Where processes that outlived their commands may have been refused."""
+        """Where jobs, and processes that outlived their commands, may have been refused."""
         self.listening: frozenset[int] = frozenset()
         self._served: set[int] = set()
         """The ports on which commands have had servers."""
@@ -100,6 +100,7 @@ class DirectNetwork:
             self._commands[grant.login] = " ".join(command.argv)
             plan = {
                 "login": grant.login,
+                "is_job": bool(command.on_background),
                 "listen": list(_approved(grant)),
                 "listen_for_leftovers": list(_approved(grant, StandingHost)),
             }
@@ -110,9 +111,14 @@ class DirectNetwork:
                 self._reports.pop(grant.login, None)
                 self._used.pop(grant.login, None)
 
+    async def notes_so_far(self, grant: Grant, output: bytearray) -> list[str]:
+        """For a job that still runs, or was stopped."""
+        await self.explain(grant, bytes(output))
+        return list(grant.notes)
+
     async def explain(self, grant: Grant, output: bytes) -> None:
         """Gives `grant` a note for each closed port that would have answered outside."""
-        command, report = self._commands[grant.login], self._reports.get(grant.login)
+        command, report = self._commands.get(grant.login, ""), self._reports.get(grant.login)
         closed = _closed_ports(report, command, output) if report else set()
         if self._background:  # Such a failure shows when a later command prints a log.
             said = output.decode(errors="replace")

@@ -49,8 +49,9 @@ def replace_name_files(plan: Fields) -> None:
 
 
 class _RunningCommand:
-    def __init__(self, login: str, *, alone: bool) -> None:
+    def __init__(self, login: str, *, alone: bool, is_job: bool) -> None:
         self.login = login
+        self.is_job = is_job
         self.alone = alone
         """No other command's process has run beside it."""
         self.refused: set[Endpoint] = set()
@@ -94,7 +95,9 @@ class Loopback:
         for other in self._running.values():
             other.alone = False
         login = request["login"]
-        self._running[subreaper] = _RunningCommand(login, alone=not self._logins)
+        self._running[subreaper] = _RunningCommand(
+            login, alone=not self._logins, is_job=request["is_job"]
+        )
         self._logins[subreaper] = login
         self._listen(request["listen"], login)
         self._listen(request["listen_for_leftovers"], f"{login}+")
@@ -204,7 +207,8 @@ class Loopback:
                 command.refused.add((address, port))
         told = self._refused_in_background
         has_leftovers = len(self._logins) > len(self._running)
-        if has_leftovers and (address, port) not in told and len(told) < _MAX_ANSWERS:
+        has_jobs = any(command.is_job for command in self._running.values())
+        if (has_leftovers or has_jobs) and (address, port) not in told and len(told) < _MAX_ANSWERS:
             told.add((address, port))
             self._tell(background=[(address, port)])
 
