@@ -147,6 +147,8 @@ class TaskOutcome:
         """What to tell the model, or `None` if the check passed."""
         check, earlier_code = self._check, self._check["exit_code"]
         output = await _through_gate(task, command)
+        while output.hosts_opened:
+            output = await _through_gate(task, command)
         code, name = output.exit_code, _named(command)
         check["exit_code"], self._refused_hosts = code, output.refused_hosts
         if code is None:

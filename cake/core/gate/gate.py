@@ -240,9 +240,10 @@ class Gate:
             is_needed = bool(output.is_error or output.exit_code) or any(
                 split_host(host)[0] in asked_for for host in output.refused_hosts
             )
-            text += await self.permissions.offer_hosts(
+            words, were_opened = await self.permissions.offer_hosts(
                 self.caller, original, judged.command, permit, output.refused_hosts, is_needed
             )
+            return output._replace(text=text + words, hosts_opened=were_opened)
         return output._replace(text=text)
 
     async def _follow_up(self, call: Checked, output: Output) -> None:

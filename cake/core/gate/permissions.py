@@ -183,21 +183,24 @@ class Permissions:
         permit: Permit,
         refused: Sequence[str],
         is_needed: bool,
-    ) -> str:
-        """Let the user open hosts that a command was refused. Returns words for the model."""
+    ) -> tuple[str, bool]:
+        """Let the user open refused hosts. Returns words for the model, and whether they did."""
         if not is_needed:
             advice = "\nIt succeeded without {}. If that is needed after all, name it in `hosts`."
-            return "" if self._patience == 0 else advice.format(", ".join(refused))
+            return "" if self._patience == 0 else advice.format(", ".join(refused)), False
         reason = f"It tried to reach {', '.join(refused)}, which nobody had granted."
         if local := [host for host in refused if is_local(host)]:
             reason += f" Allowing {', '.join(local)} lets it use what runs there on this machine."
         # The next run needs again what this one was allowed once, or it would never get further.
         hosts = (*permit.hosts_once, *refused)
         if (answer := await self._ask(caller, call, "host", command, reason, hosts)) is None:
-            return ""
+            return "", False
         if answer.decision == "deny":
-            return f"\nThe user denied access to {', '.join(hosts)}. {answer.advice}".rstrip()
-        return f"\nThe user has now allowed {', '.join(hosts)}. Repeat exactly the same call."
+            return (
+                f"\nThe user denied access to {', '.join(hosts)}. {answer.advice}".rstrip(),
+                False,
+            )
+        return f"\nThe user has now allowed {', '.join(hosts)}. Repeat exactly the same call.", True
 
     async def ask_meanwhile(
         self, caller: Caller, call: ToolCall, command: str, kind: UserQuestion, reason: str

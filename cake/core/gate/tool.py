@@ -47,6 +47,8 @@ class Output(NamedTuple):
     diff: str = ""
     exit_code: int | None = None
     refused_hosts: Sequence[str] = ()
+    hosts_opened: bool = False
+    """Set by the gate when the user has since allowed those, so that a repeat gets further."""
     refusal: Refusal | None = None
     """Set by the gate when the call never ran."""
     cause: str = ""

@@ -59,6 +59,15 @@ async def test_a_refused_host_allowed_once_opens_for_that_command_once(repo, mod
     assert granted == [(), (), ("docs.example",), ()]
 
 
+async def test_a_check_runs_again_at_once_when_its_host_is_allowed(repo, model, granted):
+    check = "test -e asked || { touch asked; curl -sf http://docs.example/; }"
+    async with session_with(patience=None, until=check) as session:
+        answer_with(session, "once")
+        done = await session.prompt("Go.")
+    assert done.check["passed"] and done.turn_count == 1
+    assert granted == [(), ("docs.example",)]
+
+
 async def test_a_command_that_succeeds_asks_only_for_a_host_that_it_names(user, repo, model):
     user.configure(tools={"bash": {"judge": {"enabled": False}}})
     fetch = "curl -s http://docs.example/ | cat"
