@@ -7,6 +7,7 @@ from itertools import pairwise
 from os.path import basename, normpath
 
 from cake.core.changes.changeset import ChangeSet
+from cake.core.changes.store.dependencies import is_by_product
 from cake.core.entries import is_file
 from cake.text import MAX_TYPED_FILE_BYTES
 
@@ -15,7 +16,6 @@ _TEST = re.compile(
     r"|(?:^|/)(?:test[_-][^/]*|(?:conftest|tests?)\.\w+)$"
     r"|(?:[._-](?:tests?|spec)|[a-z]Tests?)\.\w+$"
 )
-_CACHE = re.compile(r"(?:^|/)(?:__pycache__|\.\w+_cache)(?:/|$)")
 _PYTHON = "pyproject.toml setup.cfg tox.ini"
 _RUNNERS = {
     "make gmake": "Makefile makefile GNUmakefile *.mk",
@@ -36,10 +36,6 @@ _RUNNERS = {
 _INTERPRETER = re.compile(r"(?:ba|z|da)?sh|python[\d.]*|node|ruby|perl|php|tsx|source|\.|run|env")
 _FILE_FLAGS = ("-f", "-c", "--file", "--config")
 _WORD = re.compile(r"[\w./+-]+")
-
-
-def is_cache(path: str) -> bool:
-    return bool(_CACHE.search(path))
 
 
 def changed_tests(changes: ChangeSet) -> list[str]:
@@ -71,7 +67,7 @@ def changed_check(changes: ChangeSet, command: str) -> list[str]:
 def _sources(changes: ChangeSet) -> Iterator[str]:
     for change in changes.files:
         path = changes.roots.shown(change.path)
-        if not (change.is_folder or is_cache(path) or changes.in_dependency(change.path)):
+        if not (change.is_folder or is_by_product(path) or changes.in_dependency(change.path)):
             yield path
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from cake.agent import events
-from cake.agent.check_files import changed_check, changed_tests, is_cache
+from cake.agent.check_files import changed_check, changed_tests
 from cake.agent.loop import Loop
 from cake.agent.resources import TaskBuilder
 from cake.config.project import Project
@@ -17,7 +17,7 @@ from cake.core.changes.results import Summary
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import ChangeHistory
 from cake.core.changes.store.records import Damaged
-from cake.core.changes.summary import path_statuses
+from cake.core.changes.summary import notable_statuses
 from cake.core.gate.tool import CallContext, Output
 from cake.core.secrets.mask import Masker
 from cake.errors import CheckFailed, NotDone
@@ -118,8 +118,8 @@ class TaskOutcome:
                 self._note(ChangeSet.made_in(store, session.id, [step]))
 
     def _note(self, changes: ChangeSet | None) -> None:
-        rows = path_statuses(changes) if changes else []
-        paths = sorted((row.path for row in rows if row.status != "ref"), key=is_cache)
+        rows = notable_statuses(changes) if changes else []
+        paths = [row.path for row in rows if row.status != "ref"]
         refs = [row.path for row in rows if row.status == "ref"]
         self._changes = {
             "paths": self._bounded(paths),

@@ -11,6 +11,7 @@ from cake.errors import SetupError
 from cake.presentation.closing import closing_lines
 from tests.support.agent import assert_paired, run_task, session_with
 from tests.support.model import ALLOW, bash, block, call
+from tests.support.user import git
 
 CHECK = "cat state && grep -q good state"
 AS_TEXT = '{"name": "Bash", "arguments": {"command": "ls"}}'
@@ -98,9 +99,27 @@ async def test_changes_to_tests_and_to_the_check_are_named(repo, model, mode):
     )
     async with session_with(until="true || make test calc.py", sandbox_mode=mode) as session:
         files, _, tests, check = closing(await session.prompt("Go."))
-    assert files.startswith("Files changed: Makefile, calc.py") and files.endswith("and 5 more")
+    assert files.startswith("Files changed: Makefile, calc.py") and files.endswith("and 4 more")
     assert tests == "The run changed tests: tests/a.py"
     assert check == "The run changed the check itself: Makefile, ci/inner.sh"
+
+
+@pytest.mark.parametrize("mode", ["bind", "overlay"])
+async def test_a_new_cache_is_no_change(repo, model, mode):
+    (repo / "calc.py").touch()
+    model.script(bash("python3 -m compileall -q calc.py && ls __pycache__"))
+    async with session_with(sandbox_mode=mode) as session:
+        assert closing(await session.prompt("Go.")) == ["No files changed"]
+    assert "calc.cpython" in model.results[0] and "Changed:" not in model.results[0]
+
+
+def test_a_plain_upstream_raises_no_alarm(user, repo, model):
+    git(repo, "remote", "add", "origin", "https://git.example/a")
+    git(repo, "update-ref", "refs/remotes/origin/a", "HEAD")
+    model.script(bash("git switch -q a"))
+    done = user.cake("go")
+    assert git(repo, "config", "branch.a.remote") == "origin\n"
+    assert "Can run code later" not in done.stderr + user.cake("diff", "--stat").stdout
 
 
 async def test_each_prompt_states_its_own_changes(repo, model):

@@ -19,9 +19,11 @@ from cake.core.changes.results import (
 )
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.content import Store
+from cake.core.changes.store.dependencies import is_by_product
 from cake.core.changes.store.snapshot import EMPTY, View
 from cake.core.changes.store.steps import CallStep
 from cake.core.changes.writes import StepWrite, net_changes
+from cake.core.control_files.settings import SETTINGS_FILES
 from cake.core.entries import Change, ancestors, basename, is_dir, is_file, is_link, parent, within
 from cake.text import MAX_NAMED, one_line
 
@@ -66,8 +68,14 @@ def account_of(
     return account_from(changes)._replace(uncertain=uncertain)
 
 
-def account_from(changes: ChangeSet) -> CallAccount:
+def notable_statuses(changes: ChangeSet) -> list[PathStatus]:
+    """Without new caches, so that a run of the tests alone counts as no change."""
     rows = path_statuses(changes)
+    return [row for row in rows if row.status != "added" or not is_by_product(row.path)]
+
+
+def account_from(changes: ChangeSet) -> CallAccount:
+    rows = notable_statuses(changes)
 
     def having(*statuses: str) -> list[str]:
         return [row.path for row in rows if row.status in statuses]
@@ -180,7 +188,9 @@ def flags_of(changes: ChangeSet, change: Change) -> list[str]:
     if new is None or is_dir(new):
         return []
     if changes.rules.forbids(change, checked=changes.state == "direct"):
-        return ["control file"]
+        # Such as the upstream that `git push -u` sets.
+        is_setting = changes.state == "direct" and basename(path) in SETTINGS_FILES
+        return [] if is_setting and changes.rules.is_harmless(path, new, old) else ["control file"]
     if changes.in_dependency(path):
         return []
     flags = {flag for folder, flag in _FOLDERS.items() if f"/{folder}/" in f"/{name}"}

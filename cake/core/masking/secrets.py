@@ -18,9 +18,9 @@ from cake.core.masking.sources import SecretSources
 from cake.core.masking.values import (
     MIN_CHARS,
     Secret,
+    base64_spellings,
     dotenv_values,
     encoded,
-    in_base64,
     is_dotenv,
     is_named_for_secrets,
     may_be_a_key,
@@ -126,7 +126,9 @@ class ProjectSecrets:
         for path, secrets in found.items():
             held = self._held.setdefault(path, set())
             for secret in secrets:
-                for text in chain(*map(spellings, _in_parts(secret.text)), in_base64(secret)):
+                for text in chain(
+                    *map(spellings, _in_parts(secret.text)), base64_spellings(secret)
+                ):
                     pieces = self._add(secret, encoded(text))
                     held.update(_tag(self._named[piece]) for piece in pieces if piece in data)
         if len(self._masked) > known:

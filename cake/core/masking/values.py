@@ -1,6 +1,5 @@
 """Says which files may hold secrets, which values in them are secret, and how those get printed."""
 
-import base64
 import io
 import json
 import re
@@ -8,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 from urllib.parse import quote, quote_plus, unquote
 
+from cake.core.secrets.mask import in_base64
 from cake.text import visible
 
 MIN_CHARS = 6
@@ -111,18 +111,11 @@ def spellings(text: str) -> list[str]:
     return list(dict.fromkeys(each for form in forms for each in _escaped(form)))
 
 
-def in_base64(secret: Secret) -> list[str]:
-    """The letters that the value alone decides, at each of its three places in a group.
-
-    An HTTP login, as `curl -v` prints it, is the password in base64 behind a name of any length.
-    """
+def base64_spellings(secret: Secret) -> list[str]:
     data = encoded(secret.text)
     if secret.beside or b"\n" in data or len(data) not in _BASE64_BYTES:
         return []
-    return [
-        base64.b64encode(bytes(before) + data).decode()[skip : (before + len(data)) * 4 // 3]
-        for before, skip in enumerate((0, 2, 3))
-    ]
+    return [each.decode() for each in dict.fromkeys(in_base64(data))]
 
 
 def _escaped(text: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Replaces secrets in bytes, whether they come whole or in chunks."""
 
+import base64
 import re
 import sys
 from bisect import bisect_right
@@ -130,3 +131,15 @@ def _finder(patterns: Iterable[bytes]) -> Callable[[bytes], list[Match]]:
     automaton = BytesAhoCorasick(patterns)
     # Of two secrets that overlap, neither may leave its rest behind.
     return lambda data: automaton.find_matches_as_indexes(data, overlapping=True)
+
+
+def in_base64(secret: bytes) -> list[bytes]:
+    """The letters that the secret alone decides, at each of its three places in a group.
+
+    An HTTP login, as `curl -v` prints it, is the password in base64 behind a name of any length.
+    """
+    return [
+        encode(bytes(before) + secret)[skipped : (before + len(secret)) * 4 // 3]
+        for before, skipped in enumerate((0, 2, 3))
+        for encode in (base64.b64encode, base64.urlsafe_b64encode)
+    ]

@@ -10,7 +10,8 @@ from cake.core.changes.store.snapshot import EMPTY, View
 from cake.core.entries import Entry, ancestors, basename
 
 _WEB_CACHES = (".next", ".nuxt", ".turbo")
-_PYTHON_CACHES = ("__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".tox", ".nox")
+_BY_PRODUCTS = frozenset({"__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache"})
+_PYTHON_CACHES = (*_BY_PRODUCTS, ".tox", ".nox")
 _VENVS = (".venv", "venv", "env")
 _IN_A_VENV = frozenset(
     {"bin", "etc", "include", "lib", "lib64", "man", "share"}
@@ -60,3 +61,8 @@ class Regenerable:
             if tracks := self._indexes[top]:
                 return tracks(path[len(top) + 1 :])
         return False
+
+
+def is_by_product(path: str) -> bool:
+    """Whether merely running tests or a linter leaves it behind."""
+    return not _BY_PRODUCTS.isdisjoint(path.split("/"))

@@ -1,13 +1,12 @@
 """Takes lent tokens out of replies, in the spellings in which a server may repeat them."""
 
-import base64
 import json
 import zlib
 from collections.abc import Iterable, Iterator
 from urllib.parse import quote
 
 from cake.core.sandbox.network.tokens.loans import Loan
-from cake.core.secrets.mask import Masker
+from cake.core.secrets.mask import Masker, in_base64
 
 _PIECE = 256 << 10
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
@@ -28,11 +27,7 @@ def _spellings(secret: bytes) -> Iterator[bytes]:
     escaped = json.dumps(secret.decode("latin-1"))[1:-1].encode()
     yield from (secret.lower(), secret.upper(), escaped, escaped.replace(b"/", b"\\/"))
     yield from (quote(secret).encode(), quote(secret, safe="").encode(), secret.hex().encode())
-    # Inside a longer base64 text it can start at three offsets. The ends depend on its neighbours.
-    for offset, skipped in enumerate((0, 2, 3)):
-        shifted = bytes(offset) + secret
-        for encode in (base64.b64encode, base64.urlsafe_b64encode):
-            yield encode(shifted)[skipped : len(shifted) * 4 // 3]
+    yield from in_base64(secret)
 
 
 class MaskedBody:
