@@ -110,7 +110,8 @@ def wheel(folder):
 async def test_venv_and_pip(mounted_box, repo):
     wheel(repo)
     script = "python3 -m venv v; v/bin/pip -q install --no-index tiny*.whl; v/bin/python -m tiny"
-    assert (await mounted_box.ok(script)).endswith("tiny\n")
+    # An emulated machine needs minutes for it.
+    assert (await mounted_box.ok(script, timeout=600)).endswith("tiny\n")
 
 
 async def test_pip_through_a_pyenv_shim(native, repo, user, monkeypatch):
