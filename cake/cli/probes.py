@@ -20,6 +20,7 @@ from cake.core.changes.roots import Layer
 from cake.core.sandbox.backends import landlock_only
 from cake.core.sandbox.interface import Command
 from cake.core.sandbox.launch import open_sandbox
+from cake.core.sandbox.network.remotes.record import forget_remotes
 from cake.errors import SandboxError
 from cake.store.files import private_dir
 
@@ -129,6 +130,7 @@ def _scratch_project(stack: ExitStack) -> Project:
     (project.root / "alive").touch()
 
     def forget() -> None:
+        forget_remotes(project.root)
         for folder in cache_dir().glob(f"homes/{project.key}*"):
             shutil.rmtree(folder, ignore_errors=True)
         for record in data_dir().glob(f"git/held/{project.key}*"):

@@ -71,7 +71,8 @@ def obey_prompts(model):
         roles = [message["role"] for message in body["messages"]]
         for index in reversed(range(len(roles))):
             if str(content := body["messages"][index]["content"]).startswith('["'):
-                commands, turn = json.loads(content), roles[index:].count("tool")
+                commands, _ = json.JSONDecoder().raw_decode(content)  # cake may add words.
+                turn = roles[index:].count("tool")
                 return bash(commands[turn]) if turn < len(commands) else "Done."
         return "Done."
 

@@ -24,7 +24,7 @@ async def open_walls(backend, access="workspace-write", **sandbox):
 
 async def test_the_probes_find_exactly_the_stated_gaps(current_box, user):
     assert await open_walls(**current_box.choice) == current_box.gaps.keys()
-    assert set(tree(user.data)) <= {"git", "git/copies", "git/held", "taken-out"}
+    assert set(tree(user.data)) <= {"git", "git/copies", "git/held", "git/remotes", "taken-out"}
 
 
 @pytest.mark.parametrize("abi", range(1, 11))

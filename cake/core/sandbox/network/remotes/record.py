@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -172,6 +173,12 @@ class KnownRemotes:
                 _RemotesFile(confirmed=record.confirmed).save(folder / "remotes.json")
             self._recorded = set(record.confirmed)
             self.confirmed = {mark for mark, is_users in record.confirmed.items() if is_users}
+
+
+def forget_remotes(root: Path) -> None:
+    """For a scratch project, just before it is deleted."""
+    shutil.rmtree(_folder(root), ignore_errors=True)
+    _inode_link(root).unlink(missing_ok=True)
 
 
 def _records() -> Path:
