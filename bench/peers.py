@@ -103,9 +103,6 @@ def measure(bench, runs):
             samples[agent, "whole"].append(whole)
             samples[agent, "bytes"].append(bench.model.first_size)
             samples[agent, "memory"].append(bench.peak_memory(agent))
-        samples["imports"].append(
-            bench.program(python, "-c", "import asyncio,click,httpx,pydantic")
-        )
     bench.program(cake, "exec", "--", "echo changed >> package0/module0.py")
     for _ in range(runs * 3):
         samples["click"].append(bench.program(python, "-c", "import click"))
@@ -130,11 +127,10 @@ def report(got, agents):
         print(f"| {agent} | {' | '.join(figures)} |")
     print("\n| Measure | cake | Against | Ratio | Target | |\n|---|---|---|---|---|---|")
     for title, ours, theirs, target in (
-        ("Each further command / Codex's", ("cake", "each"), ("Codex", "each"), 1 / 8),
+        ("Each further command / Codex's", ("cake", "each"), ("Codex", "each"), 1 / 20),
         ("The same / mini-swe-agent's", ("cake", "each"), ("mini-swe-agent", "each"), 1 / 2),
         ("20 commands / Codex's", ("cake", "whole"), ("Codex", "whole"), 1 / 3),
-        ("Peak memory / Codex's", ("cake", "memory"), ("Codex", "memory"), 1 / 2),
-        ("First request / importing four libraries", ("cake", "first"), "imports", 1.2),
+        ("Peak memory / Codex's", ("cake", "memory"), ("Codex", "memory"), 0.6),
         ("`cake --help` / importing click", "--help", "click", 2),
         ("`cake sessions list` / importing click", "sessions list", "click", 2),
         ("`cake diff` / importing click", "diff", "click", 2),

@@ -44,7 +44,9 @@ class Strict:
             self.left -= 1
             if self.left >= 0:
                 use = {"type": "tool_use", "id": f"use_{self.left}", "name": "Read", "input": {}}
-                parts.append((use, {"type": "input_json_delta", "partial_json": '{"path":"page"}'}))
+                # The same call again and again would end the run as stuck.
+                asked = f'{{"path":"page","end_line":{20 + self.left}}}'
+                parts.append((use, {"type": "input_json_delta", "partial_json": asked}))
         return stream(*blocks(*parts, usage={"input_tokens": tokens}))
 
     def check(self, body):

@@ -70,7 +70,7 @@ async def test_an_edit_between_commands_is_not_the_runs(repo, model):
 
 
 async def test_a_write_that_nobody_heard_is_undone_too(repo, model, monkeypatch):
-    monkeypatch.setattr(Inotify, "events", lambda self, data: iter(()))
+    monkeypatch.setattr(Inotify, "events", lambda *_: iter(()))
     async with api.open_workspace() as workspace:
         await workspace.run("rm README.md")
         await workspace.run("ls")

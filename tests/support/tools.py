@@ -11,9 +11,7 @@ from tests.support.user import require
 
 
 def program(name):
-    """The system's comes first, since the sandbox and a test's own home can surely run it."""
-    system = shutil.which(name, path="/usr/local/bin:/usr/bin:/bin:/usr/sbin")
-    require(found := system or shutil.which(name), name)
+    require(found := shutil.which(name) or shutil.which(name, path="/usr/sbin"), name)
     return found
 
 

@@ -85,7 +85,7 @@ def test_keys_typed_ahead_never_answer_a_question(start, model, repo):
         return block()
 
     model.judge = judge
-    model.script(bash("touch ran"), "First.", "Second.")
+    model.script(bash("touch ran"), "First.")
     cake = start()
     cake.enter("go")
     cake.until(judging.is_set)
@@ -100,7 +100,7 @@ def test_keys_typed_ahead_never_answer_a_question(start, model, repo):
     cake.until(lambda: "> yes 3" not in cake.text)
     cake.see(ANSWERABLE)
     assert len(model.requests) == 1
-    cake.enter("", "Second.")
+    cake.enter("", "First.")
     assert not (repo / "ran").exists()
     assert prompts(model)[-1] == "yes 3"
 
@@ -160,8 +160,10 @@ def test_ways_to_write_a_message(start, model, repo, user):
     cake.see("Editing")
     cake.send("\x03")
     cake.enter("please", "> see @README.md please")
+    cake.send(ENTER)
+    cake.see("Done in", times=2)
     model.script(bash("echo the sandbox survived"))
-    cake.send(ENTER, "/fix the oven", ENTER)
+    cake.send("/fix the oven", ENTER)
     cake.see("Done in", times=3)
     assert model.results[0].startswith("the sandbox survived")
     assert prompts(model)[-3:] == ["a\nb\nc\nd\ne", "see @README.md please", "Fix the oven now"]

@@ -33,6 +33,7 @@ USUAL_PORTS = (22, 80, 443)
 
 _DEFAULT_PORTS = {"psql": 5432, "postgres": 5432, "mysql": 3306, "redis": 6379, "mongo": 27017}
 _MAX_GUESSES = 8
+_SECONDS_FOR_HANDSHAKES = 1
 _MAX_REMEMBERED = 4096
 _REFUSED = re.compile(r"(?i)connection refused|ECONNREFUSED")
 _IN_USE = re.compile(rb"(?i)(address|port \d+ is) already in use|EADDRINUSE")
@@ -118,6 +119,8 @@ class DirectNetwork:
 
     async def explain(self, grant: Grant, output: bytes) -> None:
         """Gives `grant` a note for each closed port that would have answered outside."""
+        if grant.handshakes:  # A client that gives up can exit before its last bytes have come.
+            await asyncio.wait(grant.handshakes, timeout=_SECONDS_FOR_HANDSHAKES)
         command, report = self._commands.get(grant.login, ""), self._reports.get(grant.login)
         closed = _closed_ports(report, command, output) if report else set()
         if self._background:  # Such a failure shows when a later command prints a log.

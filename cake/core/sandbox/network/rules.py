@@ -227,6 +227,8 @@ class Grant:
         """The hosts that this command wanted and that a grant could open."""
         self.notes: list[str] = []
         """Why connections failed, and the way out, for the model and the user."""
+        self.handshakes: set[asyncio.Future[None]] = set()
+        """Those for TLS that are under way, and may yet end in a note."""
         self.connections: set[asyncio.Task[None]] = set()
         """Those that end with the command."""
         self.proxied_ports: set[tuple[str, int]] = set()

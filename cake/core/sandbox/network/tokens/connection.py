@@ -42,6 +42,7 @@ class LendingConnection:
         self._client = client
         self._server = server
         self._target = target
+        self._handshakes = grant.handshakes if grant else set()
         self._report = grant.report if grant else lambda note: None
         self._place = authority(target.host, target.port)
         self._loans = lender.at(target.host, target.port)
@@ -103,6 +104,7 @@ class LendingConnection:
         return said if isinstance(said, bytes) else b""
 
     async def _accept_tls(self) -> bool:
+        self._handshakes.add(ended := asyncio.get_running_loop().create_future())
         try:
             context = self._lender.authority.toward_client(same_host(self._target.host))
             self._client = client = TlsPeer(self._client, context)
@@ -114,6 +116,9 @@ class LendingConnection:
                 "it answers with its own certificate. Make the program trust $SSL_CERT_FILE."
             )
             return False
+        finally:
+            self._handshakes.discard(ended)
+            ended.set_result(None)
         return True
 
     async def _verify_server(self, host: str) -> None:
