@@ -98,6 +98,7 @@ class Authorship:
         self.replaced: set[str] = set()
         """Replacing a file takes its read-only mount away until the next call."""
         self._roots, self._peers, self._git = roots, peers, git
+        self._peer_sandboxes: list[int] = []
         self._counting: dict[int, bool] = {}
         self._holders: dict[str, tuple[int, set[int]]] = {}
         self._proven: set[str] = set()
@@ -117,6 +118,7 @@ class Authorship:
     ) -> dict[str, Author]:
         """`usage` was sampled after the new content was read."""
         self._peers.listen()
+        self._peer_sandboxes = self._peers.sandboxes()
         self._proven.clear()
         samples = [*self._samples.copy(), (0, usage)]
         times = [began for began, _ in samples[:-1]]
@@ -258,7 +260,7 @@ class Authorship:
         if now and holders and holders.isdisjoint(now.cpu) and self._is_only_theirs(change, heard):
             return "other"
         is_shared = self.is_held_outside(path) or path in self.replaced
-        if heard.is_mixed or is_shared or _peer_wrote(self.top_pid, moment, usage):
+        if heard.is_mixed or is_shared or self._may_be_peers(store, change, heard, usage):
             return "uncertain"
         # A job that writes its result and ends takes its counts with it.
         has_ended = then and now and dirtied is None and "spawned" in now.activities_since(then)
@@ -268,6 +270,25 @@ class Authorship:
         return (
             "run" if dirtied and is_file(change.new) and dirtied >= change.new.size else "uncertain"
         )
+
+    def _may_be_peers(
+        self, store: Store, change: Change, heard: Heard, usage: Mapping[int, Usage]
+    ) -> bool:
+        """Whether another session's sandbox may have made the write."""
+        moment = heard.moment
+        if not self.top_pid or any(call.command is None for call in moment.calls):
+            return False  # Nothing was sampled.
+        for pid in {*moment.usage, *self._peer_sandboxes} - {self.top_pid}:
+            then, now = moment.usage.get(pid), usage.get(pid)
+            if not (then and now):
+                return True  # It began or ended meanwhile, or could not be counted.
+            if now.is_idle_since(then):
+                continue
+            # Only new content is sure to dirty a page: `touch`, `rm` and `mv` need not.
+            is_filled = heard.is_fresh and is_file(change.new) and change.new.size > 0
+            if now.dirtied_since(then) != 0 or not (is_filled and self._counts(store, change.path)):
+                return True
+        return False
 
     def _is_read_only(self, path: str) -> bool:
         for mount in map(os.fspath, self.sandbox.read_only_mounts if self.sandbox else ()):
@@ -359,15 +380,6 @@ class Authorship:
                 evidence.keeps_writing(path) for evidence in self._commands_at(heard.moment)
             ):
                 authors[path] = "uncertain"
-
-
-def _peer_wrote(top: int | None, moment: Moment, usage: Mapping[int, Usage]) -> bool:
-    """Whether another session's sandbox may have written at the same moment."""
-    return any(
-        not now.is_idle_since(then) and now.dirtied_since(then) != 0
-        for pid, then in moment.usage.items()
-        if pid != top and (now := usage.get(pid))
-    )
 
 
 def _is_about_to_be_filled(change: Change, now: Usage | None) -> bool:

@@ -104,6 +104,21 @@ async def test_two_sessions_that_write_at_once_do_not_take_each_others_work(rig,
             assert ("other" if name.startswith(own) else "run") not in by, name
 
 
+async def test_what_another_session_does_without_writing_a_page_is_not_taken(rig, model):
+    rig.sh("echo old | tee gone moved")
+    waits = "touch started; until [[ -e made && ! -e gone && -e there ]]; do sleep .01; done"
+
+    async def other(workspace):
+        await asyncio.to_thread(wait_until, (rig.root / "started").exists)
+        await workspace.run("touch made; rm gone; mv moved there")
+
+    async with api.open_workspace() as first, api.open_workspace() as second:
+        rig.session = first.session_id
+        await asyncio.gather(first.run(waits), other(second))
+    found = authors(rig)
+    assert not [name for name in ("made", "gone", "moved", "there") if "run" in found[name]]
+
+
 async def test_a_save_stays_while_the_recorder_is_behind_after_a_burst(rig, model, monkeypatch):
     saved, look = threading.Event(), Observer.look
     monkeypatch.setattr(Observer, "look", lambda *all_: saved.wait(20) and look(*all_))
