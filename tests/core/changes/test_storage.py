@@ -76,7 +76,9 @@ def test_a_run_that_fills_the_file_system_is_undone_once_its_output_is_deleted(p
     script = f"""
         mount -t tmpfs -o size=8m small .; cd $PWD; export CAKE_DATA_DIR=$PWD/data
         mkdir project; cd project; seq 50000 > work
-        {CAKE} exec -- 'rm work; cat /dev/zero > large' || {CAKE} undo || ls -A
+        {CAKE} exec -- 'rm work; cat /dev/zero > large'
+        cat /dev/zero > ../rest  # cake may have stopped the command while there was room.
+        {CAKE} undo || ls -A
         rm large; {CAKE} undo; ls -A; tail -1 work
     """
     done = subprocess.run(["unshare", "-Urm", "sh", "-c", script], capture_output=True, text=True)
