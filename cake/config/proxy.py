@@ -58,4 +58,4 @@ def upstream_for(host: str, port: int, *, tls: bool) -> Upstream | None:
 
 
 def basic(login: str) -> str:
-    return "Basic " + base64.b64encode(login.encode()).decode()
+    return "Basic " + base64.b64encode(os.fsencode(login)).decode()

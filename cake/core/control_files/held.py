@@ -14,6 +14,7 @@ from pydantic import Field
 
 from cake.config.paths import data_dir
 from cake.config.project import Project
+from cake.core.changes.git.files import is_in_index
 from cake.core.control_files.git_config import HostGit, Values, names_a_program
 from cake.core.control_files.layout import MAX_INDEX_BYTES, way_to_git_dir
 from cake.core.control_files.repair import create_control_file
@@ -82,10 +83,7 @@ class HeldChanges(Stored):
     def follow_index(self, index: Path) -> None:
         listed = read_small(index, MAX_INDEX_BYTES) if self.hooks else b""
         for name, hook in list(self.hooks.items()):
-            content = hook.file.content if hook.file else b""
-            blob = b"blob %d\0%b" % (len(content), content)
-            ids = (hashlib.new(kind, blob).digest() for kind in ("sha1", "sha256"))
-            if hook.file and any(each in listed for each in ids):
+            if hook.file and is_in_index(hook.file.content, listed):
                 self.hooks[name] = hook._replace(tracked=True)
             elif hook.tracked:
                 del self.hooks[name]

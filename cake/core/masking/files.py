@@ -3,7 +3,6 @@
 It runs outside the sandbox on paths that a model chose, so it follows no link.
 """
 
-import hashlib
 import os
 import stat
 import struct
@@ -14,6 +13,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from cake.core.changes.git import index as gitindex
+from cake.core.changes.git.files import is_in_index
 from cake.core.changes.store.dependencies import CACHE_NAMES
 from cake.core.changes.watch import MOVED_FROM, MOVED_TO, FileEvent, Inotify
 from cake.core.disk import READ
@@ -94,9 +94,8 @@ class SecretFiles:
     def is_as_tracked(self, file: FoundFile) -> bool:
         """Whether git's index has it with just this content."""
         index, name = self._index_for(file.path)
-        blobs = [b"blob %d\0%b" % (len(d), d) for d in (file.data, file.data.replace(b"\r", b""))]
-        ids = [hashlib.new(kind, blob).digest() for kind in ("sha1", "sha256") for blob in blobs]
-        return _lists(index, name) and any(each in index for each in ids)
+        spellings = file.data, file.data.replace(b"\r", b"")
+        return _lists(index, name) and any(is_in_index(data, index) for data in spellings)
 
     def _index_for(self, path: str) -> tuple[bytes, bytes]:
         """The nearest repository's index, empty if it cannot be read, and the path's name in it."""

@@ -134,6 +134,11 @@ def blob_id(content: bytes, algorithm: str) -> str:
     return digest.hexdigest()
 
 
+def is_in_index(content: bytes, index: bytes) -> bool:
+    """Whether a file with this content is listed. A search for its id needs no parser."""
+    return any(bytes.fromhex(blob_id(content, kind)) in index for kind in ("sha1", "sha256"))
+
+
 def is_ref_name(text: str) -> bool:
     """Whether it is safe to look the name up as a path in the git directory."""
     return ".." not in text and bool(re.fullmatch(r"refs(/[^/\x00-\x20]+)+", text))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
+from cake.config.proxy import basic
 from cake.core.sandbox.toolchains.formats import Table
 
 # A comma or a bar separates Go's proxies, but either may also be part of a password.
@@ -42,7 +43,7 @@ def without_credentials(text: str) -> str:
 def registries_in(tool: str, text: str) -> Iterator[Registry]:
     for url in _URL.finditer(text):
         user, _, password = unquote(url["login"] or "").partition(":")
-        login = _basic(user, password) if url["login"] else None
+        login = basic(f"{user}:{password}") if url["login"] else None
         yield Registry(tool, url["scheme"].removeprefix("sparse+") + url["rest"], login)
 
 
@@ -61,10 +62,6 @@ def logins(tool: str, table: Table) -> Iterator[Registry]:
     for url, authorization in readers[tool](table) if tool in readers else ():
         for registry in registries_in(tool, str(url)):
             yield Registry(tool, registry.url, authorization)
-
-
-def _basic(user: str, password: str) -> str:
-    return "Basic " + base64.b64encode(os.fsencode(f"{user}:{password}")).decode()
 
 
 def _tables(value: object, *keys: str) -> list[Table]:
@@ -107,7 +104,8 @@ def _uv(table: Table) -> Iterator[tuple[Any, str]]:
     for index in _tables(table, "index"):
         prefix = "UV_INDEX_" + re.sub(r"\W", "_", str(index.get("name"))).upper()
         if password := os.environ.get(f"{prefix}_PASSWORD"):
-            yield index.get("url"), _basic(os.environ.get(f"{prefix}_USERNAME", ""), password)
+            user = os.environ.get(f"{prefix}_USERNAME", "")
+            yield index.get("url"), basic(f"{user}:{password}")
 
 
 def _maven(table: Table) -> Iterator[tuple[Any, str]]:
@@ -116,4 +114,4 @@ def _maven(table: Table) -> Iterator[tuple[Any, str]]:
         user, password = (with_variables(str(server.get(k, ""))) for k in ("username", "password"))
         for place in places:
             if password and place.get("id") == server.get("id"):
-                yield place.get("url"), _basic(user, password)
+                yield place.get("url"), basic(f"{user}:{password}")
