@@ -10,8 +10,10 @@ import threading
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 SLOTS = 4
-"""The agent and the judge each keep their own cached prefix, in one shared window."""
+"""The agent, the screen and the main judge each keep a cached prefix, in one shared window."""
 
 
 def main() -> None:
@@ -69,6 +71,12 @@ def _fetch(order: dict[str, Any], tell: Any) -> str:
         raise RuntimeError(f"the download failed ({reason})") from error
 
 
+def thread_count() -> int:
+    """llama.cpp's threads spin while they wait, so two on one core are far slower than one."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    return min(cores, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cores
+
+
 def _serve(path: str, key: str, context_window: int) -> Any:
     import xllamacpp
 
@@ -86,6 +94,9 @@ def _serve(path: str, key: str, context_window: int) -> Any:
     params.n_parallel = SLOTS
     params.kv_unified = True
     params.cache_ram_mib = 1024
+    # Otherwise each verdict moves the agent's prefix to that cache, which a long one overflows.
+    params.cache_idle_slots = False
+    params.cpuparams.n_threads = params.cpuparams_batch.n_threads = thread_count()
     params.warmup = False
     params.verbosity = 1
     return xllamacpp.Server(params)
