@@ -38,7 +38,7 @@ from cake.providers.history import (
     user_text,
 )
 from cake.providers.images import ImageSender, WireImage
-from cake.providers.presets import vendor_of
+from cake.providers.presets import known_window, least_reasoning, vendor_of
 from cake.providers.scaling import OPENAI_BOUNDS
 from cake.providers.window import WindowProbe
 from cake.text import one_line
@@ -47,8 +47,13 @@ FIRST_DELAY_SECONDS = 0.5
 MAX_BACKOFF_SECONDS = 8
 MAX_RETRY_AFTER_SECONDS = 120
 MAX_PAUSES = 4
+ALTERNATIVES = 5
+"""How many first tokens to ask for. Some servers allow no more."""
+REASONING_ROOM = 2048
 
 _STALE_REASONING = re.compile(r"signature|different conversation|encrypted.content|'rs_")
+_EFFORT_REFUSED = re.compile(r"reasoning|think|effort")
+_SAMPLING = ("temperature", "logprobs")
 
 
 class Adapter(ABC):
@@ -56,12 +61,21 @@ class Adapter(ABC):
     history_field: ClassVar[bytes] = b"messages"
     draft: ClassVar[type[Draft]]
     image_bounds = OPENAI_BOUNDS
+    cap_field = "max_tokens"
+    least_cap = 1
+    low_efforts: ClassVar[tuple[str, ...]] = ("none", "minimal", "low")
+    """What to try in turn for a model that is asked not to reason."""
 
     def __init__(self, model: ModelSettings, key: str = "") -> None:
         self.model = model
         self.vendor = vendor_of(model)
         self.endpoint = Endpoint(model, key)
-        self.effort = _effort(model)
+        self.effort: str | None = _effort(model)
+        self._fallback_efforts: list[str | None] = []
+        if self.effort == "none":
+            least = least_reasoning(model)
+            first = self.low_efforts.index(least) if least in self.low_efforts else 0
+            self.effort, *self._fallback_efforts = *self.low_efforts[first:], None
         if model.providers and self.vendor not in ("openrouter", None):
             self.refuse("providers", because="it chooses among OpenRouter's upstreams")
         try:
@@ -106,6 +120,12 @@ class Adapter(ABC):
 
     @abstractmethod
     def translate_image(self, image: WireImage) -> Json: ...
+
+    def ask_for_first_token(self) -> Json:
+        return {}
+
+    def takes_temperature(self) -> bool:
+        return True
 
     def translate_text(self, text: str) -> Json:
         return {"type": "text", "text": text}
@@ -166,7 +186,9 @@ class Adapter(ABC):
             await asyncio.sleep(delay)
 
     async def context_window(self) -> int | None:
-        return self.model.context_window or await self._window.reported()
+        return (
+            self.model.context_window or await self._window.reported() or known_window(self.model)
+        )
 
     async def aclose(self) -> None:
         await self.endpoint.aclose()
@@ -199,8 +221,9 @@ class Adapter(ABC):
             try:
                 reply = await self._attempt(request._replace(schema=schema), listener)
             except Rejected as error:
-                self._mends += self.mend(error.complaint, request)
-                if self._mends == mends:  # A concurrent request may have made the change.
+                if self._mends == mends:  # Else a concurrent request has just made a change.
+                    self._mends += self.mend(error.complaint, request)
+                if self._mends == mends:
                     if schema is None:
                         raise
                     schema = None
@@ -220,7 +243,9 @@ class Adapter(ABC):
             reply = await exchange(self.endpoint, self._url, body, draft, listener)
             if self.vendor == "ollama" or draft.from_ollama:
                 await self._window.check_ollama(known, len(body) - image_bytes, reply.usage)
-            so_far = Reply([*so_far.items, *reply.items], so_far.usage + reply.usage, reply.stop)
+            so_far = reply._replace(
+                items=[*so_far.items, *reply.items], usage=so_far.usage + reply.usage
+            )
             if not draft.paused or reply.calls:
                 return so_far
         return so_far._replace(stop="cut_off")
@@ -228,7 +253,7 @@ class Adapter(ABC):
     def _encode(self, request: Request, system: str, items: list[Item]) -> tuple[Encoded, bytes]:
         fields = {"model": self.model.model, "stream": True, **self.settings}
         fields |= {k: v for k, v in self.extras(request).items() if k not in self._refused_extras}
-        fields |= self.translate_request(system, request.schema)
+        fields |= self._sampling(request) | self.translate_request(system, request.schema)
         if request.tools:
             fields |= self.translate_tool_choice()
         first = b"".join(encode(message) + b"," for message in fields.pop("messages", ()))
@@ -236,6 +261,20 @@ class Adapter(ABC):
         head = encode(present(**fields))[:-1] + self._encode_tools(request.tools)
         opening = b'%s,"%s":[%s' % (head, self.history_field, first)
         return known, b"".join((opening, known.turns, last, b"]}"))
+
+    def _sampling(self, request: Request) -> Json:
+        fields: Json = {}
+        if request.first_token and "logprobs" not in self._refused_extras:
+            fields |= self.ask_for_first_token()
+        takes_one = "temperature" not in self._refused_extras and self.takes_temperature()
+        if request.temperature is not None and takes_one:
+            fields["temperature"] = request.temperature
+        if cap := request.max_tokens:
+            if self.model.reasoning_max_tokens or (_effort(self.model) and self.effort != "none"):
+                cap += self.model.reasoning_max_tokens or REASONING_ROOM
+            cap = max(cap, self.least_cap)
+            fields[self.cap_field] = min(cap, self.settings.get(self.cap_field, cap))
+        return fields
 
     def mend(self, complaint: str, request: Request) -> bool:
         """Change later requests to meet a complaint. False if there is nothing left to change."""
@@ -245,10 +284,19 @@ class Adapter(ABC):
                 self._stale_reasoning |= {id(item): item for item in sent}
                 self.history.clear()
                 return True
-        named = {name for name in self.extras(request) if re.search(rf"\b{name}\b", complaint)}
-        named -= self._refused_extras
-        self._refused_extras |= named
-        return bool(named)
+        # These come first, since their refusals often mention reasoning too.
+        sampled = " ".join(self._sampling(request))
+        named = {name for name in _SAMPLING if name in sampled and name in complaint}
+        if not named:
+            named = {name for name in self.extras(request) if re.search(rf"\b{name}\b", complaint)}
+        if named := named - self._refused_extras:
+            self._refused_extras |= named
+        elif self._fallback_efforts and _EFFORT_REFUSED.search(complaint):
+            self.effort = self._fallback_efforts.pop(0)
+            self.settings = self.translate_settings()
+        else:
+            return False
+        return True
 
     def own(self, item: ModelItem) -> Json:
         """The item's opaque part if this endpoint and model made it and still accept it."""

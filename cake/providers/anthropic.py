@@ -31,6 +31,9 @@ _STOPS: dict[str, Stop] = {"max_tokens": "cut_off", "refusal": "refusal"}
 MIN_THINKING_TOKENS = 1024
 
 _CACHE = {"type": "ephemeral"}
+_OLDER_CLAUDE = re.compile(r"claude-(3|[a-z]+-4(?![-.][7-9]))")
+"""Those up to 4.6, which still take a temperature."""
+_THINKING_OFF = {"none": "disabled", "between_tools": "between_tools"}
 
 
 class AnthropicDraft(Draft):
@@ -128,11 +131,15 @@ class AnthropicAdapter(Adapter):
     path = "/messages"
     draft = AnthropicDraft
     image_bounds = ANTHROPIC_BOUNDS
+    low_efforts = ("none", "between_tools", "low")
+    _most_tokens: int | None = None
+    _takes_budget = True
 
     def __init__(self, model: ModelSettings, key: str = "") -> None:
         super().__init__(model, key)
         # The current version refuses sampling fields, and gateways may know only the first.
-        current = self.vendor == "anthropic" and model.temperature is model.top_p is None
+        samples = _OLDER_CLAUDE.search(model.model) or not model.temperature is model.top_p is None
+        current = self.vendor == "anthropic" and not samples
         self.endpoint.headers["anthropic-version"] = "2026-10-21" if current else "2023-06-01"
         if self.vendor != "anthropic" and self.endpoint.key:
             self.endpoint.headers["x-api-key"] = self.endpoint.key
@@ -145,8 +152,8 @@ class AnthropicAdapter(Adapter):
         )
         if self.effort == "minimal":
             self.refuse("reasoning_effort", because='the lowest of the Messages API is "low"')
-        usual = 32_000 if self.vendor == "anthropic" else 8192
-        cap = model.max_output_tokens or usual + (budget or 0)
+        usual = 32_000 if self._is_claude() else 8192
+        cap = model.max_output_tokens or self._most_tokens or usual + (budget or 0)
         if budget and not MIN_THINKING_TOKENS <= budget < cap:
             raise SetupError(
                 f"model {model.name!r} needs a reasoning budget of at least {MIN_THINKING_TOKENS} "
@@ -160,18 +167,27 @@ class AnthropicAdapter(Adapter):
             provider=present(only=model.providers),
             thinking=self._thinking(),
             output_config=present(
-                effort=None if self.effort == "none" else self.effort, format=self._format()
+                effort=None if self.effort in _THINKING_OFF else self.effort, format=self._format()
             ),
+        )
+
+    def _is_claude(self) -> bool:
+        return self.vendor == "anthropic" or "claude" in self.model.model
+
+    def takes_temperature(self) -> bool:
+        thinks = self.settings.get("thinking", {}).get("type") not in (None, "disabled")
+        return not thinks and (
+            not self._is_claude() or bool(_OLDER_CLAUDE.search(self.model.model))
         )
 
     def _thinking(self) -> Json | None:
         model = self.model
-        if self.effort == "none":
-            return {"type": "disabled"}
+        if self.effort in _THINKING_OFF:
+            return {"type": _THINKING_OFF[self.effort]}
         display = "omitted" if model.reasoning_exclude else "summarized"
-        if budget := model.reasoning_max_tokens:
+        if (budget := model.reasoning_max_tokens) and self._takes_budget:
             return {"type": "enabled", "budget_tokens": budget, "display": display}
-        wanted = self.effort or model.reasoning_summary
+        wanted = self.effort or budget or model.reasoning_summary
         return {"type": "adaptive", "display": display} if wanted else None
 
     def _format(self) -> Json | None:
@@ -255,9 +271,13 @@ class AnthropicAdapter(Adapter):
         limit = re.search(r"max_tokens: \d+ > (\d{1,9})", complaint)
         is_our_guess = not self.model.max_output_tokens
         if limit and is_our_guess and int(limit[1]) < self.settings["max_tokens"]:
-            self.settings["max_tokens"] = int(limit[1])
-            return True
-        return super().mend(complaint, request)
+            self.settings["max_tokens"] = self._most_tokens = int(limit[1])
+        elif "thinking.type.enabled" in complaint and "budget_tokens" in str(self.settings):
+            self._takes_budget = False  # Current models choose how long to think.
+            self.settings["thinking"] = self._thinking()
+        else:
+            return super().mend(complaint, request)
+        return True
 
 
 def _format(schema: Json) -> Json:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from cake.config.settings import ModelSettings
 from cake.providers import history
-from cake.providers.adapter import Adapter, present
+from cake.providers.adapter import ALTERNATIVES, Adapter, present
 from cake.providers.conversation import (
     Item,
     Message,
@@ -72,6 +72,8 @@ class ChatDraft(Draft):
             if choice.get("error"):
                 raise classify(choice)
             self._take_delta(choice.get("delta") or {})
+            if not self._thinking or any(self._text):
+                self.take_logprobs((choice.get("logprobs") or {}).get("content"))
             reason = string(choice.get("finish_reason")).lower()
             if reason in ("error", "abort", "insufficient_system_resource"):
                 raise ProviderError(f"the server gave up on the reply ({reason})", retryable=True)
@@ -181,7 +183,8 @@ class ChatAdapter(Adapter):
             self.refuse("parallel_tool_calls", because="Ollama ignores it")
         if self.vendor != "openrouter":
             self.refuse("reasoning_summary", because='it needs api_type = "responses"')
-        cap = "max_completion_tokens" if self.vendor == "openai" else "max_tokens"
+        if self.vendor == "openai":
+            self.cap_field = "max_completion_tokens"
         return present(
             temperature=model.temperature,
             top_p=model.top_p,
@@ -191,7 +194,7 @@ class ChatAdapter(Adapter):
             presence_penalty=model.presence_penalty,
             response_format=model.response_format,
             provider=present(only=model.providers),
-            **{cap: model.max_output_tokens},
+            **{self.cap_field: model.max_output_tokens},
             **self._reasoning(),
         )
 
@@ -249,6 +252,9 @@ class ChatAdapter(Adapter):
                 fields["cache_control"] = {"type": "ephemeral"}
         return present(**fields)
 
+    def ask_for_first_token(self) -> Json:
+        return {} if self.vendor == "gemini" else {"logprobs": True, "top_logprobs": ALTERNATIVES}
+
     def _marks_cache(self) -> bool:
         return self.model.prompt_caching and "claude" in self.model.model
 
@@ -263,8 +269,8 @@ class ChatAdapter(Adapter):
             message["tool_calls"] = calls
             if self.vendor == "gemini":
                 calls[0].setdefault("extra_content", _FOREIGN_CALL)
-            if self.vendor == "deepseek":
-                message["reasoning_content"] = ""
+        if self.vendor == "deepseek":
+            message["reasoning_content"] = ""
         for item in turn:
             if isinstance(item, Reasoning) and (own := self.own(item)):
                 if own.get("details"):
@@ -312,8 +318,9 @@ class ChatAdapter(Adapter):
         return messages
 
     def mend(self, complaint: str, request: Request) -> bool:
-        if "max_completion_tokens" in complaint and "max_tokens" in self.settings:
-            self.settings["max_completion_tokens"] = self.settings.pop("max_tokens")
+        if "max_completion_tokens" in complaint and self.cap_field == "max_tokens":
+            self.cap_field = "max_completion_tokens"
+            self.settings |= present(max_completion_tokens=self.settings.pop("max_tokens", None))
         elif (
             re.search(r"function tools.*reasoning_effort", complaint)
             and "reasoning_effort" not in self.settings

@@ -88,6 +88,12 @@ class Request(NamedTuple):
     schema: dict[str, Any] | None = None
     """A JSON Schema for the reply, enforced where the provider can."""
     cache_key: str | None = None
+    temperature: float | None = None
+    """Replaces the model's own, wherever the API and the model take one."""
+    max_tokens: int | None = None
+    """Room for the answer. A model that is known to reason first gets more."""
+    first_token: bool = False
+    """Asks for `Reply.first_token`."""
 
 
 class Reply(NamedTuple):
@@ -95,6 +101,8 @@ class Reply(NamedTuple):
     usage: Usage
     stop: Literal["end", "cut_off", "refusal"] = "end"
     """Only a reply that stopped at `end` holds tool calls."""
+    first_token: dict[str, float] | None = None
+    """The likeliest first tokens of the text, with their probabilities, if the server says."""
 
     @property
     def text(self) -> str:

@@ -63,6 +63,7 @@ class Draft(ABC):
         self.usage = Usage()
         self.paused = False
         self.from_ollama = False
+        self._first_token: dict[str, float] | None = None
         self._items: list[ModelItem] = []
         self._origin = origin
         self._taken_ids = taken_ids
@@ -82,7 +83,16 @@ class Draft(ABC):
 
     def reply(self, stop: Stop) -> Reply:
         items = [item for item in self.items() if stop == "end" or type(item) is not ToolCall]
-        return Reply(items, self.usage, stop)
+        return Reply(items, self.usage, stop, self._first_token)
+
+    def take_logprobs(self, entries: list[Json] | None) -> None:
+        """Both of OpenAI's APIs give one entry for each token, and only the first counts."""
+        if entries and self._first_token is None:
+            self._first_token = {
+                string(choice.get("token")): math.exp(min(choice["logprob"], 0))
+                for choice in (entries[0], *(entries[0].get("top_logprobs") or ()))
+                if isinstance(choice.get("logprob"), int | float)
+            }
 
     def show(self, kind: Literal["text", "thinking"], value: object) -> str:
         text = string(value)

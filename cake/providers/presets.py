@@ -1,7 +1,9 @@
-"""The providers that cake knows by name."""
+"""The providers that cake knows by name, from presets.toml."""
 
 import re
-from typing import Any
+import tomllib
+from pathlib import Path
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from cake.config.settings import ModelSettings
@@ -12,54 +14,56 @@ EMBEDDED = "embedded"
 VARIABLE_NAME = re.compile(r"[A-Z_][A-Z0-9_]*|[a-z_]{1,30}")
 """Any other `api_key_env` is never shown, since it may be a key pasted in the wrong place."""
 
-
-def _preset(name: str, model: str, base_url: str, **fields: Any) -> tuple[str, dict[str, Any]]:
-    entry = {"name": name.replace(".", "-"), "model": model, "base_url": base_url}
-    return name, entry | fields
+_DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 
 
-PRESETS: dict[str, dict[str, Any]] = dict(
-    [
-        _preset(
-            "anthropic",
-            "claude-sonnet-5-6",
-            "https://api.anthropic.com/v1",
-            api_key_env="ANTHROPIC_API_KEY",
-            api_type="anthropic",
-        ),
-        _preset(
-            "openai",
-            "gpt-5.5",
-            "https://api.openai.com/v1",
-            api_key_env="OPENAI_API_KEY",
-            api_type="responses",
-            context_window=272_000,
-        ),
-        _preset(
-            "gemini",
-            "gemini-flash-latest",
-            "https://generativelanguage.googleapis.com/v1beta/openai",
-            api_key_env="GEMINI_API_KEY",
-        ),
-        _preset(
-            "openrouter",
-            "openai/gpt-5.5",
-            "https://openrouter.ai/api/v1",
-            api_key_env="OPENROUTER_API_KEY",
-        ),
-        _preset(
-            "deepseek",
-            "deepseek-chat",
-            "https://api.deepseek.com/v1",
-            api_key_env="DEEPSEEK_API_KEY",
-            context_window=128_000,
-        ),
-        _preset("ollama", "qwen3-coder", "http://localhost:11434/v1", provider="ollama"),
-        _preset("llama.cpp", "default", "http://localhost:9931/v1", provider="llama.cpp"),
-        _preset("vllm", "Qwen/Qwen3-8B", "http://localhost:8000/v1", provider="vllm"),
-    ]
-)
+class Vendor(NamedTuple):
+    small_model: str
+    key_variables: list[str]
+    url_variable: str
+
+
+VENDORS: dict[str, Vendor] = {
+    name: Vendor(*(table[key] for key in Vendor._fields))
+    for name, table in _DATA["presets"].items()
+    if "key_variables" in table
+}
+"""The presets that are hosted, and so need a key."""
+
+PRESETS: dict[str, dict[str, Any]] = {
+    name: {"name": name.replace(".", "-")}
+    | {key: value for key, value in table.items() if key not in Vendor._fields}
+    | ({"api_key_env": VENDORS[name].key_variables[0]} if name in VENDORS else {})
+    for name, table in _DATA["presets"].items()
+}
 """The fields of a `ModelSettings` for each provider, in the order that a first run tries them."""
+
+
+def small_partner(model: ModelSettings) -> ModelSettings | None:
+    """The vendor's small model with reasoning off, at the same address and with the same key."""
+    # A gateway's address names no vendor, but the model's name does.
+    by_model = (name for name in VENDORS if PRESETS[name]["model"] == model.model)
+    vendor = VENDORS.get(vendor_of(model) or next(by_model, ""))
+    if vendor is None:
+        return None
+    route = {"base_url", "api_key_env", "api_type", "provider", "provider_headers"}
+    return ModelSettings(
+        name=f"{model.name}-small",
+        model=vendor.small_model,
+        reasoning_effort="none",
+        **model.model_dump(include=route),
+    )
+
+
+def known_window(model: ModelSettings) -> int | None:
+    """Gateways put the maker's name in front, as in `openai/gpt-6-luna`."""
+    window: int | None = _DATA["windows"].get(model.model.rpartition("/")[2])
+    return window
+
+
+def least_reasoning(model: ModelSettings) -> str:
+    known: dict[str, str] = _DATA["least_reasoning"]
+    return next((least for name, least in known.items() if re.search(name, model.model)), "none")
 
 
 def is_embedded(model: ModelSettings) -> bool:
@@ -83,7 +87,7 @@ def vendor_of(model: ModelSettings) -> str | None:
             return "ollama"
     except ValueError:
         return None
-    for name, preset in PRESETS.items():
-        if "api_key_env" in preset and urlsplit(preset["base_url"]).hostname == url.hostname:
+    for name in VENDORS:
+        if urlsplit(PRESETS[name]["base_url"]).hostname == url.hostname:
             return name
     return None

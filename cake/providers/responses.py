@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 
 from cake.config.settings import ModelSettings
 from cake.providers import history
-from cake.providers.adapter import Adapter, present
+from cake.providers.adapter import ALTERNATIVES, Adapter, present
 from cake.providers.conversation import (
     Item,
     Message,
@@ -35,6 +35,7 @@ class ResponsesDraft(Draft):
         match event.get("type"):
             case "response.output_text.delta" | "response.refusal.delta":
                 self._unfinished_text.append(self.show("text", event["delta"]))
+                self.take_logprobs(event.get("logprobs"))
             case "response.reasoning_summary_text.delta" | "response.reasoning_text.delta":
                 self.show("thinking", event["delta"])
             case "response.reasoning_summary_part.added" if event.get("summary_index"):
@@ -70,6 +71,7 @@ class ResponsesDraft(Draft):
         match item["type"]:
             case "message":
                 parts = item["content"]
+                self.take_logprobs(parts[0].get("logprobs") if parts else None)
                 self._refused |= any(part["type"] == "refusal" for part in parts)
                 text = "".join(string(part.get("text") or part.get("refusal")) for part in parts)
                 if not self._unfinished_text:
@@ -97,6 +99,8 @@ class ResponsesAdapter(Adapter):
     path = "/responses"
     history_field = b"input"
     draft = ResponsesDraft
+    cap_field = "max_output_tokens"
+    least_cap = 16
 
     def translate_settings(self) -> Json:
         model = self.model
@@ -138,6 +142,9 @@ class ResponsesAdapter(Adapter):
             include=["reasoning.encrypted_content"],
             prompt_cache_key=request.cache_key if self.model.prompt_caching else None,
         )
+
+    def ask_for_first_token(self) -> Json:
+        return {"include": ["message.output_text.logprobs"], "top_logprobs": ALTERNATIVES}
 
     def translate_tool(self, tool: ToolSpec) -> Json:
         # Left out, `strict` would make optional arguments mandatory.
