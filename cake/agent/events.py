@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from cake.core.gate.events import REMEMBERED as REMEMBERED
 from cake.core.gate.events import Answered as Answered
 from cake.core.gate.events import Decision as Decision
-from cake.core.gate.events import GateEvent
+from cake.core.gate.events import FileEdit, GateEvent
 from cake.core.gate.events import Json as Json
 from cake.core.gate.events import Question as Question
 from cake.core.gate.events import QuestionKind as QuestionKind
@@ -283,7 +283,11 @@ def to_record(event: Event) -> Json:
     return {
         "type": _TYPE_NAMES[type(event)],
         "timestamp": datetime.now(UTC).isoformat(timespec="milliseconds"),
-        **{name: value for name, value in fields.items() if value is not None},
+        **{
+            name: value
+            for name, value in fields.items()
+            if value is not None and not isinstance(value, FileEdit)
+        },
     }
 
 

@@ -69,14 +69,16 @@ async def start_session(
     kind: Kind = "task",
     *,
     keeps_past: bool = False,
+    new_id: str | None = None,
 ) -> Session:
-    """The caller closes it, from any task."""
+    """The caller closes it, from any task. `new_id` is for one that was promised an id."""
 
     async def open_state(resume: str | None, fork: str | None) -> SessionState:
         wanted = replace(options, resume=resume, fork=fork, plan=None, name=None)
         return await _hold(_Startup(project, wanted, operator, kind, keeps_past))
 
-    return Session(await _hold(_Startup(project, options, operator, kind, keeps_past)), open_state)
+    first = _Startup(project, options, operator, kind, keeps_past, new_id)
+    return Session(await _hold(first), open_state)
 
 
 def ask_trust(project: Project, options: Options, operator: Operator) -> TrustedConfig:
@@ -129,6 +131,7 @@ class _Startup:
     operator: Operator
     kind: Kind
     keeps_past: bool
+    new_id: str | None = None
     _earlier: EarlierSession | None = None
 
     async def open(self, stack: AsyncExitStack, release: Release) -> SessionState:
@@ -140,7 +143,8 @@ class _Startup:
         if name := options.resume or options.fork:
             earlier = self._earlier = EarlierSession(find_session(project, name), project)
             options = self.options = earlier.carry_on(options)
-        session_id = earlier.session_id if earlier and options.resume else str(uuid.uuid4())
+        new_id = self.new_id or str(uuid.uuid4())
+        session_id = earlier.session_id if earlier and options.resume else new_id
         trusted = ask_trust(project, options, operator)
         settings = trusted.settings
         if options.apply_on_success and settings.sandbox.mode != "overlay":

@@ -1,7 +1,7 @@
 """What one run was asked for, by flags or by a program. `None` leaves the choice to settings."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -64,6 +64,8 @@ class Options:
     system_prompt: Path | None = None
     output_schema: Path | None = None
     toolbox: tuple[Path, ...] = ()
+    mcp_servers: tuple[tuple[str, dict[str, object]], ...] = field(default=(), repr=False)
+    """Names and entries as in mcp.json. They count as the user's own."""
     skills: str | None = None
     no_skills: bool = False
     no_tools: bool = False

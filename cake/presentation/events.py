@@ -1,12 +1,17 @@
 """Events in words, for every front end."""
 
+import json
+import re
 from typing import NamedTuple
 
 from cake.agent import events
 from cake.core.changes.results import Summary
 from cake.presentation.changes import summary_lines
 from cake.presentation.cost import amount
-from cake.text import authority, one_line, plural
+from cake.text import authority, one_line, plural, visible
+
+_SUBJECT_KEYS = ("command", "pattern", "path", "url", "task", "text")
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")
 
 
 class Remark(NamedTuple):
@@ -45,6 +50,25 @@ def remark(event: events.Event) -> Remark | None:
         case events.Rewound():
             return Remark(f'The conversation went back to before "{event.label}".')
     return None
+
+
+def call_arguments(call: events.Called) -> events.Json:
+    try:
+        return dict(json.loads(call.arguments))
+    except (ValueError, TypeError, RecursionError):
+        return {}
+
+
+def call_subject(call: events.Called) -> str:
+    """For a call that has not started, or a stored one."""
+    arguments = call_arguments(call)
+    return next((str(arguments[key]) for key in _SUBJECT_KEYS if key in arguments), call.arguments)
+
+
+def output_lines(output: str) -> list[str]:
+    lines = _COLOUR_CODE.sub("", output).rstrip().split("\n")
+    # A progress bar redraws itself after a carriage return; its last state is what counts.
+    return [visible(line.rstrip("\r").rpartition("\r")[2]) for line in lines]
 
 
 def walls_line(access: str, mode: str, network: str) -> str:

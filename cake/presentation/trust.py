@@ -37,16 +37,12 @@ _ALARMS = {
 
 def trust_asker(confirm: Callable[[str], bool] | None) -> AskTrust | None:
     """For `load_trusted`: words the question, and puts it through `confirm`."""
-    if confirm is None:
-        return None
+    return None if confirm is None else lambda scan, changes: confirm(trust_question(scan, changes))
 
-    def ask(scan: TrustScan, changes: list[TrustChange]) -> bool:
-        root = one_line(str(scan.files.project.root))
-        return confirm(
-            f"{root} has files that need your approval.\n\n{review(scan, changes)}\nTrust them?"
-        )
 
-    return ask
+def trust_question(scan: TrustScan, changes: list[TrustChange]) -> str:
+    root = one_line(str(scan.files.project.root))
+    return f"{root} has files that need your approval.\n\n{review(scan, changes)}\nTrust them?"
 
 
 def review(scan: TrustScan, changes: list[TrustChange]) -> str:

@@ -1,6 +1,7 @@
 """The judge's verdicts, and the questions that follow from them, in words."""
 
-from cake.agent.events import Question, Verdict
+from cake.agent.events import Decision, Question, Verdict
+from cake.core.gate.events import REMEMBERABLE
 from cake.text import one_line
 
 _OUTCOMES = {
@@ -47,3 +48,15 @@ def question_heading(question: Question) -> str:
 
 def question_title(question: Question) -> str:
     return _TITLES.get(question.kind, "Run it anyway?")
+
+
+def ways_to_allow(question: Question) -> dict[Decision, str]:
+    ways: dict[Decision, str] = {
+        "once": "Allow from now on" if question.kind == "remote" else "Allow once"
+    }
+    if question.kind in REMEMBERABLE:
+        hosts = "these hosts" if question.hosts[1:] else "this host"
+        what = hosts if question.kind == "host" else "exactly this command"
+        ways["session"] = f"Allow {what} for this session"
+        ways["project"] = f"Allow {what} for this project"
+    return ways

@@ -16,6 +16,7 @@ from typing import Annotated
 from pydantic import Field
 
 from cake.config.settings import Limits
+from cake.core.gate.events import FileEdit
 from cake.core.gate.tool import CallContext, Output
 from cake.core.masking.secrets import ProjectSecrets, refuse_split
 from cake.core.sandbox.interface import FileChanged, Sandbox
@@ -233,15 +234,12 @@ class Edit(_Writer[EditArgs]):
             raise ToolError("Nothing was changed: new_text equals old_text, line ends aside")
         await self._sandbox.write(path, new, stamp=now.stamp)
         summary = plural(len(args.edits), "edit")
-        text, diff = (
-            f"Made {summary} in {args.path}.",
-            _diff(args.path, old, new, secrets.masker_for(now.real_path, old)),
-        )
+        text = f"Made {summary} in {args.path}."
         if note := self._sandbox.wall_note(path, written=True):
             text += f" {note}"
-        name = now.name_in(seen)
+        name, edit = now.name_in(seen), _masked_edit(now, new, secrets)
         if name not in seen or seen[name] == now.digest:
-            return Output(text, summary, diff=diff, seen={name: self._content.keep(new)})
+            return _written(text, summary, {name: self._content.keep(new)}, args.path, edit)
         # The model knows its own edit, and still not what someone else changed.
         believed: Sightings = {}
         with suppress(ToolError):
@@ -250,7 +248,7 @@ class Edit(_Writer[EditArgs]):
                 edit_masked(now.real_path, earlier, args.edits, secrets)
             )
         text += " It has other changes since you last saw it, which stay."
-        return Output(text, summary, diff=diff, seen=believed)
+        return _written(text, summary, believed, args.path, edit)
 
 
 class Write(_Writer[WriteArgs]):
@@ -296,8 +294,8 @@ class Write(_Writer[WriteArgs]):
             self._spelled_out.add((now.real_path, digest_of(new)))
         if note := self._sandbox.wall_note(path, written=True):
             text += f" {note}"
-        diff = _diff(args.path, old, new, secrets.masker_for(now.real_path, old))
-        return Output(text, summary, diff=diff, seen={name: self._content.keep(new)})
+        edit = _masked_edit(now, new, secrets)
+        return _written(text, summary, {name: self._content.keep(new)}, args.path, edit)
 
     def _outdated(
         self, path: str, now: Version, believed: bytes | None, new: bytes, masker: Masker
@@ -310,7 +308,8 @@ class Write(_Writer[WriteArgs]):
             )
         refusal = _refusal(f"Nothing was written: {path} has changed since you last saw it", {})
         text = f"{refusal.text}. Use Edit, or Read it again and keep those changes."
-        diff = _diff(path, new if believed is None else believed, now.data, masker).splitlines()[2:]
+        before = new if believed is None else believed
+        diff = _diff(path, masker.mask(before), masker.mask(now.data)).splitlines()[2:]
         if diff:
             shown = [one_line(line.expandtabs(4), 200) for line in diff[:_MAX_NEWS_LINES]]
             if more := len(diff) - len(shown):
@@ -325,12 +324,21 @@ def _refusal(cause: str, seen: Sightings) -> Output:
     return Output(f"Error: {cause}", cause, is_error=True, cause=cause, seen=seen)
 
 
-def _diff(path: str, old: bytes, new: bytes, masker: Masker) -> str:
+def _masked_edit(old: Version, new: bytes, secrets: ProjectSecrets) -> FileEdit:
+    mask = secrets.masker_for(old.real_path, old.data).mask
+    return FileEdit(old.real_path, mask(old.data) if old.stamp else None, mask(new))
+
+
+def _written(text: str, summary: str, seen: Sightings, path: str, edit: FileEdit) -> Output:
+    return Output(text, summary, diff=_diff(path, edit.old or b"", edit.new), seen=seen, edit=edit)
+
+
+def _diff(path: str, old: bytes, new: bytes) -> str:
     """A unified diff for the user to watch; none for a binary file or a very large change."""
     if b"\0" in old or b"\0" in new:
         return ""
     before, after = (
-        as_shown(lossless(masker.mask(data))).removesuffix("\n").split("\n") if data else []
+        as_shown(lossless(data)).removesuffix("\n").split("\n") if data else []
         for data in (old, new)
     )
     # difflib is quadratic at worst, so it sees only the part that differs.

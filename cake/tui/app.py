@@ -14,13 +14,14 @@ from rich.text import Text
 from cake.agent import events
 from cake.agent.attachments import mentioned
 from cake.agent.handle import Handle, Status
+from cake.agent.slash import parse
 from cake.client.client import RemoteSession
 from cake.client.connection import ServerError, Unreachable
 from cake.errors import CakeError
 from cake.presentation.verdicts import question_heading
 from cake.store.log import logged
 from cake.text import one_line
-from cake.tui.commands import Commands, parse
+from cake.tui.commands import Commands
 from cake.tui.composer import Composer, PromptCompleter, edit
 from cake.tui.questions import QuestionChooser, describe
 from cake.tui.review import ReviewCommands

@@ -1,14 +1,12 @@
 """Turns events into lines: final ones for the scrollback, and those still changing."""
 
-import json
-import re
 from dataclasses import dataclass
 
 from rich.text import Text
 
 from cake.agent import events
 from cake.presentation.closing import closing_lines
-from cake.presentation.events import changed_lines, done_line, remark
+from cake.presentation.events import call_subject, changed_lines, done_line, output_lines, remark
 from cake.presentation.verdicts import stops, verdict_outcome
 from cake.text import one_line, plural, visible
 from cake.tui.markdown import MarkdownStream
@@ -16,9 +14,7 @@ from cake.tui.screen import Screen, diff_lines, dotted, fit
 
 _OUTPUT_CHARACTERS = 4_000
 _DIFF_LINES = 16
-_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")
 _VERDICT_STYLES = {"allow": "success", "warn": "warning"}
-_SUBJECT_KEYS = ("command", "pattern", "path", "url", "task", "text")
 
 _PROMPT_LINES = 12
 
@@ -34,15 +30,6 @@ class Call:
     verdict: events.Verdict | None = None
     approved: bool = False
     output: str = ""
-
-    @classmethod
-    def announced(cls, event: events.Called) -> "Call":
-        try:
-            arguments = dict(json.loads(event.arguments))
-        except (ValueError, TypeError, RecursionError):
-            arguments = {}
-        known = (str(arguments[key]) for key in _SUBJECT_KEYS if key in arguments)
-        return cls(event.name, next(known, event.arguments))
 
     def add_output(self, output: str) -> None:
         self.output = (self.output + output)[-_OUTPUT_CHARACTERS:]
@@ -90,9 +77,7 @@ class Call:
         return Text(verdict_outcome(self.verdict, approved=self.approved), style)
 
     def _tail(self, screen: Screen, rows: int) -> list[Text]:
-        lines = _COLOUR_CODE.sub("", self.output).rstrip().split("\n")[-rows:]
-        # A progress bar redraws itself after a carriage return; its last state is what counts.
-        states = (visible(line.rstrip("\r").rpartition("\r")[2]).expandtabs(4) for line in lines)
+        states = (line.expandtabs(4) for line in output_lines(self.output)[-rows:])
         return [fit(Text(f"  │ {state}", "muted"), screen.width) for state in states if state]
 
 
@@ -165,7 +150,7 @@ class Feed:
                 self._calls.clear()  # Those of a task that was killed.
             case events.Called():
                 self._end_passage()
-                self._calls[event.call_id] = Call.announced(event)
+                self._calls[event.call_id] = Call(event.name, call_subject(event))
             case events.ToolStarted():
                 self._calls[event.call_id] = Call(event.name, event.subject, event.where)
             case events.Verdict() if call := self._calls.get(event.call_id):

@@ -9,8 +9,7 @@ from rich.cells import chop_cells
 from rich.text import Text
 
 from cake.agent.events import Decision, Question
-from cake.core.gate.events import REMEMBERABLE
-from cake.presentation.verdicts import question_heading, question_title
+from cake.presentation.verdicts import question_heading, question_title, ways_to_allow
 from cake.text import one_line, plural, spelled_out
 from cake.tui.chooser import Chooser
 from cake.tui.composer import Composer
@@ -47,15 +46,8 @@ class QuestionChooser(Chooser):
         self._choices: list[tuple[Decision, str]] = [
             ("deny", "Deny"),
             ("deny", "Deny, and tell the agent what to do instead"),
-            ("once", "Allow from now on" if question.kind == "remote" else "Allow once"),
+            *ways_to_allow(question).items(),
         ]
-        if question.kind in REMEMBERABLE:
-            hosts = "these hosts" if question.hosts[1:] else "this host"
-            what = hosts if host else "exactly this command"
-            self._choices += [
-                ("session", f"Allow {what} for this session"),
-                ("project", f"Allow {what} for this project"),
-            ]
         self._composer = composer
         self._redraw = redraw
         self._armed = False

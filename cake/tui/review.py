@@ -11,6 +11,7 @@ from rich.text import Text
 
 from cake.agent.events import Json
 from cake.agent.handle import Handle
+from cake.agent.slash import NO_MOMENT, NOTHING_TO_DISCARD
 from cake.core.changes.results import Revision
 from cake.errors import CakeError
 from cake.presentation.changes import folders_above, undo_arguments
@@ -258,7 +259,7 @@ class ReviewCommands:
 
     async def discard(self, argument: str) -> None:
         if not (pending := self._view.status.pending_changes):
-            raise CakeError("nothing is staged; /undo reverts what is already in the project")
+            raise CakeError(NOTHING_TO_DISCARD)
         paths = self._paths(argument)
         what = one_line(", ".join(paths), 200) or plural(pending, "staged change")
         chooser = Chooser(
@@ -276,7 +277,7 @@ class ReviewCommands:
 
     async def rewind(self, _: str) -> None:
         if not (moments := await self._handle.moments()):
-            raise CakeError("there is no earlier prompt to go back to")
+            raise CakeError(NO_MOMENT)
         rows = [
             one_line(f"{'> ' if each.is_prompt else '    '}{each.text}", 300) for each in moments
         ]

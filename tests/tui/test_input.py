@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prompt_toolkit.document import Document
 
+from cake.agent.slash import expand, parse
 from cake.errors import CakeError
 from cake.tui import composer, saved
-from cake.tui.commands import expand, parse
 from cake.tui.review import ApplyPicker, ChangedPath
 from cake.tui.theme import load_styles, theme_names
 from tests.support.user import API_KEY, CAKE

@@ -21,6 +21,15 @@ class ToolProgress(NamedTuple):
     text: str
 
 
+class FileEdit(NamedTuple):
+    """A whole file before and after, masked like its diff."""
+
+    path: str
+    old: bytes | None
+    """None if there was no such file."""
+    new: bytes
+
+
 class ToolFinished(NamedTuple):
     call_id: str
     name: str
@@ -32,6 +41,8 @@ class ToolFinished(NamedTuple):
     exit_code: int | None = None
     refusal: Refusal | None = None
     """Set when the call never ran."""
+    edit: FileEdit | None = None
+    """Only for listeners in this process: no record holds it."""
 
 
 class Verdict(NamedTuple):

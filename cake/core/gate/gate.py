@@ -191,6 +191,7 @@ class Gate:
                 output.diff,
                 output.exit_code,
                 output.refusal,
+                output.edit,
             )
         )
         return output

@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from cake.core.gate.events import Refusal
+from cake.core.gate.events import FileEdit, Refusal
 from cake.core.masking.secrets import ProjectSecrets
 from cake.core.sandbox.interface import AskUser
 from cake.store.images import Image
@@ -57,6 +57,7 @@ class Output(NamedTuple):
     """What this result changes in `CallContext.seen`."""
     images: tuple[Image, ...] = ()
     """Shown with `text`, which names them. Nothing masks them."""
+    edit: FileEdit | None = None
 
 
 class Tool(ABC, Generic[Args]):

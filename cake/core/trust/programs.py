@@ -311,10 +311,20 @@ def neutral_folder() -> Path:
 
 
 def find_servers(
-    files: TrustedFiles, warnings: list[str], from_claude: dict[str, McpServer | None]
+    files: TrustedFiles,
+    warnings: list[str],
+    from_claude: dict[str, McpServer | None],
+    options: Options,
 ) -> list[McpServer]:
-    """Of one name, `.cake/mcp.json` wins over `.mcp.json`, and that over the user's."""
+    """Of one name, `.cake/mcp.json` wins over `.mcp.json`, that over the user's mcp.json, and that
+    over what an editor passed."""
     users: dict[str, McpServer | None] = {}
+    passed = _JsonFile(Path("the editor"), False, None, warnings)
+    for name, value in options.mcp_servers[:MAX_SERVERS]:
+        try:
+            users[name] = _server(passed, name, value, files.project.cake_dir.parent)
+        except SetupError as error:
+            warnings.append(f"{error}; it is skipped")
     projects = dict(from_claude)
     for file in _json_files(files, warnings, "mcp.json"):
         servers = projects if file.from_project else users

@@ -42,7 +42,9 @@ class TrustScan:
             self._compare_with_origin()
         self.hooks = programs.find_hooks(self.files, self.warnings)
         # Even when none will start, or approving mcp.json would not show what it runs.
-        self.servers = programs.find_servers(self.files, self.warnings, self.claude.servers)
+        self.servers = programs.find_servers(
+            self.files, self.warnings, self.claude.servers, options
+        )
         on_host = [hook for hook in self.hooks if not hook.sandboxed]
         add_program_files(self.seen, [*on_host, *self.servers])
         if options.sandbox != "read-only":
