@@ -18,6 +18,7 @@ COMMANDS = {
     "run": ("run", "Do one task, then exit."),
     "resume": ("run", "Carry on a session in the terminal."),
     "continue": ("run", "Carry on the latest session in the terminal."),
+    "batch": ("batch", "Do a file of tasks, and write a patch for each."),
     "exec": ("exec", "Judge one command and run it in the sandbox."),
     "bash": ("bash", "Ask the judge about a command without running it."),
     "diff": ("changes", "Show what a run changed or staged."),

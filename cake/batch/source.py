@@ -1,0 +1,137 @@
+"""Reads and clones a task's repository, with the user's own git, before the model sees it."""
+
+import asyncio
+import os
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from cake.batch.tasks import SCHEMES, BatchTask
+from cake.core.sandbox.network.remotes.programs import started
+from cake.core.sandbox.network.remotes.urls import without_login
+from cake.core.secrets.keys import redact
+from cake.errors import SetupError, describe
+from cake.text import one_line
+
+BRANCH = "cake/batch"
+GIT_SECONDS = 3600
+
+_NO_PROMPTS = {
+    "GIT_TERMINAL_PROMPT": "0",
+    "GIT_ASKPASS": "",
+    "SSH_ASKPASS_REQUIRE": "never",
+    "GCM_INTERACTIVE": "never",
+}
+_SETTINGS = (
+    "core.hooksPath=/dev/null",
+    "core.fsmonitor=false",
+    "core.autocrlf=false",  # So that every machine gives the same patch.
+    "maintenance.auto=false",
+    "http.lowSpeedLimit=1",
+    "http.lowSpeedTime=300",
+)
+_OTHER_REPOSITORY = (
+    "GIT_DIR",
+    "GIT_COMMON_DIR",
+    "GIT_WORK_TREE",
+    "GIT_INDEX_FILE",
+    "GIT_OBJECT_DIRECTORY",
+    "GIT_ALTERNATE_OBJECT_DIRECTORIES",
+)
+
+
+class GitFailed(SetupError):
+    pass
+
+
+class Clone(NamedTuple):
+    commit: str
+    submodules: list[str]
+
+
+async def local_commit(repo: str, ref: str | None) -> str:
+    """Raises `SetupError` unless `repo` is the top of a repository that has `ref`."""
+    if not os.path.isdir(repo):
+        raise SetupError(f"there is no folder {repo}; a relative path starts at the tasks file")
+    if not any(os.path.exists(f"{repo}/{name}") for name in (".git", "HEAD")):
+        top = next((up for up in Path(repo).parents if os.path.exists(up / ".git")), None)
+        advice = f"name its top, {top}" if top else "run git init there, and commit its files"
+        raise SetupError(f"{repo} is not a git repository; {advice}")
+    if commit := await _commit(repo, ref or "HEAD") or await _commit(repo, f"origin/{ref}"):
+        return commit
+    await _git("-C", repo, "rev-parse")  # It says why, if git cannot read the repository at all.
+    raise SetupError(
+        f"{repo} has no branch, tag or commit {ref!r}" if ref else f"{repo} has no commit"
+    )
+
+
+async def has_uncommitted(repo: str) -> bool:
+    if not os.path.exists(f"{repo}/.git"):
+        return False
+    return bool(await _git("-C", repo, "status", "--porcelain", "--ignore-submodules"))
+
+
+async def clone(task: BatchTask, into: Path) -> Clone:
+    """A clone with no remote, so that it holds no login and nothing can be pushed."""
+    commit = None if task.is_url else await local_commit(task.repo, task.ref)
+    here, login = ("-C", str(into)), _login(task)
+    # Not --local, whose hard links would let a command write the source's objects.
+    flags = ("--quiet", "--no-local", "--no-checkout", "--template=", "--origin=origin")
+    await _git("clone", *flags, "--", task.source, str(into), login=login)
+    names = [commit] if commit else [f"origin/{task.ref}", task.ref] if task.ref else ["HEAD"]
+    for name in names:
+        if found := await _commit(str(into), name):
+            break
+    else:
+        if not (wanted := commit or task.ref):
+            raise SetupError(f"{task.source} has no default branch with a commit; give a ref")
+        # Such as refs/pull/1/head, which a clone leaves out.
+        await _git(*here, "fetch", "--quiet", "--", "origin", wanted, login=login)
+        found = (await _git(*here, "rev-parse", "FETCH_HEAD^{commit}")).strip()
+    await _git(*here, "checkout", "--quiet", "-B", BRANCH, found, login=login)
+    await _git(*here, "config", "--remove-section", "remote.origin")
+    entries = (await _git(*here, "ls-files", "--stage", "-z")).split("\0")
+    return Clone(found, [each.partition("\t")[2] for each in entries if each.startswith("160000")])
+
+
+def _login(task: BatchTask) -> str | None:
+    """The start of the URL, if that holds a login."""
+    if task.repo == task.source:
+        return None
+    url = urlsplit(task.repo)
+    return f"{url.scheme}://{url.netloc}/"
+
+
+async def _commit(repo: str, name: str) -> str | None:
+    try:
+        asked = ("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
+        return (await _git("-C", repo, *asked)).strip()
+    except GitFailed:
+        return None
+
+
+async def _git(*arguments: str, login: str | None = None) -> str:
+    environment = {k: v for k, v in os.environ.items() if k not in _OTHER_REPOSITORY} | _NO_PROMPTS
+    # Without optional locks, `git status` leaves the source's index alone.
+    environment |= {"GIT_ALLOW_PROTOCOL": ":".join(SCHEMES), "GIT_OPTIONAL_LOCKS": "0"}
+    secrets = []
+    if login:
+        # As a rewrite, which git does not store in the clone.
+        index = int(environment.get("GIT_CONFIG_COUNT") or 0)
+        environment["GIT_CONFIG_COUNT"] = str(index + 1)
+        environment[f"GIT_CONFIG_KEY_{index}"] = f"url.{login}.insteadOf"
+        environment[f"GIT_CONFIG_VALUE_{index}"] = without_login(login)
+        secret = urlsplit(login).password or urlsplit(login).username or ""
+        secrets = [secret, unquote(secret)]
+    argv = ["git", *(word for setting in _SETTINGS for word in ("-c", setting)), *arguments]
+    try:
+        async with started(argv, environment) as process, asyncio.timeout(GIT_SECONDS):
+            output, errors = await process.communicate(b"")
+    except TimeoutError:
+        raise GitFailed("git did not finish within an hour") from None
+    except OSError as error:
+        raise SetupError(f"cannot run git: {describe(error)}") from None
+    if process.returncode:
+        said = redact(without_login(" ".join(errors.decode(errors="replace").split())), secrets)
+        raise GitFailed(f"git failed: {one_line(said, 600)}")
+    return os.fsdecode(output)
