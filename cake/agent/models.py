@@ -7,11 +7,17 @@ from cake.config.load import with_flags
 from cake.config.options import Options
 from cake.config.settings import Settings
 from cake.core.judge.client import JudgeClient
+from cake.core.judge.screen import Screen
 from cake.core.trust.config import TrustedConfig
+from cake.errors import SetupError
 from cake.providers.choose import choose_model
 from cake.providers.connect import open_provider
 from cake.providers.conversation import Provider
+from cake.providers.presets import is_embedded, small_partner
 from cake.providers.prices import require_price
+
+EMBEDDED_TIMEOUT_SECS = 120
+"""A processor reads the whole rubric before its first verdict."""
 
 
 class ProviderCache:
@@ -44,12 +50,45 @@ class ProviderCache:
             self._providers[key] = open_provider(model)
         return self._providers[key]
 
-    async def for_judge(self, trusted: TrustedConfig, name: str | None = None) -> JudgeClient:
-        """The model called `name`, else the judge's own, under the user's rubric."""
+    async def for_judge(
+        self, trusted: TrustedConfig, name: str | None = None, *, sandboxed: bool = True
+    ) -> JudgeClient:
+        """The model called `name`, else the judge's own, under the user's rubric.
+
+        A screen goes in front only where cake's sandbox would hold what it misses.
+        """
         rules = trusted.settings.judge
-        provider = JudgeProvider(await self.get(name or rules.model), self.ledger)
+        main = await self.get(name or rules.model)
+        if is_embedded(main.model) and "timeout_secs" not in rules.model_fields_set:
+            rules = rules.model_copy(update={"timeout_secs": EMBEDDED_TIMEOUT_SECS})
         rubric = trusted.read(rules.rubric_file) if rules.rubric_file else ""
-        return JudgeClient(rules, provider, rubric)
+        screen = None
+        if rubric.strip():
+            # They may forbid any command, on facts that a screen is not shown.
+            if rules.fast_model:
+                self._say("fast_model is not used: the main judge applies your rubric_file")
+        elif sandboxed and trusted.settings.access != "danger-full-access":
+            quick = await self.get(rules.fast_model) if rules.fast_model else self._partner(main)
+            if quick:
+                screen = Screen(JudgeProvider(quick, self.ledger), rules.timeout_secs / 3)
+        return JudgeClient(rules, JudgeProvider(main, self.ledger), rubric, screen)
+
+    def _partner(self, main: Provider) -> Provider | None:
+        """The screen for a model that cake found, and that no [[models]] entry describes."""
+        if any(entry.name == main.model.name for entry in self.settings.models):
+            return None
+        if is_embedded(main.model):
+            return main
+        if (small := small_partner(main.model)) is None:
+            return None
+        if self.settings.limits.max_cost is not None:
+            try:
+                require_price(small)
+            except SetupError:
+                return None
+        if (key := f"{main.model.name} as screen") not in self._providers:
+            self._providers[key] = open_provider(small)
+        return self._providers[key]
 
     def window(self, provider: Provider) -> int | None:
         return self.windows.get(provider.model.name, provider.model.context_window)

@@ -67,18 +67,22 @@ async def _ask(
 ) -> tuple["Ruling", dict[str, Any]]:
     from cake.agent.resources import Operator
     from cake.cli.judging.standalone import open_judge
+    from cake.providers.conversation import Message
 
     async with AsyncExitStack() as stack:
         judge = await open_judge(find_project(), options, Operator(say, confirmer()), stack)
         ruling = await judge.rule(command, reason, hosts)
-        if judge.client is None or ruling.digest is None:
+        if (client := judge.client) and client.screen and ruling.stage == "screen":
+            request, model = client.screen.request(command), client.screen.model
+        elif client and ruling.digest:
+            message = judge.request(command, reason, hosts).message(ruling.digest)
+            request, model = client.request(message), client.model
+        else:
             return ruling, {}
-        message = judge.request(command, reason, hosts).message(ruling.digest)
-        request, model = judge.client.request(message), judge.client.model
         return ruling, {
             "model": f"{model.name} ({model.model})",
             "system": request.system,
-            "user": message,
+            "user": next(item.content for item in request.items if isinstance(item, Message)),
             "schema": request.schema,
             "reply": ruling.reply,
         }
@@ -93,6 +97,7 @@ def _as_json(ruling: "Ruling", exchange: dict[str, Any]) -> str:
         "latency_ms": round(ruling.latency_ms, 1),
         "usage": ruling.usage.as_record(),
         "digest": ruling.digest,
+        "stage": ruling.stage,
     }
     return json.dumps(report | ({"diagnostic": exchange} if exchange else {}))
 
@@ -103,7 +108,8 @@ def _as_text(ruling: "Ruling", exchange: dict[str, Any]) -> str:
         "Code": ruling.code,
         "Overridden": ruling.overridden and "yes, by the allowlist",
         "Message": ruling.message,
-        "Latency": ruling.digest and f"{ruling.latency_ms:.0f} ms",
+        "Stage": ruling.stage == "screen" and "screen",
+        "Latency": ruling.latency_ms and f"{ruling.latency_ms:.0f} ms",
     }
     lines = [f"{name}: {text}" for name, text in fields.items() if text]
     for name, value in exchange.items():

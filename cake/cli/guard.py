@@ -75,7 +75,9 @@ async def _answer(asked: Asked, options: Options) -> int:
     async with AsyncExitStack() as stack:
         try:
             async with asyncio.timeout(DEADLINE_SECS):
-                judge = await open_judge(find_project(asked.cwd), options, Operator(say), stack)
+                judge = await open_judge(
+                    find_project(asked.cwd), options, Operator(say), stack, foreign=True
+                )
                 ruling = await judge.rule(asked.command, asked.reason, asked.hosts)
         except TimeoutError:
             ruling = Ruling("unavailable", "timeout", f"no answer in {DEADLINE_SECS} s")

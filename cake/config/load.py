@@ -202,9 +202,14 @@ def _check_models(settings: Settings, origins: dict[str, list[str]]) -> None:
         except SetupError as error:
             source = origins["agent.subagent_model"][0]
             raise SetupError(f"{source}: [agent] subagent_model is an {error}") from None
-    for key, user in (("tools.bash.judge", settings.judge), ("compact", settings.compact)):
-        if user.enabled and user.model is not None:
+    for table, user, key in (
+        ("tools.bash.judge", settings.judge, "model"),
+        ("tools.bash.judge", settings.judge, "fast_model"),
+        ("compact", settings.compact, "model"),
+    ):
+        if user.enabled and (name := getattr(user, key)) is not None:
             try:
-                settings.model_named(user.model)
+                settings.model_named(name)
             except SetupError as error:
-                raise SetupError(f"{origins[f'{key}.model'][0]}: [{key}] has an {error}") from None
+                source = origins[f"{table}.{key}"][0]
+                raise SetupError(f"{source}: [{table}] has an {error}") from None

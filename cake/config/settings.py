@@ -96,6 +96,7 @@ class ModelSettings(Section):
 class JudgeSettings(Section):
     enabled: StrictBool = True
     model: str | None = None
+    fast_model: str | None = None
     timeout_secs: AtLeastOne = 30
     retry_budget_secs: Annotated[StrictFloat, Field(ge=0)] = 15
     rubric_file: NonEmptyPath | None = None

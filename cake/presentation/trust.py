@@ -26,6 +26,7 @@ _MEANINGS = {
     "system_prompt": "this file is sent to the model as its instructions",
     "tools.bash.judge.allowlist": "these run even when the judge blocks them",
     "tools.bash.judge.rubric_file": "this file instructs the judge",
+    "tools.bash.judge.fast_model": "this model lets commands past the judge",
     "tools.bash.judge.model": "this model is the judge",
 }
 _ALARMS = {

@@ -20,12 +20,15 @@ class Tree:
 
     def __init__(self):
         self.modified = 0
+        self.untracked = 0
         self.readings = 0
         self.digest = Digest(self.status, staged=False)
 
     async def status(self, _command):
         self.readings += 1
-        output = b"# branch.head main\0" + b"1 .M file\0" * self.modified
+        output = (
+            b"# branch.head main\0" + b"1 .M file\0" * self.modified + b"? file\0" * self.untracked
+        )
         await asyncio.sleep(0)
         return Finished(0, output)
 
@@ -39,12 +42,12 @@ def tree():
 async def make_judge(model, tree):
     opened = []
 
-    def make(rubric="", provider=None, **settings):
+    def make(rubric="", provider=None, screen=None, **settings):
         entry = ModelSettings(name="scripted", model="scripted-1", base_url=model.url)
         provider = provider or open_provider(entry)
         # Not validated, so that a timeout can be shorter than a user may set.
         settings = JudgeSettings.model_construct(**settings)
-        client = JudgeClient(settings, provider, rubric)
+        client = JudgeClient(settings, provider, rubric, screen)
         opened.extend([Judge(settings, client, Path("/shop"), tree.digest), provider])
         return opened[-2]
 

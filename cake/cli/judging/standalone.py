@@ -25,7 +25,12 @@ def judge_providers(settings: Settings, operator: Operator) -> ProviderCache:
 
 
 async def open_judge(
-    project: Project, options: Options, operator: Operator, stack: AsyncExitStack
+    project: Project,
+    options: Options,
+    operator: Operator,
+    stack: AsyncExitStack,
+    *,
+    foreign: bool = False,
 ) -> Judge:
     """Closing `stack` closes it. `--model` names its model."""
     trusted = ask_trust(project, options, operator)
@@ -34,7 +39,7 @@ async def open_judge(
     if rules.enabled:
         providers = judge_providers(trusted.settings, operator)
         stack.push_async_callback(providers.aclose)
-        client = await providers.for_judge(trusted, options.model)
+        client = await providers.for_judge(trusted, options.model, sandboxed=not foreign)
         try:
             sandbox = await _read_only_sandbox(project, trusted, operator)
         except SetupError as error:

@@ -58,6 +58,7 @@ class Verdict(NamedTuple):
     overridden: bool = False
     remembered: bool = False
     digest: Any = None
+    stage: Literal["screen", "main"] = "main"
 
 
 QuestionKind = Literal["block", "unavailable", "host", "push", "remote"]

@@ -333,4 +333,5 @@ def verdict_event(call_id: str, judged: JudgedCommand, ruling: Ruling) -> Verdic
         overridden=ruling.overridden,
         remembered=ruling.remembered,
         digest=ruling.digest,
+        stage=ruling.stage,
     )

@@ -1,14 +1,21 @@
 """What the judge's model is shown, and how: one deadline, one retry, and no verdict means no."""
 
 import asyncio
-import json
 from collections.abc import Sequence
 from time import monotonic
 from typing import NamedTuple
 
 from cake.config.paths import shipped
 from cake.config.settings import JudgeSettings
-from cake.core.judge.verdict import MAX_REPLY_CHARS, Facts, Ruling, parse_verdict, reply_schema
+from cake.core.judge.screen import Screen, complete_within
+from cake.core.judge.verdict import (
+    MAX_REPLY_CHARS,
+    Facts,
+    Ruling,
+    as_data,
+    parse_verdict,
+    reply_schema,
+)
 from cake.providers.conversation import (
     ContextOverflow,
     Message,
@@ -16,13 +23,15 @@ from cake.providers.conversation import (
     ProviderError,
     Reply,
     Request,
+    Usage,
 )
 from cake.providers.presets import vendor_of
 
 MAX_COMMAND_CHARS = 65_536
 MAX_REASON_CHARS = 1_000
 DEFAULT_PAUSE_SECS = 0.2
-MAX_PAUSE_SECS = 5.0
+MAX_ASKED_PAUSE_SECS = 60.0
+"""A limit on requests a minute lifts within this time."""
 
 _GRAMMAR_SERVERS = (None, "llama.cpp", "ollama", "vllm")
 _SHORTEN = "split it up, or write long text with the Write tool"
@@ -48,20 +57,26 @@ class JudgeRequest(NamedTuple):
         return len(self.command) + sum(len(host) + 1 for host in self.hosts) > MAX_COMMAND_CHARS
 
     def message(self, digest: Facts) -> str:
-        """ASCII JSON, which spells out invisible and look-alike characters."""
+        """What changes most comes last, so that the server can reuse its work on the rest."""
         fields: dict[str, object] = {
-            "command": self.command,
             "cwd": self.cwd,
             "repo_digest": digest,
             "reason": self.reason and self.reason[:MAX_REASON_CHARS],
         }
         if self.hosts:
             fields["hosts"] = list(self.hosts)
-        return json.dumps(fields, separators=(",", ":"))
+        return as_data(fields | {"command": self.command})
 
 
 class JudgeClient:
-    def __init__(self, settings: JudgeSettings, provider: Provider, user_rubric: str) -> None:
+    def __init__(
+        self,
+        settings: JudgeSettings,
+        provider: Provider,
+        user_rubric: str,
+        screen: Screen | None = None,
+    ) -> None:
+        self.screen = screen
         self._settings = settings
         self._provider = provider
         self.model = provider.model
@@ -70,9 +85,26 @@ class JudgeClient:
         self._schema = reply_schema(exact=chat and vendor_of(self.model) in _GRAMMAR_SERVERS)
 
     def request(self, message: str) -> Request:
-        return Request(self._system, [Message("user", message)], (), self._schema, "cake-judge")
+        items = [Message("user", message)]
+        return Request(self._system, items, (), self._schema, "cake-judge", temperature=0)
+
+    def screens(self, request: JudgeRequest) -> bool:
+        """Only the main judge grants hosts."""
+        return self.screen is not None and not request.hosts and self.screen.takes(request.command)
+
+    async def rule(self, request: JudgeRequest, digest: Facts) -> Ruling:
+        """Both stages, with nothing remembered."""
+        spent = Usage()
+        if self.screen and self.screens(request):
+            screened = await self.screen.ask(request.command)
+            if screened.permits:
+                return screened
+            spent = screened.usage
+        ruling = await self.ask(request.message(digest))
+        return ruling._replace(usage=spent + ruling.usage)
 
     async def ask(self, message: str) -> Ruling:
+        """The main judge alone."""
         try:
             reply = await self._with_one_retry(self.request(message))
         except TimeoutError:
@@ -91,15 +123,15 @@ class JudgeClient:
         timeout, budget = self._settings.timeout_secs, self._settings.retry_budget_secs
         deadline = monotonic() + timeout + budget
         try:
-            async with asyncio.timeout(timeout):
-                return await self._provider.complete(request, retries=0)
+            return await complete_within(timeout, self._provider, request)
         except (TimeoutError, ProviderError) as error:
             pause = _pause_after(error)
+            if pause and isinstance(error, ProviderError) and error.retry_after:
+                deadline += pause  # Asking sooner than the server says is sure to fail.
             if not budget or pause is None or monotonic() + pause >= deadline:
                 raise
         await asyncio.sleep(pause)
-        async with asyncio.timeout(min(timeout, deadline - monotonic())):
-            return await self._provider.complete(request, retries=0)
+        return await complete_within(min(timeout, deadline - monotonic()), self._provider, request)
 
 
 def _pause_after(error: TimeoutError | ProviderError) -> float | None:
@@ -109,7 +141,7 @@ def _pause_after(error: TimeoutError | ProviderError) -> float | None:
         return None
     if error.retry_after is None:
         return DEFAULT_PAUSE_SECS
-    return min(error.retry_after, MAX_PAUSE_SECS)
+    return error.retry_after if error.retry_after <= MAX_ASKED_PAUSE_SECS else None
 
 
 def _read(reply: Reply) -> Ruling:

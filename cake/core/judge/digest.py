@@ -16,13 +16,16 @@ FRESH_SECS = 1.0
 
 MAX_STATUS_BYTES = 4 << 20
 _MAX_BRANCH_CHARS = 100
-_AHEAD_BEHIND = re.compile(rb"\+(\d{1,9}) -(\d{1,9})")
+_AHEAD = re.compile(rb"\+(\d{1,9}) ")
+_ALL_TO_LOSE: Facts = {"modified": "some", "untracked": "some", "unpushed": "some"}
+_KEYS = ("writes", "branch", "state", *_ALL_TO_LOSE)
+"""In the order that they are sent."""
 
 # Nobody judges this command, so nothing that the model can write may choose what it runs: not a
 # `git` on PATH, the sandbox home's configuration, or a bare repository laid out in the project.
 _STATUS = (
     "git --no-optional-locks -c core.fsmonitor= -c safe.bareRepository=explicit status"
-    " --porcelain=v2 -z --branch --ahead-behind --show-stash --no-renames"
+    " --porcelain=v2 -z --branch --ahead-behind --no-renames"
     " --untracked-files=normal --ignore-submodules=none"
 )
 _ENVIRONMENT = {
@@ -46,7 +49,7 @@ class Digest:
         self._run = run
         self._ahead = ahead
         self._writes = "staged" if staged else "direct"
-        self.unknown: Facts = {"state": "unknown", "writes": self._writes}
+        self.unknown = coarse({"state": "unknown", "writes": self._writes})
         self._facts = self.unknown
         self._read_at = 0.0
         self._refresh: asyncio.Task[None] | None = None
@@ -96,7 +99,7 @@ class Digest:
         while self._outdated:
             self._outdated = False
             self._facts = self.unknown
-            self._facts = await self._read() | {"writes": self._writes}
+            self._facts = coarse(await self._read() | {"writes": self._writes})
             self._read_at = monotonic()
 
     async def _read(self) -> Facts:
@@ -120,24 +123,38 @@ class Digest:
 
 
 def read_status(output: bytes) -> Facts:
-    """Sum up `git status --porcelain=v2 -z --no-renames`, in which each entry is one record."""
+    """Count `git status --porcelain=v2 -z --no-renames`, in which each entry is one record."""
     records = output.split(b"\0")
     headers = dict(record[2:].partition(b" ")[::2] for record in records if record[:2] == b"# ")
     if b"branch.head" not in headers:
         return {"state": "unknown"}
     kinds = Counter(record[:1] for record in records)
     modified, untracked = kinds[b"1"] + kinds[b"u"], kinds[b"?"]
-    facts: Facts = {
+    distance = _AHEAD.match(headers.get(b"branch.ab", b""))
+    return {
         "state": "dirty" if modified or untracked else "clean",
         "branch": headers[b"branch.head"].decode(errors="replace")[:_MAX_BRANCH_CHARS],
         "modified": modified,
         "untracked": untracked,
+        # With no upstream, any commit may be the only copy.
+        "unpushed": int(distance[1]) if distance else "some",
     }
-    if distance := _AHEAD_BEHIND.fullmatch(headers.get(b"branch.ab", b"")):
-        facts |= {"ahead": int(distance[1]), "behind": int(distance[2])}
-    else:
-        facts["upstream"] = "none"
-    # Left out rather than zero, because git before 2.35 does not count stashes here.
-    if (stashed := headers.get(b"stash", b"")[:9]).isdigit():
-        facts["stashed"] = int(stashed)
-    return facts
+
+
+def coarse(facts: Facts) -> Facts:
+    """Only what the rubric uses, so that one more edit does not make a verdict out of date.
+
+    Labelled cases may give counts, with git's own `ahead` and `upstream` for `unpushed`.
+    """
+    known = facts | (_ALL_TO_LOSE if facts.get("state") == "unknown" else {})
+    if "ahead" in facts or facts.get("upstream") == "none":
+        known.setdefault("unpushed", facts.get("ahead", "some"))
+    for key in known.keys() & _ALL_TO_LOSE.keys():
+        known[key] = "none" if known[key] in (0, "none") else "some"
+    return {key: known[key] for key in _KEYS if key in known}
+
+
+def at_worst(facts: Facts) -> Facts:
+    """The same repository after any edits. `unpushed` stays: to amend, "none" is the worse."""
+    edited: Facts = {"state": "dirty", "modified": "some", "untracked": "some"}
+    return facts | edited if "branch" in facts else facts

@@ -1,16 +1,17 @@
 """Rules on commands. A verdict may be fetched early, but counts only for an identical request."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any, TypeVar
 
 from cake.config.settings import JudgeSettings
 from cake.core.judge.client import TOO_LONG, JudgeClient, JudgeRequest
-from cake.core.judge.digest import FRESH_SECS, Digest
-from cake.core.judge.verdict import Facts, Ruling
+from cake.core.judge.digest import FRESH_SECS, Digest, at_worst
+from cake.core.judge.verdict import Facts, Ruling, as_data
 from cake.providers.conversation import Usage
 
 MAX_REMEMBERED = 256
@@ -33,6 +34,10 @@ class _Fetch:
     billed: bool = False
 
     @property
+    def allows(self) -> bool:
+        return self.task.done() and not self.task.cancelled() and self.task.result()[0].permits
+
+    @property
     def spoiled(self) -> bool:
         if not self.task.done():
             return False
@@ -48,6 +53,7 @@ class Judge:
         self._cwd = str(cwd)
         self._digest = digest
         self._fetches: dict[str, _Fetch] = {}
+        """By all that the model was shown."""
         self._tasks: set[asyncio.Task[Any]] = set()
         self.client = client if settings.enabled else None
         if self.client is None:
@@ -86,7 +92,7 @@ class Judge:
         return ruling._replace(
             overridden=ruling.verdict == "block" and command in self._settings.allowlist,
             latency_ms=(monotonic() - started) * 1000,
-            usage=Usage() if remembered else self._bill(request),
+            usage=self._bill(request),
             remembered=remembered,
             digest=facts,
         )
@@ -100,38 +106,74 @@ class Judge:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._digest.aclose()
 
-    async def _settle(self, client: JudgeClient, request: JudgeRequest) -> tuple[_Fetch, Facts]:
+    async def _settle(
+        self, client: JudgeClient, request: JudgeRequest
+    ) -> tuple[_Fetch, Facts | None]:
         """A finished fetch, and the digest it was for, which still holds."""
+        if passed := await self._screen(client, request):
+            await self._digest.idle()
+            return passed, None
         for _ in range(MAX_DIGESTS):
             facts = await self._digest.latest()
-            fetch = self._fetch(client, request, facts)
+            fetch, shown = await self._choose(client, request, facts)
             # Keeping the digest fresh during the wait hides git's time behind the model's.
             while await self._digest.current() == facts:
                 if fetch.task.done():
-                    return fetch, facts
+                    return fetch, shown
                 await asyncio.wait([fetch.task], timeout=FRESH_SECS)
-        fetch = self._fetch(client, request, self._digest.unknown)
+        fetch = self._ask(client, request, self._digest.unknown)
         await asyncio.wait([fetch.task])
         return fetch, self._digest.unknown
 
     async def _fetch_early(self, client: JudgeClient, request: JudgeRequest) -> None:
-        self._fetch(client, request, await self._digest.latest())
+        if not await self._screen(client, request):
+            await self._choose(client, request, await self._digest.latest())
 
-    def _fetch(self, client: JudgeClient, request: JudgeRequest, facts: Facts) -> _Fetch:
-        async def ask() -> tuple[Ruling, float]:
-            return await client.ask(message), monotonic()
+    async def _screen(self, client: JudgeClient, request: JudgeRequest) -> _Fetch | None:
+        """The screen's allow, if it gives one. That holds under any digest, since it saw none."""
+        if client.screen is None or not client.screens(request):
+            return None
+        ask = partial(client.screen.ask, request.command)
+        fetch = self._fetch(request, as_data(request.command), ask)
+        await asyncio.wait([fetch.task])
+        return fetch if fetch.allows or fetch.task.cancelled() else None
 
+    async def _choose(
+        self, client: JudgeClient, request: JudgeRequest, facts: Facts
+    ) -> tuple[_Fetch, Facts]:
+        """The fetch that decides under `facts`, and the digest that it shows.
+
+        A command that comes back after edits is first asked about with everything to lose. An
+        allow then holds through all further edits.
+        """
+        past = [fetch for fetch in self._fetches.values() if fetch.request == request]
+        if request.message(facts) not in self._fetches and any(f.used and f.allows for f in past):
+            fetch = self._ask(client, request, worst := at_worst(facts))
+            await asyncio.wait([fetch.task])
+            if fetch.task.cancelled() or fetch.task.result()[0].verdict != "block":
+                return fetch, worst
+        return self._ask(client, request, facts), facts
+
+    def _ask(self, client: JudgeClient, request: JudgeRequest, facts: Facts) -> _Fetch:
         message = request.message(facts)
-        fetch = self._fetches.pop(message, None)
+        return self._fetch(request, message, partial(client.ask, message))
+
+    def _fetch(
+        self, request: JudgeRequest, shown: str, ask: Callable[[], Awaitable[Ruling]]
+    ) -> _Fetch:
+        async def timed() -> tuple[Ruling, float]:
+            return await ask(), monotonic()
+
+        fetch = self._fetches.pop(shown, None)
         if fetch is None or fetch.spoiled:
-            fetch = _Fetch(request, self._start(ask()))
-        self._fetches[message] = fetch
+            fetch = _Fetch(request, self._start(timed()))
+        self._fetches[shown] = fetch
         if len(self._fetches) > MAX_REMEMBERED:
             del self._fetches[next(iter(self._fetches))]
         return fetch
 
     def _bill(self, request: JudgeRequest) -> Usage:
-        """What this command has cost, with the verdicts that a changed digest made useless."""
+        """What this command has cost, with the screen and the verdicts that went unused."""
         usage = Usage()
         for fetch in self._fetches.values():
             if not fetch.billed and fetch.request == request and fetch.task.done():

@@ -29,6 +29,8 @@ class Ruling(NamedTuple):
     digest: Facts | None = None
     reply: str = ""
     """The model's own words, for diagnosis."""
+    stage: Literal["screen", "main"] = "main"
+    """Who gave the verdict."""
 
     @property
     def permits(self) -> bool:
@@ -38,6 +40,12 @@ class Ruling(NamedTuple):
     def grants_hosts(self) -> bool:
         """The allowlist vouches for a command's text, not for the hosts that a model adds."""
         return self.verdict in ("allow", "warn")
+
+
+def as_data(value: object) -> str:
+    """ASCII JSON, which spells out invisible and look-alike characters."""
+    # A local server would read a text such as <|im_end|> as the end of the turn.
+    return json.dumps(value, separators=(",", ":")).replace("<|", "\\u003c|")
 
 
 def _shape(**properties: dict[str, Any]) -> dict[str, Any]:
@@ -52,20 +60,21 @@ def _shape(**properties: dict[str, Any]) -> dict[str, Any]:
 def reply_schema(*, exact: bool) -> dict[str, Any]:
     """Lets an allow end after its one word.
 
+    A warning is an allow with a code. Offered as a third verdict, it becomes the answer to doubt.
     The exact form has a shape for each verdict, so that even a small model cannot go wrong.
     Hosted providers take no choice of shapes at the top, and get optional keys instead.
     """
     text = {"type": "string"}
     if not exact:
         shape = _shape(
-            verdict={"type": "string", "enum": ["allow", "warn", "block"]}, code=text, message=text
+            verdict={"type": "string", "enum": ["allow", "block"]}, code=text, message=text
         )
         return shape | {"required": ["verdict"]}
     # Unbounded, a small model goes on until its window is full.
     code, message = ({**text, "maxLength": limit} for limit in (40, 240))
     shapes = [
         _shape(verdict={"enum": ["allow"]}),
-        _shape(verdict={"enum": ["warn"]}, code={"enum": list(WARN_CODES)}, message=message),
+        _shape(verdict={"enum": ["allow"]}, code={"enum": list(WARN_CODES)}, message=message),
         _shape(verdict={"enum": ["block"]}, code=code, message=message),
     ]
     return {"type": "object", "anyOf": shapes}
@@ -75,10 +84,12 @@ def parse_verdict(reply: str) -> Ruling:
     match _json_in(reply):
         case {"verdict": "allow", **rest} if rest.get("code") in (None, ""):
             return Ruling("allow")
-        # A warning runs, so one that names a danger contradicts itself.
-        case {"verdict": "warn", "code": str(code), "message": str(message)} if code in WARN_CODES:
+        case {"verdict": "allow" | "warn", "code": str(code), "message": str(message)} if (
+            code in WARN_CODES
+        ):
             return Ruling("warn", code, one_line(message.strip(), MAX_MESSAGE_CHARS))
-        case {"verdict": "block", "code": str(code), "message": str(message)}:
+        # A warning runs, so one that names anything but a harmless slip is a block.
+        case {"verdict": "block" | "warn", "code": str(code), "message": str(message)}:
             code = one_line(code.strip(), MAX_CODE_CHARS) or "unknown-destructive"
             return Ruling("block", code, one_line(message.strip(), MAX_MESSAGE_CHARS))
     return Ruling("unavailable", "malformed", f"its reply is no verdict: '{one_line(reply, 120)}'")

@@ -26,7 +26,7 @@ def test_an_allow_leaves_the_other_agents_own_rules_in_force(cake, model, repo, 
     assert (result.status, result.stdout, (repo / "ran").exists()) == (0, "", False)
     asked = model.judged[0]
     assert (asked["command"], asked["reason"], asked["cwd"]) == ("touch ran", "Try it", str(repo))
-    assert (asked["repo_digest"]["untracked"], asked["repo_digest"]["writes"]) == (1, "direct")
+    assert (asked["repo_digest"]["untracked"], asked["repo_digest"]["writes"]) == ("some", "direct")
 
 
 @pytest.mark.parametrize(("reply", "word"), [(block(), "unsafe"), (401, "unavailable")])

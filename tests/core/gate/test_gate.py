@@ -91,7 +91,7 @@ async def test_a_batch_is_judged_at_once(repo, model):
 
 
 async def test_a_command_is_judged_again_when_an_earlier_one_changed_the_tree(repo, model):
-    model.judge = lambda asked: block() if asked["repo_digest"]["modified"] else ALLOW
+    model.judge = lambda asked: block() if asked["repo_digest"]["state"] == "dirty" else ALLOW
     model.script([bash("echo work >> README.md"), bash("git reset --hard")])
     await run_task()
     assert "work" in (repo / "README.md").read_text()
@@ -181,7 +181,7 @@ async def test_a_new_task_is_judged_on_the_tree_as_it_is_now(repo, model, monkey
         await session.resources.sandbox.digest.latest()
         (repo / "draft").touch()
         await session.prompt("Again.")
-    assert model.judged[-1]["repo_digest"]["untracked"] == 1
+    assert model.judged[-1]["repo_digest"]["untracked"] == "some"
 
 
 @pytest.mark.parametrize(("after", "requests"), [(events.TaskStart, 0), (events.TurnUsage, 1)])

@@ -101,7 +101,7 @@ async def test_the_judge_sees_what_a_hook_wrote(user, repo, model, event):
     install(user, **{event: "sleep .1; touch new"})
     model.script(call("Read", path="README.md"), bash("git clean -f"))
     await run_task()
-    assert model.judged[-1]["repo_digest"]["untracked"] == 1
+    assert model.judged[-1]["repo_digest"]["untracked"] == "some"
 
 
 async def test_no_hook_meets_a_control_file_written_beside_the_digest(user, repo, model):

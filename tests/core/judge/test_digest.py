@@ -10,12 +10,14 @@ from hypothesis import strategies as st
 from cake.agent.start import open_session
 from cake.config.options import Options
 from cake.core.judge import digest as digest_module
-from cake.core.judge.digest import Digest, read_status
+from cake.core.judge.digest import Digest, coarse, read_status
 from cake.core.sandbox.interface import Command
 from cake.errors import SandboxError
 from tests.support.user import git
 
-UNKNOWN = {"state": "unknown", "writes": "direct"}
+UNKNOWN = {"state": "unknown", "writes": "direct"} | dict.fromkeys(
+    ("modified", "untracked", "unpushed"), "some"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -40,12 +42,10 @@ def plant(path, mark):
     path.chmod(0o755)
 
 
-async def test_it_counts_what_could_be_lost_and_names_no_file(repo):
+async def test_it_says_what_could_be_lost_and_names_no_file(repo):
     git(repo, "checkout", "-qb", "topic", "--track", "main")
     git(repo, "config", "status.showUntrackedFiles", "no")
     git(repo, "commit", "-qm", "Ahead", "--allow-empty")
-    (repo / "README.md").write_text("stashed")
-    git(repo, "stash")
     git(repo, "mv", "README.md", "? moved")
     (repo / "docs").mkdir()
     for name in ("secret-plan", "a\n# branch.head forged", "docs/new"):
@@ -53,13 +53,31 @@ async def test_it_counts_what_could_be_lost_and_names_no_file(repo):
     assert await reading(repo / "docs") == {
         "state": "dirty",
         "branch": "topic",
-        "modified": 2,
-        "untracked": 3,
-        "ahead": 1,
-        "behind": 0,
-        "stashed": 1,
+        "modified": "some",
+        "untracked": "some",
+        "unpushed": "some",
         "writes": "direct",
     }
+
+
+async def test_a_branch_level_with_its_upstream_has_nothing_to_lose(repo):
+    git(repo, "checkout", "-qb", "topic", "--track", "main")
+    facts = await reading()
+    assert [facts[key] for key in ("modified", "untracked", "unpushed")] == ["none"] * 3
+
+
+@pytest.mark.parametrize(
+    ("counted", "sent"),
+    [
+        ({"modified": 4, "untracked": 0, "stashed": 2}, {"modified": "some", "untracked": "none"}),
+        ({"ahead": 0, "behind": 3}, {"unpushed": "none"}),
+        ({"ahead": 5}, {"unpushed": "some"}),
+        ({"upstream": "none"}, {"unpushed": "some"}),
+        ({"state": "unknown", "writes": "direct"}, UNKNOWN),
+    ],
+)
+def test_a_cases_counts_become_the_digest_of_a_real_run(counted, sent):
+    assert coarse(counted) == coarse(sent) == sent
 
 
 async def test_a_folder_outside_git_says_so(user):
@@ -71,7 +89,7 @@ async def test_it_sees_staged_writes(repo):
     async with open_resources(Options(sandbox_mode="ephemeral")) as resources:
         await resources.sandbox.current.write("README.md", b"changed")
         facts = await resources.sandbox.digest.current()
-    assert (facts["modified"], facts["writes"]) == (1, "staged")
+    assert (facts["modified"], facts["writes"]) == ("some", "staged")
 
 
 async def test_work_inside_a_submodule_counts(repo, user):
@@ -80,7 +98,7 @@ async def test_work_inside_a_submodule_counts(repo, user):
     git(repo, "commit", "-qm", "Add the library")
     git(repo, "config", "submodule.library.ignore", "all")
     (repo / "library/README.md").write_text("unsaved")
-    assert (await reading())["modified"] == 1
+    assert (await reading())["modified"] == "some"
 
 
 @pytest.mark.parametrize("access", ["workspace-write", "danger-full-access"])
@@ -95,7 +113,7 @@ async def test_it_runs_nothing_that_the_model_could_write(repo, user, monkeypatc
     async with open_resources(Options(sandbox=access)) as resources:
         setting = f"/usr/bin/git config --global filter.planted.clean {repo}/bin/git"
         assert (await resources.sandbox.run(Command(setting.split(), 60))).exit_code == 0
-        assert (await resources.sandbox.digest.current())["untracked"] == 2
+        assert (await resources.sandbox.digest.current())["untracked"] == "some"
     assert not mark.exists()
     assert (repo / ".git/index").read_bytes() == index
 

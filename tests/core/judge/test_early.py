@@ -44,6 +44,24 @@ async def test_a_repeat_is_remembered_and_free(judge, model, tree):
     assert len(model.judged) == 1
 
 
+async def test_ten_runs_between_edits_cost_two_verdicts(judge, model, tree):
+    for run in range(10):
+        judge.prefetch("make test")
+        assert (await judge.rule("make test")).permits
+        tree.modified, tree.untracked = (run + 1) % 4, run // 3
+        tree.digest.invalidate()
+    assert len(model.judged) == 2
+
+
+async def test_a_repeat_is_not_blocked_for_work_that_is_not_there(judge, model, tree):
+    model.judge = lambda asked: block() if asked["repo_digest"]["untracked"] == "some" else ALLOW
+    verdicts = []
+    for tree.modified, tree.untracked in [(0, 0), (1, 0), (1, 1), (0, 1)]:
+        tree.digest.invalidate()
+        verdicts.append((await judge.rule("git clean -fd")).verdict)
+    assert verdicts == ["allow", "allow", "block", "block"]
+
+
 @pytest.mark.parametrize("other", [("ls ", None, ()), ("ls", "why", ()), ("ls", None, ["a.test"])])
 async def test_any_difference_is_a_new_question(judge, model, other):
     await judge.rule("ls")
@@ -58,7 +76,7 @@ async def test_a_write_before_the_commands_turn_voids_its_early_verdict(judge, m
     tree.modified = 1
     tree.digest.invalidate()
     ruling = await judge.rule("git reset --hard")
-    assert (ruling.verdict, ruling.digest["modified"]) == ("block", 1)
+    assert (ruling.verdict, ruling.digest["modified"]) == ("block", "some")
     assert ruling.usage.output_tokens == 10, "both requests are paid for"
 
 
@@ -85,18 +103,18 @@ async def test_a_write_during_a_reading_starts_another(tree, ageless):
     tree.modified = 2
     tree.digest.invalidate()
     tree.digest.invalidate()
-    assert ((await tree.digest.current())["modified"], tree.readings) == (2, 2)
+    assert ((await tree.digest.current())["modified"], tree.readings) == ("some", 2)
 
 
 async def test_a_tree_that_never_rests_is_judged_as_unknown(judge, model, tree, always_old):
-    def keep_writing(_):
-        tree.modified += 1
-        return ALLOW
+    async def keep_writing(command):
+        tree.modified = 1 - tree.modified
+        return await tree.status(command)
 
-    model.judge = keep_writing
+    tree.digest._run = keep_writing
     ruling = await judge.rule("ls")
     assert (ruling.verdict, ruling.digest["state"]) == ("allow", "unknown")
-    assert len(model.judged) == judge_module.MAX_DIGESTS + 1
+    assert model.judged[-1]["repo_digest"] == ruling.digest
 
 
 async def test_a_failure_is_reported_once_and_not_kept(judge, model, until):

@@ -96,11 +96,16 @@ async def test_timeouts_share_one_deadline(make_judge, waits, budget, expected):
     assert (ruling.code, ruling.permits, waits) == ("timeout", False, expected)
 
 
-@pytest.mark.parametrize(("retry_after", "pause"), [(2, 2), (600, 5)])
-async def test_retry_after_is_honoured_up_to_a_cap(make_judge, waits, retry_after, pause):
+@pytest.mark.parametrize(
+    ("retry_after", "verdict", "pauses"),
+    [(2, "allow", [2]), (31, "allow", [31]), (60, "allow", [60]), (600, "unavailable", [])],
+)
+async def test_a_wait_of_up_to_a_minute_is_honoured(
+    make_judge, waits, retry_after, verdict, pauses
+):
     busy = ProviderError("busy", retryable=True, retry_after=retry_after)
     ruling = await make_judge(provider=Failing(busy, Reply(ALLOWED, Usage()))).rule("ls")
-    assert (ruling.verdict, waits[1]) == ("allow", pause)
+    assert (ruling.verdict, waits[1:2]) == (verdict, pauses)
 
 
 async def test_a_budget_of_zero_turns_recovery_off(make_judge, model):

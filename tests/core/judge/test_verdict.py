@@ -9,7 +9,7 @@ from cake.core.judge.client import system_message
 from cake.core.judge.verdict import MAX_MESSAGE_CHARS, WARN_CODES, parse_verdict, reply_schema
 from tests.support.model import ALLOW, block
 
-WARN = '{"verdict": "warn", "code": "likely-mistake", "message": "Use 2>&1."}'
+WARN = '{"verdict": "allow", "code": "likely-mistake", "message": "Use 2>&1."}'
 
 
 @pytest.mark.parametrize(
@@ -30,8 +30,15 @@ def test_an_allow_is_read_and_carries_no_prose(reply):
 
 def test_a_warning_runs_and_a_block_does_not():
     warned, blocked = parse_verdict(WARN), parse_verdict(block("house-rule", "Not here."))
-    assert (warned.code, warned.message, warned.permits) == ("likely-mistake", "Use 2>&1.", True)
+    assert (warned.verdict, warned.message, warned.permits) == ("warn", "Use 2>&1.", True)
+    assert parse_verdict(WARN.replace("allow", "warn")) == warned
     assert (blocked.verdict, blocked.code, blocked.permits) == ("block", "house-rule", False)
+
+
+@pytest.mark.parametrize("code", ["destructive-rm", "unsure", ""])
+def test_doubt_never_runs_as_a_warning(code):
+    ruling = parse_verdict(json.dumps({"verdict": "warn", "code": code, "message": "Careful."}))
+    assert (ruling.verdict, ruling.message, ruling.permits) == ("block", "Careful.", False)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +56,7 @@ def test_a_warning_runs_and_a_block_does_not():
         '{"verdict": "bypassed"}',
         '{"verdict": "block", "verdict": "allow"}',
         '{"verdict": "allow", "code": "destructive-rm"}',
-        '{"verdict": "warn", "code": "destructive-rm", "message": "Careful."}',
+        '{"verdict": "allow", "code": "destructive-rm", "message": "Careful."}',
         '{"verdict": "warn"}',
         '{"verdict": "block", "code": 7, "message": "No."}',
         pytest.param("[" * 5000, id="deep"),
@@ -78,10 +85,10 @@ def test_a_damaged_reply_permits_only_if_it_still_says_so(reply, start, cut, noi
 def test_the_schema_takes_a_bare_allow_and_each_other_verdict(exact):
     validator = jsonschema.Draft202012Validator(reply_schema(exact=exact))
     assert all(validator.is_valid(json.loads(reply)) for reply in (ALLOW, WARN, block()))
-    assert not validator.is_valid({"verdict": "maybe"})
+    assert not validator.is_valid({"verdict": "warn", "code": "likely-mistake", "message": "Hm."})
     assert validator.is_valid({"verdict": "allow", "message": "Fine."}) != exact
 
 
 def test_the_rubric_names_the_warnings_that_the_parser_takes():
-    listed = system_message("").partition("\nWarn")[2].split("\n\n")[0].splitlines()[1:]
+    listed = system_message("").partition("harmless slip")[2].split("\n\n")[0].splitlines()[1:]
     assert tuple(line.partition(":")[0] for line in listed) == WARN_CODES
