@@ -34,6 +34,8 @@ class Ledger:
     def __init__(self) -> None:
         self._charges: list[_Charge] = []
         self._earlier: list[Json] = []
+        self.shared: Ledger | None = None
+        """That of several sessions which have one limit between them."""
 
     @property
     def position(self) -> int:
@@ -41,6 +43,8 @@ class Ledger:
 
     def add(self, spender: Spender, model: ModelSettings, usage: Usage) -> None:
         self._charges.append(_Charge(spender, model, usage))
+        if self.shared:
+            self.shared.add(spender, model, usage)
 
     def carry_over(self, past: Iterable[Event]) -> None:
         """Take in the tasks of a stored session. One that recorded no cost has an unknown one."""
@@ -57,6 +61,9 @@ class Ledger:
         unpriced = sorted({charge.model.name for charge in charges if charge.price is None})
         return {"total": _sum(shares.values()), **shares, "unpriced": unpriced}
 
+    def against_limit(self, position: int) -> Json:
+        return self.shared.cost_since(0) if self.shared else self.cost_since(position)
+
     def session_cost(self) -> Json:
         now = self.cost_since(0)
         costs = [*self._earlier, now]
@@ -66,7 +73,7 @@ class Ledger:
         """Raises `LimitError` unless what was spent since `position` is known to be under it."""
         if limit is None:
             return
-        cost = self.cost_since(position)
+        cost = self.against_limit(position)
         if cost["total"] is None:
             raise LimitError(
                 "max_cost",

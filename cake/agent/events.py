@@ -278,11 +278,15 @@ TRANSIENT = (Streamed, ToolStarted, ToolProgress, ToolFinished)
 """For live display only; transcripts leave them out."""
 
 
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
 def to_record(event: Event) -> Json:
     fields = event.fields if isinstance(event, HookRan) else event._asdict()
     return {
         "type": _TYPE_NAMES[type(event)],
-        "timestamp": datetime.now(UTC).isoformat(timespec="milliseconds"),
+        "timestamp": now(),
         **{
             name: value
             for name, value in fields.items()

@@ -39,7 +39,7 @@ from cake.presentation.changes import (
 )
 from cake.providers.conversation import Provider, ToolCall
 from cake.store.images import Image
-from cake.store.sessions import SessionInfo, find_session, list_sessions
+from cake.store.sessions import SessionInfo, bring_forward, find_session, list_sessions
 from cake.tools.jobs import UserAction
 
 Result = TypeVar("Result")
@@ -109,6 +109,10 @@ class Session:
         return self.resources.permissions
 
     @property
+    def model_name(self) -> str:
+        return self._builder().require_provider().model.name
+
+    @property
     def transcript_path(self) -> Path | None:
         return self._state.transcript_path
 
@@ -169,6 +173,8 @@ class Session:
             check = None  # A plan changes nothing, so it cannot make a check pass.
         outcome = TaskOutcome(check or None, unattended=self._state.unattended)
         work = partial(self._answer_prompt, text, images, outcome)
+        if self._state.source == "resume":
+            bring_forward(self.id)  # To go on with an attempt is to choose it.
         task = self._start(text, work, last, lambda: True, outcome)
         self.resources.sandbox.jobs.is_wanted = self._inbox.has_messages
         self._inbox.is_open = not (last or self._state.unattended)

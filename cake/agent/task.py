@@ -78,8 +78,10 @@ class TaskBudget:
             yield "turns", f"{plural(limits.max_turns - done, 'turn')}, counting this one"
         if limits.max_tool_calls and is_low(self.calls, limits.max_tool_calls):
             yield "calls", plural(limits.max_tool_calls - self.calls, "tool call")
-        if limits.max_cost and is_low(spent := self.cost["total"], limits.max_cost):
-            yield "cost", f"{dollars(limits.max_cost - spent)} of {dollars(limits.max_cost)}"
+        if limits.max_cost:
+            spent = self._ledger.against_limit(self._first_charge)["total"]
+            if is_low(spent, limits.max_cost):
+                yield "cost", f"{dollars(limits.max_cost - spent)} of {dollars(limits.max_cost)}"
         now = time.monotonic()
         if self._deadline and is_low(now - self._started, self._deadline - self._started):
             yield "time", plural(max(round(self._deadline - now), 0), "second")

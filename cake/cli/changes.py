@@ -19,7 +19,7 @@ from cake.errors import CakeError, SetupError
 from cake.presentation import diff as render
 from cake.presentation.changes import changes_json, folders_above, revise
 from cake.store.sessions import session_named
-from cake.text import one_line
+from cake.text import one_line, plural
 
 any_author_flag = click.option(
     "--any-author", is_flag=True, help="Include what others changed during the prompt."
@@ -129,9 +129,27 @@ def apply_command(selection: Selection, interactive: bool) -> None:
 
 
 @click.command(cls=SelectingCommand)
-def discard_command(selection: Selection) -> None:
+@click.option("--attempts", is_flag=True, help="Drop every attempt that did not win.")
+def discard_command(selection: Selection, attempts: bool) -> None:
     """Drop staged changes for good."""
-    selection.revise("discard")
+    if not attempts:
+        selection.revise("discard")
+        return
+    if selection.session or selection.paths:
+        raise click.UsageError("--attempts takes no session and no paths")
+    from cake.core.changes.tracker import has_pending  # Slow to load, and rarely needed.
+
+    project = find_project()
+    unchosen = [each for each in ChangeHistory.of(project).sessions() if each.is_unchosen_attempt]
+    # An attempt that has ended may yet win, for as long as its rivals run.
+    if any(each.lock.is_held() for each in unchosen):
+        raise CakeError("attempts are still running; wait for them, or interrupt them")
+    for each in unchosen:
+        if has_pending(project, each.id):
+            Review(project, each.id).discard()
+        else:
+            each.remove()
+    say(f"Discarded {plural(len(unchosen), 'attempt')}.")
 
 
 @click.command(cls=SelectingCommand)

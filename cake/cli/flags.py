@@ -11,6 +11,8 @@ from cake.errors import SetupError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+MAX_ATTEMPTS = 32
+
 # Not resolved here: whoever uses a path checks the links on the way to it.
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -70,13 +72,30 @@ no_session_flag = _switch("--no-session", "Keep no transcript.")
 judge_flags = _together(model_flag, project_flags)
 """For the commands whose only model is the judge."""
 
-settings_flags = _together(
-    model_flag,
+tuning_flags = _together(
     click.option("--max-tokens", type=_COUNT, metavar="N", help="Cap each reply."),
     click.option("--reasoning-effort", type=_choice(Effort)),
     click.option("--reasoning-budget", type=_COUNT, metavar="N", help="Cap reasoning tokens."),
     max_cost_flag,
     project_flags,
+)
+
+settings_flags = _together(model_flag, tuning_flags)
+
+attempt_flags = _together(
+    click.option(
+        "--attempts",
+        type=click.IntRange(1, MAX_ATTEMPTS),
+        metavar="N",
+        help="Try N times side by side, and keep the smallest change that passes --until.",
+    ),
+    click.option(
+        "--model",
+        "models",
+        metavar="NAME",
+        multiple=True,
+        help="A [[models]] name. Attempts take several in turn.",
+    ),
 )
 
 sandbox_flags = _together(
@@ -143,6 +162,29 @@ _RIVALS = (
     ("resume", "system_prompt"),
     ("fork", "system_prompt"),
 )
+
+
+def check_attempts(count: int | None, models: tuple[str, ...], options: Options) -> None:
+    if len(models) > (count or 1):
+        raise SetupError(
+            f"each --model needs an attempt of its own; give --attempts {len(models)}, or fewer"
+            " models"
+        )
+    if count is None:
+        return
+    if not options.until:
+        raise SetupError('--attempts needs a check to choose by, as in --until "make test"')
+    mode = options.sandbox_mode
+    for given, flag, why in (
+        (options.resume, "--continue or --resume", "use --fork to start each from that session"),
+        (options.name, "--name", "each is a session of its own"),
+        (options.plan, "--plan", "a plan changes nothing"),
+        (options.no_tools, "--no-tools", "they could change nothing"),
+        (options.worktree is not None, "--worktree", "each has an overlay instead"),
+        (mode not in (None, "overlay"), f"--sandbox-mode {mode}", "each needs an overlay"),
+    ):
+        if given:
+            raise SetupError(f"--attempts cannot go with {flag}: {why}")
 
 
 def make_options(flags: dict[str, Any]) -> Options:

@@ -1,11 +1,13 @@
-"""The two machine-readable output formats."""
+"""The output formats: the plain answer, and the two that machines read."""
 
 import json
+import sys
 from pathlib import Path
 
 import click
 
 from cake.agent import events
+from cake.text import visible
 
 STREAMED = (
     "task_start",
@@ -24,12 +26,18 @@ def print_record(record: events.Json) -> None:
     click.echo(json.dumps({name: value for name, value in record.items() if name != "opaque"}))
 
 
-def stream_event(event: events.Event) -> None:
+def stream_event(event: events.Event, **more: object) -> None:
     if isinstance(event, _STREAMED_EVENTS):
-        print_record(events.to_record(event))
+        print_record(events.to_record(event) | more)
 
 
-def print_result(done: events.TaskComplete, transcript: Path | None, cwd: Path) -> None:
+def print_answer(done: events.TaskComplete) -> None:
+    if done.result:
+        answer = visible(done.result.replace("\r\n", "\n"))
+        click.echo(answer.encode(sys.stdout.encoding, "backslashreplace"))
+
+
+def result_record(done: events.TaskComplete, transcript: Path | None, cwd: Path) -> events.Json:
     record = {
         "result": None if done.is_error else done.result,
         "session_id": done.session_id,
@@ -47,4 +55,4 @@ def print_result(done: events.TaskComplete, transcript: Path | None, cwd: Path) 
         record["error"] = done.error
     if done.subtype in ("cut_off", "limit_exceeded", "check_failed", "stuck"):
         record["subtype"] = done.subtype
-    print_record(record)
+    return record

@@ -9,30 +9,37 @@ import click
 
 from cake.cli.flags import (
     agent_flags,
+    attempt_flags,
+    check_attempts,
     make_options,
     plan_flag,
     run_flags,
     sandbox_flags,
     session_flags,
-    settings_flags,
+    tuning_flags,
 )
 from cake.cli.launch import launch
 from cake.cli.terminal import confirm, confirmer, piped_input, require_terminal, say
 from cake.config.options import LATEST, Options
 from cake.errors import SetupError
-from cake.text import visible
 
 
 @click.command("run")
 @click.argument("task", nargs=-1, metavar='["TASK" | -]')
-@settings_flags
+@attempt_flags
+@tuning_flags
 @sandbox_flags
 @session_flags
 @agent_flags
 @click.option("--image", "images", metavar="FILE", multiple=True, help="Show the model this image.")
 @click.option("--output-format", type=click.Choice(["text", "json", "stream-json"]))
 def run_command(
-    task: tuple[str, ...], images: tuple[str, ...], output_format: str | None, **flags: Any
+    task: tuple[str, ...],
+    images: tuple[str, ...],
+    output_format: str | None,
+    attempts: int | None,
+    models: tuple[str, ...],
+    **flags: Any,
 ) -> int:
     """Do one task, then exit. Piped input is added to the task, or is the task."""
     if len(task) > 1:
@@ -41,8 +48,9 @@ def run_command(
     for name, bare in (("fork", LATEST), ("worktree", "")):
         if not task and len((flags[name] or "").split()) > 1:
             task, flags[name] = (flags[name],), bare
-    options = make_options(flags)
-    if not task and sys.stdin.isatty() and sys.stdout.isatty():
+    options = make_options(flags | {"model": models[0] if models else None})
+    check_attempts(attempts, models, options)
+    if not (task or attempts) and sys.stdin.isatty() and sys.stdout.isatty():
         if output_format or options.output_schema:
             raise SetupError("--output-format and --output-schema need a task")
         if images:
@@ -53,7 +61,19 @@ def run_command(
         raise SetupError("--plan changes nothing; keep --until and --apply-on-success for the work")
     # To give a stored session a task without --plan is to accept its plan.
     options = replace(options, plan=bool(options.plan))
+    if attempts:
+        return launch(
+            lambda: _run_attempts(
+                prompt, images, options, output_format or "text", attempts, models
+            )
+        )
     return launch(lambda: _run(prompt, images, options, output_format or "text"))
+
+
+async def _run_attempts(*arguments: Any) -> int:
+    from cake.cli.attempts import run_attempts
+
+    return await run_attempts(*arguments)
 
 
 def _prompt(task: str) -> str:
@@ -71,7 +91,7 @@ async def _run(prompt: str, images: tuple[str, ...], options: Options, output_fo
     from cake.agent.resources import Operator
     from cake.agent.start import open_session
     from cake.cli.progress import ProgressPrinter
-    from cake.cli.records import print_result, stream_event
+    from cake.cli.records import print_answer, print_record, result_record, stream_event
     from cake.presentation.closing import closing_lines
 
     async with open_session(options, Operator(say, confirmer())) as session:
@@ -80,10 +100,10 @@ async def _run(prompt: str, images: tuple[str, ...], options: Options, output_fo
             if not isinstance(done, TaskComplete):
                 return
             if output_format == "json":
-                print_result(done, session.transcript_path, session.resources.project.cwd)
-            elif output_format == "text" and done.result:
-                answer = visible(done.result.replace("\r\n", "\n"))
-                click.echo(answer.encode(sys.stdout.encoding, "backslashreplace"))
+                cwd = session.resources.project.cwd
+                print_record(result_record(done, session.transcript_path, cwd))
+            elif output_format == "text":
+                print_answer(done)
             for line in closing_lines(done):
                 say(line.text, "yellow" if line.is_warning else None)
             if done.error:

@@ -33,6 +33,7 @@ def list_command(everywhere: bool, as_json: bool) -> None:
         return
     for depth, info in store.as_tree(found):
         kind = "fork" if depth and info.kind == "task" else info.kind
+        kind = "attempt" if store.is_aside(info.session_id) else kind
         place = f"  [{info.workspace}]" if everywhere else ""
         line = f"{'  ' * depth}{info.session_id[:8]}  {store.local_time(info.timestamp)[:16]}"
         name = f"({info.name}) " if info.name else ""
@@ -108,6 +109,7 @@ def rm_command(session: Sequence[str]) -> None:
             if info := known.get(session_id):
                 forget(Project(Path(info.working_directory), Path(info.workspace)), session_id)
             locked.path.unlink()
+        store.aside_mark(session_id).unlink(missing_ok=True)
         rmtree(output_folder(session_id), ignore_errors=True)
         removed = [session_id]
         for parent in removed:

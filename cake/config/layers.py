@@ -138,7 +138,7 @@ class _Reader:
 
     def _checked(self, kind: type[AnySection], table: Values, place: str) -> AnySection:
         # No file may switch the sandbox off.
-        fields = kind.model_fields.keys() - {"access"}
+        fields = kind.model_fields.keys() - {"access", "attempt"}
         known = {}
         for key, value in table.items():
             if key not in fields:

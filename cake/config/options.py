@@ -60,6 +60,8 @@ class Options:
 
     until: str | None = None
     """A command that must pass before a task counts as done."""
+    attempt: bool = False
+    """It is one of `--attempts`, so it leaves nothing that another session could see."""
 
     system_prompt: Path | None = None
     output_schema: Path | None = None

@@ -207,6 +207,8 @@ class Settings(Section):
     agent: AgentSettings = AgentSettings()
     access: Access = "workspace-write"
     """From `--sandbox` or `CAKE_SANDBOX` only, never from a file."""
+    attempt: bool = Field(False, exclude=True)
+    """From `--attempts` only."""
 
     @property
     def judge(self) -> JudgeSettings:

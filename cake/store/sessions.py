@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -14,7 +15,7 @@ from cake.config.options import LATEST
 from cake.config.paths import data_dir
 from cake.config.project import Project
 from cake.core.secrets.keys import redact
-from cake.errors import CakeError, SetupError
+from cake.errors import CakeError, SetupError, explained
 from cake.store.files import private_dir
 
 FORMAT_VERSION = 4
@@ -50,6 +51,28 @@ class SessionInfo(NamedTuple):
 
 def session_path(session_id: str) -> Path:
     return data_dir() / "sessions" / f"{session_id}.jsonl"
+
+
+def aside_mark(session_id: str) -> Path:
+    return session_path(session_id).with_suffix(".aside")
+
+
+def is_aside(session_id: str) -> bool:
+    """Whether it is an attempt that has not won. Such a session counts only when it is named."""
+    return aside_mark(session_id).exists()
+
+
+def set_aside(session_id: str) -> None:
+    with explained("record the attempt"):
+        private_dir(aside_mark(session_id).parent)
+        aside_mark(session_id).touch(0o600)
+
+
+def bring_forward(session_id: str) -> None:
+    """Make a session that was set aside the latest one."""
+    with explained("record the chosen attempt"), suppress(FileNotFoundError):
+        aside_mark(session_id).unlink()
+        os.utime(session_path(session_id), ns=(now := time.time_ns(), now))
 
 
 def read_records(
@@ -156,6 +179,11 @@ def find_session(project: Project, name: str) -> str:
     """The id for a name, an id, a prefix of one, or `LATEST`."""
     if name == LATEST:
         for info in list_sessions(project):
+            if is_aside(info.session_id):
+                raise UnknownSession(
+                    "the latest session is an attempt that has not won, so name the one that you"
+                    f" mean, as in --resume {info.session_id[:8]}; `cake sessions` lists them"
+                )
             if info.kind == "task":
                 return info.session_id
         raise UnknownSession(f'{project.root} has no session yet; start one with cake "task"')

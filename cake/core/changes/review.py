@@ -15,7 +15,7 @@ from cake.core.changes.progress import Show
 from cake.core.changes.report import Report, empty_summary
 from cake.core.changes.results import Revised, RewindPoint
 from cake.core.changes.store.content import Store
-from cake.core.changes.store.history import ChangeHistory, SessionChanges
+from cake.core.changes.store.history import ChangeHistory, SessionChanges, refuse_unchosen
 from cake.core.changes.store.prune import prune
 from cake.core.changes.store.snapshot import View
 from cake.core.changes.writes import net_changes, not_undone, shown_paths
@@ -153,6 +153,8 @@ class Review:
     def _sessions(self) -> list[SessionChanges]:
         sessions = self._history.sessions()
         if self._named is None:
+            if sessions and sessions[0].is_unchosen_attempt:
+                refuse_unchosen(sessions)
             return sessions
         found = [session for session in sessions if session.id == self._named] or [
             session for session in sessions if session.id.startswith(self._named)

@@ -87,7 +87,7 @@ async def open_sandbox(
         if hiding:
             sandbox.renewal = partial(hiding.renewal, policy, rebuild)
         known = KnownRemotes(project.root, policy.writable)
-        sandbox.use_remotes(RemoteAccess(known, settings.git.push))
+        sandbox.use_remotes(RemoteAccess(known, () if settings.attempt else settings.git.push))
         sandbox.resources.push(stack.pop_all())
         return sandbox
 

@@ -47,6 +47,8 @@ class Policy:
     """The user's home, where commands see a private one."""
     home_store: Path | None
     """The folder behind the private home, or None if that is to be thrown away."""
+    home_base: Path | None = None
+    """What a home that is thrown away starts with, where the backend can lay it underneath."""
     home_files: Mapping[str, str]
     """Names and texts of the files that cake puts into the private home."""
     environment: Mapping[str, str]
@@ -209,8 +211,10 @@ def build_policy(
     hidden = [path for path in secrets if path not in named]
     hidden += [route.end for route in state if os.path.exists(route.end)]
 
-    keeps_home = writable and settings.sandbox.mode != "ephemeral"
-    home_store = private_dir(state[1].end / "homes" / project.key) if keeps_home else None
+    # What an attempt does outside its overlay would reach the others.
+    mode_outside = "ephemeral" if settings.attempt else settings.sandbox.mode
+    kept_home = state[1].end / "homes" / project.key
+    home_store = private_dir(kept_home) if writable and mode_outside != "ephemeral" else None
     tools = find_user_tools(
         project,
         Places(home, working),
@@ -249,6 +253,7 @@ def build_policy(
         cwd=project.cwd,
         home=home,
         home_store=home_store,
+        home_base=kept_home if settings.attempt and kept_home.is_dir() else None,
         home_files=defaults("environment")["home_files"]
         | tools.home_files
         | git.identity_files(options, working, signing=bool(sockets)),
@@ -274,7 +279,7 @@ def build_policy(
         control=control,
         git_settings=[folder / name for folder in git_dirs for name in SETTINGS_FILES],
         git_copies=plan_copies(
-            settings.sandbox.mode,
+            mode_outside,
             control,
             _with_targets(hooks, project.root, writable),
             _with_targets(closed, project.root, writable),

@@ -31,7 +31,7 @@ from cake.core.changes.results import Attempt, Note, Revised, RewindPoint, note,
 from cake.core.changes.roots import Roots
 from cake.core.changes.staged.calls import revise_staged
 from cake.core.changes.store.content import Store
-from cake.core.changes.store.history import ChangeHistory, Overlay, SessionChanges
+from cake.core.changes.store.history import ChangeHistory, Overlay, SessionChanges, refuse_unchosen
 from cake.core.changes.store.records import Damaged
 from cake.core.changes.store.snapshot import EMPTY, Snapshot, View
 from cake.core.changes.store.steps import Step, Undo
@@ -275,6 +275,8 @@ class Actions:
 
     def _pending(self, verb: str, paths: list[str]) -> tuple[SessionChanges, Overlay, ChangeSet]:
         for session in self._sessions:
+            if session.is_unchosen_attempt:
+                refuse_unchosen(self._sessions)
             staging = session.offered_overlay()
             if staging is None or staging.ephemeral:
                 continue

@@ -118,6 +118,14 @@ class StagedCalls:
         mine = (call for call in found if caller in (None, call.caller) and call.time >= since)
         return sorted(mine, key=lambda call: call.time)
 
+    def writers(self) -> dict[str, set[str]]:
+        """For each path, the labels of the calls that wrote it."""
+        found: dict[str, set[str]] = {}
+        with self._store():
+            for index, change in self._standing():
+                found.setdefault(change.path, set()).add(self._log[index].call.label)
+        return found
+
     def offers(self, commands: int | None) -> bool:
         """Whether there are calls to undo, or with None an undo to take back."""
         with self._store():

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from cake.config.project import Project
 from cake.core.changes.progress import Show
@@ -20,7 +20,8 @@ from cake.core.disk import Disk
 from cake.core.entries import Entry, dump_entry, load_entry
 from cake.errors import CakeError, SetupError, explained
 from cake.store.files import private_dir
-from cake.store.sessions import read_records
+from cake.store.sessions import is_aside, read_records
+from cake.text import some
 
 Stamps = dict[str, tuple[int, int] | None]
 """The size and the change time of each pack."""
@@ -92,7 +93,12 @@ class SessionChanges:
         with suppress(OSError, CakeError):
             if (next(read_records(self.id), None) or {}).get("kind") == "unattended":
                 return None
-        return None if staging.ephemeral else staging
+        return None if staging.ephemeral or is_aside(self.id) else staging
+
+    @property
+    def is_unchosen_attempt(self) -> bool:
+        """Whether it is staged, has not won and was not named."""
+        return not self.is_named and is_aside(self.id) and self.overlay_dir.exists()
 
     def steps(self) -> Iterator[Step]:
         """Newest first."""
@@ -209,6 +215,15 @@ def _doubted(store: Store, last: Snapshot, stamps: Stamps) -> set[str]:
     """The packs that were touched since the last snapshot, or that a power cut shortened."""
     touched = {name for name, then in stamps.items() if not then or then != _stamp(store, name)}
     return {name for name in last.packs if touched and touched & store.packs.needed_by([name])}
+
+
+def refuse_unchosen(sessions: list[SessionChanges]) -> NoReturn:
+    """Neither such an attempt nor an older run may pass for the winner."""
+    ids = some(session.id[:8] for session in sessions if session.is_unchosen_attempt)
+    raise CakeError(
+        f"no winning attempt is staged. Name one that has not won ({ids}), or drop those with"
+        " `cake discard --attempts`"
+    )
 
 
 def workspace_of(session_start: str) -> str | None:

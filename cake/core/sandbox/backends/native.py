@@ -89,6 +89,7 @@ def worker_setup(policy: Policy) -> Fields:
             "mounts": [(kind, str(path), source) for path, (kind, source) in mounts.items()],
             "caches": {str(c.target): (c.name, c.omitted, c.portable) for c in policy.caches},
             "cache_store": str(policy.cache_store or ""),
+            "home_base": str(policy.home_base or ""),
             "pinned": list(map(str, pinned)),
             "read_only": [str(path) for path in policy.read_only_mounts if path not in copies],
             "copies": [(str(source), str(path)) for path, source in copies.items()],

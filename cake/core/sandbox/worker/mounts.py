@@ -74,6 +74,8 @@ def build_root(plan: Fields, temporary_bytes: int | None) -> None:
             _warm_cache(_NEW + target, _OLD + source, slot if lasting else "", name, omitted)
         elif _place(kind, _NEW + target, source, may_create=ours[parent]):
             frames.append(kernel.open_path(_NEW + target))
+        if kind == "home" and plan["home_base"]:
+            _warm_cache(_NEW + target, _OLD + plan["home_base"], "", "home", [])
         if kind != "link":
             ours[target] = kind in ("private", "frame", "home")
     _pin(plan["pinned"])
