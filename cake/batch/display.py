@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from cake.batch.results import TaskResult
 from cake.batch.run import Batch
+from cake.presentation.closing import check_cell, size_cell
 from cake.presentation.cost import amount
 from cake.text import columns, dollars, one_line, plural, some
 
@@ -37,7 +38,7 @@ def table_lines(batch: Batch) -> list[str]:
         [r.id, r.status, _check(r), _change(r), _cost(r), _time(r.seconds), _note(r)]
         for r in sorted(results, key=lambda result: result.status != "passed")
     ]
-    heading = ["TASK", "STATUS", "CHECK", "CHANGE", "COST", "TIME", "NOTE"]
+    heading = ["TASK", "STATUS", "CHECK", "DIFF", "COST", "TIME", "NOTE"]
     return [*(columns([heading, *rows], 2) if rows else ()), _totals(batch)]
 
 
@@ -65,15 +66,11 @@ def _totals(batch: Batch) -> str:
 
 
 def _check(result: TaskResult) -> str:
-    if not result.check:
-        return "none"
-    return "passed" if result.check["passed"] else "failed" if result.check["runs"] else "not run"
+    return check_cell(result.check) if result.check else "-"
 
 
 def _change(result: TaskResult) -> str:
-    if not result.files:
-        return "no change"
-    return f"{plural(result.files, 'file')} +{result.added} -{result.removed}"
+    return size_cell(result.files, result.added, result.removed)
 
 
 def _cost(result: TaskResult) -> str:

@@ -13,8 +13,10 @@ from cake.batch.work import clear_work, do_task
 from cake.config.load import global_settings, resolve
 from cake.config.options import Options
 from cake.config.project import Project
-from cake.core.concurrency import together
+from cake.config.settings import ModelSettings
+from cake.core.concurrency import allow_descriptors, together
 from cake.errors import SetupError
+from cake.providers import embedded
 from cake.providers.choose import find_model
 from cake.providers.connect import open_provider
 from cake.providers.presets import is_embedded
@@ -74,6 +76,7 @@ async def run_here(batch: Batch, options: Options, jobs: int) -> None:
             batch.started(task)
             batch.finished(await do_task(task, batch.out, options, throttle))
 
+    allow_descriptors(jobs + 1)
     clear_work(batch.out)
     try:
         await together(work() for _ in range(min(jobs, len(batch.todo))))
@@ -95,13 +98,21 @@ class LocalCheck:
             say(f"warning: {warning}")
         check_tool_filters(self.settings)
         self._check_unwritable(out)
+        self._embedded: list[ModelSettings] = []
         self._faults: dict[object, str | None] = {}
 
     async def check_models(self) -> None:
         """Those that every task needs, so that a fault in one is not blamed on each line."""
         judge = self.settings.judge
-        for name in filter(None, (self._options.model, judge.enabled and judge.model)):
-            await self._check_model(str(name))
+        judges = (judge.model, judge.fast_model) if judge.enabled else ()
+        names = {model.name for model in self.settings.models}.intersection(judges)
+        for name in filter(None, (self._options.model, *sorted(names))):
+            await self._check_model(name)
+
+    async def start_embedded(self) -> None:
+        """Here the user sees the progress of a download, which no task would show."""
+        for model in self._embedded:
+            await embedded.start(model, self._say)
 
     async def __call__(self, task: BatchTask) -> None:
         faults = [await self._once(self._check_model, task.model)]
@@ -124,7 +135,9 @@ class LocalCheck:
         model = await find_model(wanted, self._say)
         if self.settings.limits.max_cost is not None:
             require_price(model)
-        if not is_embedded(model):
+        if is_embedded(model):
+            self._embedded.append(model)
+        else:
             await open_provider(model).aclose()  # It wants the key.
 
     async def _check_repo(self, repo: str, ref: str | None) -> None:

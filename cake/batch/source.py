@@ -2,11 +2,13 @@
 
 import asyncio
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from cake.batch.tasks import SCHEMES, BatchTask
+from cake.config.project import find_project
 from cake.core.sandbox.network.remotes.programs import started
 from cake.core.sandbox.network.remotes.urls import without_login
 from cake.core.secrets.keys import redact
@@ -54,10 +56,11 @@ async def local_commit(repo: str, ref: str | None) -> str:
     if not os.path.isdir(repo):
         raise SetupError(f"there is no folder {repo}; a relative path starts at the tasks file")
     if not any(os.path.exists(f"{repo}/{name}") for name in (".git", "HEAD")):
-        top = next((up for up in Path(repo).parents if os.path.exists(up / ".git")), None)
-        advice = f"name its top, {top}" if top else "run git init there, and commit its files"
+        top = find_project(Path(repo)).root
+        is_inside = os.path.exists(top / ".git")
+        advice = f"name its top, {top}" if is_inside else "run git init there, and commit its files"
         raise SetupError(f"{repo} is not a git repository; {advice}")
-    if commit := await _commit(repo, ref or "HEAD") or await _commit(repo, f"origin/{ref}"):
+    if commit := await _commit(repo, *([ref, f"origin/{ref}"] if ref else ["HEAD"])):
         return commit
     await _git("-C", repo, "rev-parse")  # It says why, if git cannot read the repository at all.
     raise SetupError(
@@ -78,12 +81,10 @@ async def clone(task: BatchTask, into: Path) -> Clone:
     # Not --local, whose hard links would let a command write the source's objects.
     flags = ("--quiet", "--no-local", "--no-checkout", "--template=", "--origin=origin")
     await _git("clone", *flags, "--", task.source, str(into), login=login)
-    names = [commit] if commit else [f"origin/{task.ref}", task.ref] if task.ref else ["HEAD"]
-    for name in names:
-        if found := await _commit(str(into), name):
-            break
-    else:
-        if not (wanted := commit or task.ref):
+    wanted = commit or task.ref
+    names = [f"origin/{task.ref}", task.ref] if task.ref and task.is_url else [wanted or "HEAD"]
+    if not (found := await _commit(str(into), *names)):
+        if not wanted:
             raise SetupError(f"{task.source} has no default branch with a commit; give a ref")
         # Such as refs/pull/1/head, which a clone leaves out.
         await _git(*here, "fetch", "--quiet", "--", "origin", wanted, login=login)
@@ -102,12 +103,13 @@ def _login(task: BatchTask) -> str | None:
     return f"{url.scheme}://{url.netloc}/"
 
 
-async def _commit(repo: str, name: str) -> str | None:
-    try:
-        asked = ("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
-        return (await _git("-C", repo, *asked)).strip()
-    except GitFailed:
-        return None
+async def _commit(repo: str, *names: str) -> str | None:
+    """The first of them that the repository has."""
+    for name in names:
+        with suppress(GitFailed):
+            asked = ("rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
+            return (await _git("-C", repo, *asked)).strip()
+    return None
 
 
 async def _git(*arguments: str, login: str | None = None) -> str:

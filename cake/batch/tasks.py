@@ -25,7 +25,8 @@ _MAX_ID_BYTES = 200
 _URL = re.compile(r"[^/]+:")
 """As for git, a colon before the first slash."""
 _BETWEEN_TASKS = re.compile(r"[\s,\[\]\ufeff]*")
-_NEXT_TASK = re.compile(r"\n(?=[ \t]*\{)|\Z")
+_BROKEN_TASK = re.compile(r"\{[ \t]*(?:\n(?![ \t]*\{).*)+|.+")
+"""An object that is spread over lines, up to the next one, or else the rest of the line."""
 
 
 class BatchTask(BaseModel):
@@ -116,7 +117,7 @@ def _values(text: str) -> Iterator[tuple[int, Any]]:
         try:
             value, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            value, end = error, next(_NEXT_TASK.finditer(text, start)).end()
+            value, end = error, next(_BROKEN_TASK.finditer(text, start)).end()
         yield line, value
 
 

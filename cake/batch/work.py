@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -35,7 +35,9 @@ from cake.text import some, visible
 
 MAX_WARNINGS = 50
 
-_RESUME_ADVICE = re.compile(r",? (?:or|and|then) (?:go on with|use) (?:cake )?--continue.*")
+_RESUME_ADVICE = re.compile(
+    r"[,;]? (?:\w+ (?:go on with|use)|give it a hint with) (?:cake )?--continue.*"
+)
 """The session is deleted, so it cannot be continued."""
 _ON_A_CLONE = (
     "This is a fresh clone with no remote. What differs in its working tree when you stop,"
@@ -55,19 +57,19 @@ async def do_task(
     with _folder_in(out / WORK) as staging, _folder_in(scratch or out / WORK) as place:
         root = place / "repo"
         origin = None if task.is_url else Path(task.repo)
-        attempt = _TaskRun(task, Project(root, root, origin), private_dir(staging / task.id))
+        work = _TaskRun(task, Project(root, root, origin), private_dir(staging / task.id))
         try:
             try:
                 with throttle.applied():
-                    status = await attempt.run(options)
+                    status = await work.run(options)
             except Exception as error:
                 known = error if isinstance(error, CakeError) else logged(error)
-                status, attempt.facts["error"] = "error", str(known)
+                status, work.facts["error"] = "error", str(known)
                 if isinstance(error, NamespacesRefused):
                     throttle.stop(str(error))
-            result = attempt.result(status, time.monotonic() - began)
-            await _to_the_end(attempt.save, result)
-            publish(attempt.folder, out, task.id)
+            result = work.result(status, time.monotonic() - began)
+            await _to_the_end(work.save, result)
+            publish(work.folder, out, task.id)
         finally:
             await _to_the_end(_forget, place)
     return result
@@ -98,11 +100,11 @@ def _folder_in(parent: Path) -> Iterator[Path]:
             remove_trees(folder)
 
 
-async def _to_the_end(function: Any, *arguments: Any) -> Any:
+async def _to_the_end(function: Callable[..., None], *arguments: object) -> None:
     """In a thread, which cannot be cancelled, so an interrupt waits for it."""
     running = asyncio.ensure_future(asyncio.to_thread(function, *arguments))
     try:
-        return await asyncio.shield(running)
+        await asyncio.shield(running)
     finally:
         await asyncio.wait([running])
 
@@ -139,6 +141,9 @@ class _TaskRun:
         self.facts |= {"error": error, "result": answer, "check": done.check}
         self.facts |= {"turns": done.turn_count, "usage": done.usage, "cost": done.cost}
         await _to_the_end(self._write_patch, session.id, cloned)
+        if not self.facts.get("files") and done.changes and done.changes["refs"]:
+            moved = some(done.changes["refs"])
+            self._warnings.append(f"the patch is empty, though the model moved {moved}")
         if not done.is_error:
             return "passed"
         is_unfair = self._judge_failed or done.subtype == "error_during_execution"

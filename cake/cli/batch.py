@@ -99,6 +99,8 @@ async def _run(file: Path, out: Path, options: Options, jobs: int, retry_failed:
         say(f"warning: tasks start from a commit, without what is uncommitted in {repos}", "yellow")
     with locked(out):
         batch = Batch(tasks, out, retry_failed=retry_failed)
+        if batch.todo:
+            await local.start_embedded()
         return await _watch(batch, jobs, run_here(batch, options, jobs))
 
 
@@ -142,7 +144,8 @@ async def _watch(batch: "Batch", jobs: int, work: Coroutine[Any, Any, None]) -> 
             await work
     finally:
         ticking.cancel()
-        click.echo(visible("\n".join(display.table_lines(batch))))
+        table = visible("\n".join(display.table_lines(batch)))
+        click.echo(table.encode(sys.stdout.encoding, "backslashreplace"))
         if batch.stopped and not batch.passed:
             say(f"cake: the batch stopped early: {batch.stopped}", "red")
         for line in display.advice_lines(batch):

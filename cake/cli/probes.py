@@ -13,14 +13,14 @@ from contextlib import ExitStack, aclosing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cake.config.paths import cache_dir, data_dir
+from cake.agent.forget import forget_project
+from cake.config.paths import data_dir
 from cake.config.project import Project
 from cake.config.settings import Settings
 from cake.core.changes.roots import Layer
 from cake.core.sandbox.backends import landlock_only
 from cake.core.sandbox.interface import Command
 from cake.core.sandbox.launch import open_sandbox
-from cake.core.sandbox.network.remotes.record import forget_remotes
 from cake.errors import SandboxError
 from cake.store.files import private_dir
 
@@ -128,19 +128,13 @@ def _scratch_project(stack: ExitStack) -> Project:
     (project.root / ".git/hooks").mkdir(parents=True)
     (project.root / ".git/HEAD").write_text("ref: refs/heads/main\n")
     (project.root / "alive").touch()
-
-    def forget() -> None:
-        forget_remotes(project.root)
-        for folder in cache_dir().glob(f"homes/{project.key}*"):
-            shutil.rmtree(folder, ignore_errors=True)
-        for record in data_dir().glob(f"git/held/{project.key}*"):
-            record.unlink()
-        for folder in data_dir().glob("taken-out/*"):
-            if (folder / scratch.relative_to("/")).exists():
-                shutil.rmtree(folder, ignore_errors=True)
-
-    stack.callback(forget)
+    stack.callback(_forget, project)
     return project
+
+
+def _forget(project: Project) -> None:
+    with suppress(OSError):
+        forget_project(project)
 
 
 class _Targets:

@@ -1,6 +1,7 @@
 """Runs coroutines side by side without letting one outlive a failure of another."""
 
 import asyncio
+import resource
 from collections.abc import Coroutine, Iterable
 from typing import Any, TypeVar
 
@@ -22,3 +23,9 @@ async def together(work: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
     return [task.result() for task in tasks]
+
+
+def allow_descriptors(sessions: int) -> None:
+    """A session at work takes up to about 30, and the usual limit is 1,024 or 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 64 * sessions)), hard))

@@ -10,6 +10,17 @@ def closing_lines(done: events.TaskComplete) -> list[Remark]:
     return lines + (_check_lines(done.check) if done.check else [])
 
 
+def check_cell(check: events.Json | None) -> str:
+    """For a table of tasks."""
+    if not (check and check["runs"]):
+        return "not run"
+    return "passed" if check["passed"] else "failed"
+
+
+def size_cell(files: int, added: int, removed: int) -> str:
+    return f"+{added:,} -{removed:,} in {plural(files, 'file')}" if files else "no change"
+
+
 def _files_line(changes: events.Json) -> str:
     named, total = changes["paths"][:MAX_NAMED], changes["total"]
     rest = f" and {total - len(named):,} more" if total > len(named) else ""

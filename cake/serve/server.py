@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import resource
 import secrets
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -19,6 +18,7 @@ from cake.agent.task import attempt
 from cake.client.registry import Instance, claim, publish
 from cake.config.options import Mode, Options
 from cake.config.project import Project, find_project
+from cake.core.concurrency import allow_descriptors
 from cake.core.trust.config import load_trusted
 from cake.errors import CakeError, SetupError
 from cake.presentation.trust import trust_asker
@@ -56,7 +56,7 @@ async def open_server(
     heartbeat: bool = False,
     telegram: bool = False,
 ) -> AsyncIterator[Server]:
-    _allow_descriptors(limits.max_sessions)
+    allow_descriptors(limits.max_sessions)
     project = find_project()
     settings = load_serve_settings() if heartbeat or telegram else ServeSettings()
     failure: asyncio.Future[CakeError] = asyncio.get_running_loop().create_future()
@@ -82,12 +82,6 @@ async def open_server(
             stack.callback(task.cancel)
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         yield Server(publish(project, url, token), pool, scheduler, beat, failure)
-
-
-def _allow_descriptors(sessions: int) -> None:
-    """A session at work takes up to about 20, and the usual limit is 1,024 or 256."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 64 * sessions)), hard))
 
 
 def _listen(port: int) -> socket.socket:
