@@ -57,6 +57,7 @@ class Loop:
                 self.stream.emit(events.Said("developer", news))
             reply = await self._ask()
             self._record(reply)
+            await self.window.warn_if_small()
             if reply.stop == "cut_off":
                 raise CutOff(reply.text)
             if reply.stop == "refusal":

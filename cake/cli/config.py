@@ -18,8 +18,8 @@ from cake.config.settings import ModelSettings, Settings
 from cake.core.trust.config import TrustedConfig, load_trusted
 from cake.errors import SetupError
 from cake.presentation.trust import trust_asker
-from cake.providers.choose import find_model
-from cake.providers.presets import VARIABLE_NAME
+from cake.providers.choose import agent_candidates, find_model
+from cake.providers.presets import VARIABLE_NAME, known_window
 from cake.text import columns, one_line
 
 Setting = tuple[str, Any, list[str]]
@@ -61,9 +61,9 @@ def _settings_in_force(config: TrustedConfig, options: Options) -> Iterator[Sett
     for key, value in _flat(settings.model_dump(mode="json")):
         if key != "models":
             yield key, value, config.origins.get(key, ["default"])
+    agent = settings.default_model or next((each.name for each in agent_candidates(settings)), None)
     for model in settings.models:
-        chosen = model.name == (settings.default_model or settings.models[0].name)
-        flagged = with_flags(model, options) if chosen else model
+        flagged = with_flags(model, options) if model.name == agent else model
         prefix = f"models.{model.name}"
         for key, value in _without_secrets(flagged).items():
             sources = config.origins[prefix] if key in model.model_fields_set else ["default"]
@@ -88,6 +88,8 @@ def _without_secrets(model: ModelSettings) -> dict[str, Any]:
     fields["base_url"] = re.sub(r"(?<=//)[^/]*(?=@)|(?<=\?).*", "[hidden]", model.base_url)
     if model.api_key_env and not VARIABLE_NAME.fullmatch(model.api_key_env):
         fields["api_key_env"] = "[hidden]"
+    if model.api_key_command:
+        fields["api_key_command"] = "[hidden]"
     return fields
 
 
@@ -98,9 +100,12 @@ def models_command(as_json: bool, **flags: Any) -> None:
     """List the configured models, or the one that a first run would use."""
     settings = load_trusted(find_project(), make_options(flags), trust_asker(confirmer())).settings
     models, agent = list(settings.models), None
-    if settings.default_model is not None or len(models) < 2:
+    try:
         agent = asyncio.run(find_model(settings, lambda text: say(f"cake: {text}")))
         models += [] if agent in models else [agent]
+    except SetupError:
+        if settings.default_model is not None or len(models) < 2:
+            raise
     records = [_describe_model(model, agent.name if agent else None, settings) for model in models]
     if as_json:
         click.echo(json.dumps(records, indent=2))
@@ -113,6 +118,7 @@ def _describe_model(model: ModelSettings, agent: str | None, settings: Settings)
     roles = {
         "agent": agent,
         "judge": settings.judge.enabled and (settings.judge.model or agent),
+        "screen": settings.judge.enabled and settings.judge.fast_model,
         "compact": settings.compact.enabled and settings.compact.model,
         "subagents": settings.agent.subagent_model,
     }
@@ -129,13 +135,15 @@ def _describe_model(model: ModelSettings, agent: str | None, settings: Settings)
         "base_url": re.sub(r"(?<=//)[^/]*@|\?.*", "", model.base_url) or None,
         "api_key_env": variable,
         "key_set": key_set,
-        "context_window": model.context_window,
+        "key_from_command": bool(model.api_key_command),
+        "context_window": model.context_window or known_window(model),
     }
 
 
 def _model_row(record: dict[str, Any]) -> tuple[str, ...]:
     state = "set" if record["key_set"] else "not set"
     key = f"{record['api_key_env']} ({state})" if record["api_key_env"] else "none needed"
+    key = "from a command" if record["key_from_command"] else key
     server = record["base_url"] or "embedded"
     cells = (record["name"], ", ".join(record["roles"]), record["model"], record["api_type"])
     return tuple(one_line(cell) for cell in (*cells, server, key))

@@ -17,7 +17,7 @@ from cake.core.trust.files import TrustedFiles
 from cake.core.trust.record import approve, pending_changes
 from cake.errors import SetupError, explained
 from cake.providers.choose import EMBEDDED_MODEL, PRESETS
-from cake.providers.presets import EMBEDDED, VARIABLE_NAME
+from cake.providers.presets import EMBEDDED, VARIABLE_NAME, VENDORS, first_set, from_environment
 from cake.store.files import write_private
 from cake.text import read_typed, visible
 
@@ -100,10 +100,10 @@ def _guide(path: Path) -> None:
 
 
 def _ask_for_model(taken: Callable[[str], bool]) -> dict[str, Any]:
-    keyed = (name for name, preset in PRESETS.items() if os.getenv(preset.get("api_key_env", "")))
+    keyed = (name for name, vendor in VENDORS.items() if first_set(vendor.key_variables))
     choices = click.Choice(list(_CHOICES), case_sensitive=False)
     provider = click.prompt("Provider", next(keyed, None), type=choices, err=True)
-    preset = _CHOICES[provider]
+    preset = from_environment(provider) if provider in VENDORS else _CHOICES[provider]
     entry = preset | {"model": _ask("Model", preset["model"], r"\S.*", "give the model's id")}
     if provider != EMBEDDED and "api_key_env" not in preset:
         advice = "give an http:// or https:// address"
@@ -117,8 +117,7 @@ def _ask_for_model(taken: Callable[[str], bool]) -> dict[str, Any]:
             VARIABLE_NAME.pattern,
             "give a name such as MY_API_KEY; the key itself is never stored",
         )
-    window = preset.get("context_window", "auto") if entry["model"] == preset["model"] else "auto"
-    window = _ask("Context window in tokens", str(window), r"auto|[1-9]\d{0,8}", "give digits only")
+    window = _ask("Context window in tokens", "auto", r"auto|[1-9]\d{0,8}", "give digits only")
     entry["context_window"] = None if window == "auto" else int(window)
     while taken(entry["name"]):
         question = f"You have a model called {entry['name']}. Name for this one"

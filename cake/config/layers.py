@@ -108,6 +108,8 @@ class _Reader:
                     f"api_key_env in {place} takes the name of a variable, such as "
                     "OPENAI_API_KEY; leave it out for a server that needs no key"
                 )
+            if model.api_key_env and model.api_key_command:
+                raise self.error(f"{place} has both api_key_env and api_key_command; keep one")
             prices = {key for key in model.model_fields_set if key.startswith("price_")}
             if prices and not prices >= {"price_input", "price_output"}:
                 raise self.error(f"{place} needs both price_input and price_output")

@@ -1,5 +1,6 @@
 """Every key of settings.toml, with its default. `load.py` merges the files into a `Settings`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -33,6 +34,10 @@ def _check_hide(pattern: str) -> str:
     return pattern
 
 
+def _join_words(value: object) -> object:
+    return shlex.join(map(str, value)) if isinstance(value, list) else value
+
+
 def _check_variable(name: str) -> str:
     if not (name.isascii() and name.isidentifier()):
         raise ValueError("should be the name of a variable, such as GH_TOKEN, without $")
@@ -46,6 +51,7 @@ Price = Annotated[StrictFloat, Field(ge=0)]
 CostLimit = Annotated[Annotated[StrictFloat, Field(gt=0)] | None, _UNLIMITED]
 AtLeastOne = Annotated[StrictFloat, AfterValidator(lambda value: max(value, 1.0))]
 NonEmptyPath = Annotated[Path, BeforeValidator(_refuse_empty)]
+CommandLine = Annotated[str, Field(min_length=1, max_length=16_000), BeforeValidator(_join_words)]
 
 
 class Section(BaseModel):
@@ -65,6 +71,7 @@ class ModelSettings(Section):
     base_url: str = ""
     """Empty only for the embedded model."""
     api_key_env: str | None = None
+    api_key_command: CommandLine | None = None
     api_type: Literal["chat_completions", "responses", "anthropic"] = "chat_completions"
     provider: str | None = None
     provider_headers: dict[str, str] = {}

@@ -84,6 +84,7 @@ def _settings(layer: SettingsLayer) -> Iterator[str]:
     for key, value in layer.values.items():
         if isinstance(value, ModelSettings):
             sent = f" and your ${value.api_key_env}" if value.api_key_env else ""
+            sent = " and its command's key" if value.api_key_command else sent
             what = f"sends your code{sent} to {value.base_url}" if value.base_url else "is embedded"
             headers = f", with headers {value.provider_headers}" if value.provider_headers else ""
             yield f"model {value.name!r} ({value.model}) {what}{headers}"
@@ -106,6 +107,10 @@ def _programs(scan: TrustScan) -> dict[str, list[str]]:
     for server in scan.servers:
         if scan.needs_trust(server):
             outside.append(f"MCP server {server.name!r}: {server.summary}")
+    outside += [
+        f"key command of model {each.model!r}: {each.command_line}"
+        for each in filter(scan.needs_trust, scan.key_commands.values())
+    ]
     outside += [f"toolbox tool: {path}" for path in scan.workspace_tools]
     return {
         "Runs OUTSIDE the sandbox, with all your rights": outside,

@@ -6,12 +6,14 @@ import random
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 from cake.config.options import Effort
 from cake.config.settings import ModelSettings
 from cake.errors import SetupError
 from cake.providers.conversation import (
+    ContextOverflow,
     Delta,
     Item,
     Listener,
@@ -23,11 +25,13 @@ from cake.providers.conversation import (
     Request,
     ToolResult,
     ToolSpec,
+    UnknownModel,
     Usage,
 )
 from cake.providers.draft import Draft
 from cake.providers.endpoint import Endpoint
 from cake.providers.exchange import Rejected, exchange
+from cake.providers.fetched_key import FetchedKey
 from cake.providers.history import (
     Encoded,
     EncodedTurns,
@@ -38,8 +42,11 @@ from cake.providers.history import (
     user_text,
 )
 from cake.providers.images import ImageSender, WireImage
+from cake.providers.lookups import advise_on_model, ollama_sampling
 from cake.providers.presets import known_window, least_reasoning, vendor_of
 from cake.providers.scaling import OPENAI_BOUNDS
+from cake.providers.schemas import for_tool
+from cake.providers.throttle import NoAccess, paced
 from cake.providers.window import WindowProbe
 from cake.text import one_line
 
@@ -50,6 +57,9 @@ MAX_PAUSES = 4
 ALTERNATIVES = 5
 """How many first tokens to ask for. Some servers allow no more."""
 REASONING_ROOM = 2048
+OPENROUTER_CAP = 32_000
+"""Without a cap, OpenRouter wants credit for the most that the model could write."""
+LEAST_USEFUL_CAP = 512
 
 _STALE_REASONING = re.compile(r"signature|different conversation|encrypted.content|'rs_")
 _EFFORT_REFUSED = re.compile(r"reasoning|think|effort")
@@ -95,6 +105,12 @@ class Adapter(ABC):
         self._refused_extras: set[str] = set()
         self._refused_schemas: list[Json | None] = []
         self._mends = 0
+        self.own_cap: int | None = None
+        """An output cap that the user did not set, lowered when the server asks."""
+        if self.vendor == "openrouter" and not model.max_output_tokens:
+            self.own_cap = OPENROUTER_CAP + (model.reasoning_max_tokens or 0)
+        self.fetched_key: FetchedKey | None = None
+        self._ollama_sampling: Json = {}
         self._stale_reasoning: dict[int, Reasoning] = {}
 
     @abstractmethod
@@ -163,10 +179,13 @@ class Adapter(ABC):
         failed = 0
         while True:
             try:
-                return await self._offer_images(request, listener)
+                return await paced(self.model, partial(self._sign_in, request, listener), listener)
             except ProviderError as caught:
                 error = caught
             reason = self._reason(error)
+            if isinstance(error, UnknownModel):
+                advice = await advise_on_model(self.endpoint, self.model.model)
+                reason = f"{reason.rstrip('.')}. {advice}"
             delay = error.retry_after
             if delay is None:
                 backoff = min(FIRST_DELAY_SECONDS * 2**failed, MAX_BACKOFF_SECONDS)
@@ -179,6 +198,7 @@ class Adapter(ABC):
                     f"model {self.model.name!r} at {self.endpoint.address}: {reason}",
                     retryable=error.retryable,
                     retry_after=error.retry_after,
+                    status=error.status,
                 )
             failed += 1
             if listener is not None:
@@ -186,6 +206,8 @@ class Adapter(ABC):
             await asyncio.sleep(delay)
 
     async def context_window(self) -> int | None:
+        if self.vendor == "ollama" and (real := await self._window.reported()):
+            return min(real, self.model.context_window or real)  # No setting of ours widens it.
         return (
             self.model.context_window or await self._window.reported() or known_window(self.model)
         )
@@ -195,6 +217,23 @@ class Adapter(ABC):
 
     def _reason(self, error: ProviderError) -> str:
         return one_line(" ".join(self.endpoint.redact(str(error)).split()), 600)
+
+    async def _sign_in(self, request: Request, listener: Listener | None) -> Reply:
+        """A fetched key that is refused is fetched again, once. Bedrock refuses with 403."""
+        if (fetched := self.fetched_key) is None:
+            return await self._offer_images(request, listener)
+        try:
+            self.endpoint.use_key(sent := await fetched.get())
+            try:
+                return await self._offer_images(request, listener)
+            except ProviderError as error:
+                refused = error.status in (401, 403) and not isinstance(error, UnknownModel)
+                if not refused or await fetched.get(refused=sent) == sent:
+                    raise
+            self.endpoint.use_key(fetched.latest)
+            return await self._offer_images(request, listener)
+        except SetupError as error:
+            raise NoAccess(str(error)) from None
 
     async def _offer_images(self, request: Request, listener: Listener | None) -> Reply:
         """Only trying shows whether a model takes images. If not, notes go in their place."""
@@ -217,7 +256,7 @@ class Adapter(ABC):
         """Resend for as long as there is something to change. Each change is made only once."""
         schema = None if request.schema in self._refused_schemas else request.schema
         while True:
-            mends = self._mends
+            mends, cap = self._mends, self.own_cap
             try:
                 reply = await self._attempt(request._replace(schema=schema), listener)
             except Rejected as error:
@@ -228,13 +267,31 @@ class Adapter(ABC):
                         raise
                     schema = None
                 continue
+            except (NoAccess, ContextOverflow) as error:
+                if not self._lower_cap(error) and self.own_cap == cap:
+                    raise
+                continue
             if schema is None and request.schema not in (None, *self._refused_schemas):
                 self._refused_schemas.append(request.schema)
             return reply
 
+    def _lower_cap(self, error: ProviderError) -> bool:
+        """OpenRouter counts the whole cap against the credit, and against the window."""
+        if affordable := re.search(r"can only afford (\d{1,9})", str(error)):
+            cap = int(affordable[1]) * 3 // 4
+        elif window := re.search(r"maximum context length is (\d{1,9})", str(error)):
+            cap = int(window[1]) // 6
+        else:
+            return False
+        if lowered := self.vendor == "openrouter" and LEAST_USEFUL_CAP <= cap < (self.own_cap or 0):
+            self.own_cap = cap
+        return lowered
+
     async def _attempt(self, request: Request, listener: Listener | None) -> Reply:
         """One reply, which a server may pause and has to be asked to go on with."""
         system, items = arrange(request)
+        if self.vendor == "ollama" and not self._ollama_sampling:
+            self._ollama_sampling = await ollama_sampling(self.endpoint, self.model.model)
         image_bytes = await self.images.encode_ahead(items)
         so_far = Reply([], Usage())
         for _ in range(MAX_PAUSES):
@@ -251,7 +308,12 @@ class Adapter(ABC):
         return so_far._replace(stop="cut_off")
 
     def _encode(self, request: Request, system: str, items: list[Item]) -> tuple[Encoded, bytes]:
-        fields = {"model": self.model.model, "stream": True, **self.settings}
+        fields = {
+            "model": self.model.model,
+            "stream": True,
+            **self._ollama_sampling,
+            **self.settings,
+        }
         fields |= {k: v for k, v in self.extras(request).items() if k not in self._refused_extras}
         fields |= self._sampling(request) | self.translate_request(system, request.schema)
         if request.tools:
@@ -269,11 +331,12 @@ class Adapter(ABC):
         takes_one = "temperature" not in self._refused_extras and self.takes_temperature()
         if request.temperature is not None and takes_one:
             fields["temperature"] = request.temperature
+        most = fields[self.cap_field] = self.own_cap or self.settings.get(self.cap_field)
         if cap := request.max_tokens:
             if self.model.reasoning_max_tokens or (_effort(self.model) and self.effort != "none"):
                 cap += self.model.reasoning_max_tokens or REASONING_ROOM
             cap = max(cap, self.least_cap)
-            fields[self.cap_field] = min(cap, self.settings.get(self.cap_field, cap))
+            fields[self.cap_field] = min(cap, most or cap)
         return fields
 
     def mend(self, complaint: str, request: Request) -> bool:
@@ -321,7 +384,8 @@ class Adapter(ABC):
         if not tools:
             return b""
         if list(tools) != self._tools[0]:
-            self._tools = list(tools), b',"tools":' + encode([*map(self.translate_tool, tools)])
+            fitted = (tool._replace(parameters=for_tool(tool.parameters)) for tool in tools)
+            self._tools = list(tools), b',"tools":' + encode([*map(self.translate_tool, fitted)])
         return self._tools[1]
 
 

@@ -132,7 +132,6 @@ class AnthropicAdapter(Adapter):
     draft = AnthropicDraft
     image_bounds = ANTHROPIC_BOUNDS
     low_efforts = ("none", "between_tools", "low")
-    _most_tokens: int | None = None
     _takes_budget = True
 
     def __init__(self, model: ModelSettings, key: str = "") -> None:
@@ -141,7 +140,11 @@ class AnthropicAdapter(Adapter):
         samples = _OLDER_CLAUDE.search(model.model) or not model.temperature is model.top_p is None
         current = self.vendor == "anthropic" and not samples
         self.endpoint.headers["anthropic-version"] = "2026-10-21" if current else "2023-06-01"
-        if self.vendor != "anthropic" and self.endpoint.key:
+        # Older gateways know only this header, and Bedrock refuses a request that has both.
+        is_token = (
+            model.api_key_env == "ANTHROPIC_AUTH_TOKEN" or ".api.aws/" in self.endpoint.address
+        )
+        if self.vendor != "anthropic" and self.endpoint.key and not is_token:
             self.endpoint.headers["x-api-key"] = self.endpoint.key
 
     def translate_settings(self) -> Json:
@@ -153,7 +156,7 @@ class AnthropicAdapter(Adapter):
         if self.effort == "minimal":
             self.refuse("reasoning_effort", because='the lowest of the Messages API is "low"')
         usual = 32_000 if self._is_claude() else 8192
-        cap = model.max_output_tokens or self._most_tokens or usual + (budget or 0)
+        cap = model.max_output_tokens or usual + (budget or 0)
         if budget and not MIN_THINKING_TOKENS <= budget < cap:
             raise SetupError(
                 f"model {model.name!r} needs a reasoning budget of at least {MIN_THINKING_TOKENS} "
@@ -270,8 +273,8 @@ class AnthropicAdapter(Adapter):
     def mend(self, complaint: str, request: Request) -> bool:
         limit = re.search(r"max_tokens: \d+ > (\d{1,9})", complaint)
         is_our_guess = not self.model.max_output_tokens
-        if limit and is_our_guess and int(limit[1]) < self.settings["max_tokens"]:
-            self.settings["max_tokens"] = self._most_tokens = int(limit[1])
+        if limit and is_our_guess and int(limit[1]) < (self.own_cap or self.settings["max_tokens"]):
+            self.own_cap = int(limit[1])
         elif "thinking.type.enabled" in complaint and "budget_tokens" in str(self.settings):
             self._takes_budget = False  # Current models choose how long to think.
             self.settings["thinking"] = self._thinking()

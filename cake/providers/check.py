@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from typing import NamedTuple
 
@@ -11,12 +12,15 @@ from cake.providers import embedded
 from cake.providers.choose import find_model
 from cake.providers.connect import open_provider
 from cake.providers.conversation import Message, Reply, Request, ToolSpec
+from cake.providers.fetched_key import FetchedKey
 from cake.providers.history import parse_arguments
 from cake.providers.presets import is_embedded
 
 AGENT_SECONDS = 120
 MAX_OUTPUT_TOKENS = 256
 ROOMY_WINDOW = 16_000
+
+KeyFor = Callable[[ModelSettings], Awaitable[FetchedKey | None]]
 
 _SHAPE = {
     "type": "object",
@@ -42,28 +46,29 @@ class Check(NamedTuple):
     detail: str
 
 
-async def check_models(settings: Settings) -> list[Check]:
+async def check_models(settings: Settings, key_for: KeyFor | None = None) -> list[Check]:
     """Never raises, and downloads nothing."""
     checks = []
     try:
         agent = await find_model(settings, _unsaid)
-        checks.append(await _check("agent", agent, AGENT_SECONDS))
+        checks.append(await _check("agent", agent, AGENT_SECONDS, key_for))
     except CakeError as error:
         agent = None
         checks.append(Check("agent", settings.default_model or "none", False, str(error)))
     named = settings.judge.model
     if settings.judge.enabled and (judge := settings.model_named(named) if named else agent):
-        checks.append(await _check("judge", judge, settings.judge.timeout_secs))
+        checks.append(await _check("judge", judge, settings.judge.timeout_secs, key_for))
     return checks
 
 
-async def _check(role: str, model: ModelSettings, seconds: float) -> Check:
+async def _check(role: str, model: ModelSettings, seconds: float, key_for: KeyFor | None) -> Check:
     if model.reasoning_max_tokens is None:
         model = model.model_copy(update={"max_output_tokens": MAX_OUTPUT_TOKENS})
     try:
         if is_embedded(model):
             await embedded.start(model, _unsaid, download=False)
-        async with aclosing(open_provider(model)) as provider:
+        key = await key_for(model) if key_for else None
+        async with aclosing(open_provider(model, key)) as provider:
             started = time.monotonic()
             async with asyncio.timeout(seconds):
                 reply = await provider.complete(_REQUESTS[role], retries=0)

@@ -10,76 +10,108 @@ from cake.errors import SetupError
 from cake.providers import embedded
 from cake.providers.draft import tokens
 from cake.providers.endpoint import Endpoint
-from cake.providers.presets import EMBEDDED, PRESETS, is_embedded
+from cake.providers.presets import (
+    EMBEDDED,
+    PRESETS,
+    VENDORS,
+    first_set,
+    from_environment,
+    is_embedded,
+)
 from cake.providers.window import listed
 
-__all__ = ["EMBEDDED_MODEL", "PRESETS", "choose_model", "find_model"]
+__all__ = ["EMBEDDED_MODEL", "PRESETS", "agent_candidates", "choose_model", "find_model"]
 
 EMBEDDED_MODEL = "hf:unsloth/Qwen3.5-4B-GGUF/Qwen3.5-4B-Q4_K_M.gguf"
 
 Say = Callable[[str], None]
 
+FINDABLE = (*VENDORS, "ollama", "llama-cpp", EMBEDDED)
 LLAMA_PORTS = ("9931", "8080")
 MAX_OLLAMA_MODELS = 50
 
 
 async def choose_model(settings: Settings, say: Say) -> ModelSettings:
-    """The agent's model. Embedded models that the run needs are ready when this returns."""
+    """The agent's model. An embedded one is ready when this returns."""
     model = await find_model(settings, say)
-    helpers = [settings.judge.model] if settings.judge.enabled else []
-    helpers += [settings.compact.model] if settings.compact.enabled else []
-    for needed in (model, *(entry for entry in settings.models if entry.name in helpers)):
-        if is_embedded(needed):
-            await embedded.start(needed, say)
+    if is_embedded(model):
+        await embedded.start(model, say)
     return model
 
 
 async def find_model(settings: Settings, say: Say) -> ModelSettings:
     """Like `choose_model`, but starts and downloads nothing."""
-    wanted = settings.default_model
+    wanted, names = settings.default_model, [model.name for model in settings.models]
     if wanted is not None and wanted.endswith(".gguf"):
         return _embedded(wanted)
-    if not settings.models:
-        model, why = await _first_run(wanted, say)
-        advice = "`cake init --guided` sets your own"
-        say(f"no model is configured; using {model.model} ({why}). {advice}")
-        return model
-    if wanted is not None:
+    if wanted is not None and (wanted in names or (names and wanted not in FINDABLE)):
         return settings.model_named(wanted)
-    if len(settings.models) > 1:
-        names = ", ".join(model.name for model in settings.models)
-        raise SetupError(f"choose a model with --model or default_model; the names are: {names}")
-    return settings.models[0]
+    if wanted is None and (candidates := agent_candidates(settings)):
+        if len(candidates) > 1:
+            raise SetupError(
+                f"choose a model with --model or default_model; the names are: {', '.join(names)}"
+            )
+        return candidates[0]
+    if found := await _first_run(wanted, say):
+        model, why = found
+        lack = "no model is configured" + " for the agent" * bool(names)
+        say(f"{lack}; using {model.model} ({why}). `cake init --guided` sets your own")
+        # Under a helper's name, a resumed session would go on with that helper.
+        clash = model.name in names
+        return model.model_copy(update={"name": f"{model.name}-agent"}) if clash else model
+    if len(names) == 1:
+        say(f"found no other model, so {names[0]!r} is the agent too; default_model settles that")
+        return settings.models[0]
+    variables = ", ".join(vendor.key_variables[0] for vendor in VENDORS.values())
+    raise SetupError(
+        f"found no model. Set one of {variables}; or start Ollama or llama.cpp; "
+        f"or {embedded.INSTALL_ADVICE}; or run `cake init --guided`"
+        + "; or name one of your [[models]] in default_model"
+        * bool(names)
+    )
 
 
-async def _first_run(wanted: str | None, say: Say) -> tuple[ModelSettings, str]:
-    hosted = {preset["name"]: preset for preset in PRESETS.values() if "api_key_env" in preset}
-    for name, preset in hosted.items():
-        variable = preset["api_key_env"]
-        if wanted in (name, None) and os.environ.get(variable, "").strip():
-            return ModelSettings(**preset), f"{name}, with the key in {variable}"
-        if wanted == name:
-            raise SetupError(f"model {name!r} needs a key; set {variable}")
+def agent_candidates(settings: Settings) -> list[ModelSettings]:
+    """The entries that no other setting has given a job."""
+    judge = settings.judge
+    helpers = (judge.model, judge.fast_model, settings.compact.model, settings.agent.subagent_model)
+    return [model for model in settings.models if model.name not in helpers]
 
+
+async def _first_run(wanted: str | None, say: Say) -> tuple[ModelSettings, str] | None:
+    if wanted in VENDORS:
+        if not first_set(variables := VENDORS[wanted].key_variables):
+            raise SetupError(f"model {wanted!r} needs a key; set {' or '.join(variables)}")
+        return await _hosted(wanted)
+    keyed = [name for name in VENDORS if wanted is None and first_set(VENDORS[name].key_variables)]
+    for name in keyed:
+        if first_set([VENDORS[name].key_variables[0], *VENDORS[name].url_variables]):
+            return await _hosted(name)
     if wanted in (None, "ollama") and (model := await _find_ollama(say)):
         return model, "from Ollama"
     if wanted in (None, "llama-cpp") and (model := await _find_llama()):
         return model, f"from llama.cpp at {model.base_url}"
+    if keyed:  # GOOGLE_API_KEY may be meant for maps, so it takes no code from a local server.
+        return await _hosted(keyed[0])
     if wanted == EMBEDDED or (wanted is None and embedded.installed()):
         return _embedded(EMBEDDED_MODEL), "embedded: small, and slow without a GPU"
     if wanted in ("ollama", "llama-cpp"):
         raise SetupError(f"found no {wanted} server with a usable model; start it first")
     if wanted is not None:
-        names = ", ".join([*hosted, "ollama", "llama-cpp", EMBEDDED])
         raise SetupError(
             f"unknown model {wanted!r}; add it with `cake init --guided`, "
-            f"or use {names} or a .gguf file"
+            f"or use {', '.join(FINDABLE)} or a .gguf file"
         )
-    variables = ", ".join(preset["api_key_env"] for preset in hosted.values())
-    raise SetupError(
-        f"found no model. Set one of {variables}; or start Ollama or llama.cpp; "
-        f"or {embedded.INSTALL_ADVICE}; or run `cake init --guided`"
-    )
+    return None
+
+
+async def _hosted(name: str) -> tuple[ModelSettings, str]:
+    model = ModelSettings(**from_environment(name))
+    place = name
+    if variable := first_set(VENDORS[name].url_variables):
+        async with _server(model.model_copy(update={"api_key_env": None}), variable) as server:
+            place = f"at {server.address}, from {variable}"
+    return model, f"{place}, with the key in {model.api_key_env}"
 
 
 def _embedded(source: str) -> ModelSettings:

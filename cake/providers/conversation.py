@@ -127,15 +127,25 @@ class ProviderError(CakeError):
     """The model gave no reply."""
 
     def __init__(
-        self, message: str, *, retryable: bool = False, retry_after: float | None = None
+        self,
+        message: str,
+        *,
+        retryable: bool = False,
+        retry_after: float | None = None,
+        status: int | None = None,
     ) -> None:
         super().__init__(message)
         self.retryable = retryable
         self.retry_after = retry_after
+        self.status = status
 
 
 class ContextOverflow(ProviderError):
     """The request does not fit the model's window."""
+
+
+class UnknownModel(ProviderError):
+    """The server lacks the model, or keeps it from this key."""
 
 
 class Provider(Protocol):

@@ -44,18 +44,24 @@ class Endpoint:
             self.base_path += "/v1"  # Anthropic's SDK, and so most guides, leave it out.
         self.address = f"{self._url.scheme}://{self._url.netloc.decode()}{self.base_path}"
         """Without the user name, password or query, so that it can be shown."""
-        self.key = key or _read_key(model)
         self.headers = {"user-agent": f"cake/{__version__}", "content-type": "application/json"}
         self._user_headers = _check_headers(model)
         login = basic(f"{self._url.username}:{self._url.password}")
-        if self.key:
-            self.headers["authorization"] = f"Bearer {self.key}"
-        elif self._url.userinfo:
+        if self._url.userinfo:
             self.headers["authorization"] = login
         others = (login, *self._user_headers.values(), *self._url.params.values())
         words = {word for value in others for word in value.split() if len(word) >= 8}
-        self._secrets = {self.key, self._url.password, *words}
+        self._secrets = {self._url.password, *words}
+        self.use_key(key or _read_key(model))
         self._transport = _open_transport(self._url)
+
+    def use_key(self, key: str) -> None:
+        self.key = key
+        self._secrets.add(key)
+        if key:
+            self.headers["authorization"] = f"Bearer {key}"
+        if "x-api-key" in self.headers:
+            self.headers["x-api-key"] = key
 
     def url(self, path: str) -> httpx.URL:
         """`path` from the server's root, keeping a query such as Azure's api-version."""
@@ -174,6 +180,8 @@ def _parse_url(model: ModelSettings) -> httpx.URL:
 
 def _read_key(model: ModelSettings) -> str:
     name = model.api_key_env
+    if model.api_key_command:
+        raise SetupError(f"the api_key_command of model {model.name!r} cannot run here")
     if not name:
         return ""
     key = os.environ.get(name, "").strip()

@@ -11,9 +11,16 @@ from typing import Any
 
 import httpx
 
-from cake.providers.conversation import ContextOverflow, Listener, ProviderError, Reply
+from cake.providers.conversation import (
+    ContextOverflow,
+    Listener,
+    ProviderError,
+    Reply,
+    UnknownModel,
+)
 from cake.providers.draft import Draft
 from cake.providers.endpoint import CONNECT_SECONDS, Endpoint, read_document
+from cake.providers.throttle import NoAccess, RateLimited
 
 SILENCE_SECONDS = 600.0
 """Reasoning, and loading a local model, can keep a server quiet for minutes."""
@@ -27,7 +34,7 @@ MAX_STREAM_BYTES = 256 << 20
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RecursionError)
 _CONNECT_ADVICE = "check base_url and that the server is running"
 _ADVICE = {
-    401: "check the key and api_key_env",
+    401: "check the key, and api_key_env or api_key_command",
     403: "check that the key may use this model",
     404: "check base_url, api_type and model",
     405: "check base_url and api_type",
@@ -39,6 +46,11 @@ MAX_EVENT_BYTES = 16 << 20
 _IGNORED = re.compile(rb":|(?:event|id|retry):|[\w-]+(?::[^{]*)?\Z")
 
 _NO_CREDIT = re.compile(r"insufficient_quota|spend_limit_reached|credit balance|billing_error")
+_UNKNOWN_MODEL = re.compile(
+    r'model_not_found|deploymentnotfound|"model: \S+"|no endpoints found for'
+    r"|(unknown|invalid|no such|not a valid|access( to)?) model\b"
+    r"|\bmodels?[ /](\S+ )?(is |was |does )?not (found|exist)"
+)
 _RATE_LIMIT = re.compile(r"rate.?limit|too many requests|resource_exhausted|tokens per min")
 _OVERFLOW = re.compile(
     r"context_length_exceeded|exceed_context_size|request_too_large|prompt is too long"
@@ -184,7 +196,7 @@ def _take_chunk(parser: EventParser, chunk: bytes | None, draft: Draft) -> None:
 def _take_document(response: httpx.Response, document: bytes, draft: Draft) -> None:
     if (status := response.status_code) != 200:
         error = _from_response(status, response.headers, document)
-        if status in _ADVICE:
+        if status in _ADVICE and not isinstance(error, UnknownModel):
             error.args = (f"{error} ({_ADVICE[status]})",)
         raise error
     if "html" in response.headers["content-type"]:
@@ -217,6 +229,7 @@ def _from_response(status: int, headers: Mapping[str, str], document: bytes) -> 
     except (ValueError, RecursionError):
         body = " ".join(re.sub(r"<[^<>]*>", " ", text).split())
     error = classify(body, status)
+    error.status = status
     if headers.get("x-should-retry") in ("true", "false") and type(error) is not ContextOverflow:
         error.retryable = headers["x-should-retry"] == "true"
     if (delay := _delay(headers, text)) is not None:
@@ -240,10 +253,12 @@ def classify(body: Any, status: int = 200) -> ProviderError:
     if status != 200:
         message = f"HTTP {status}: {message}"
 
-    if status == 402 or _NO_CREDIT.search(complaint):
-        return ProviderError(message)
+    if status != 429 and _UNKNOWN_MODEL.search(complaint):
+        return UnknownModel(message)
+    if status in (401, 402) or _NO_CREDIT.search(complaint) or "api_key_invalid" in complaint:
+        return NoAccess(message)
     if status == 429 or _RATE_LIMIT.search(complaint):
-        return ProviderError(message, retryable=True)
+        return RateLimited(message, retryable=True)
     if status == 413 or _OVERFLOW.search(complaint):
         return ContextOverflow(message)
     if status in (400, 422):

@@ -1,5 +1,6 @@
 """The providers that cake knows by name, from presets.toml."""
 
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -20,7 +21,7 @@ _DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="ut
 class Vendor(NamedTuple):
     small_model: str
     key_variables: list[str]
-    url_variable: str
+    url_variables: list[str]
 
 
 VENDORS: dict[str, Vendor] = {
@@ -39,6 +40,38 @@ PRESETS: dict[str, dict[str, Any]] = {
 """The fields of a `ModelSettings` for each provider, in the order that a first run tries them."""
 
 
+def first_set(variables: list[str]) -> str | None:
+    return next((name for name in variables if os.environ.get(name, "").strip()), None)
+
+
+def from_environment(name: str) -> dict[str, Any]:
+    """The preset, at the address and with the key variable that the environment gives it."""
+    preset = dict(PRESETS[name])
+    if name not in VENDORS:
+        return preset
+    keys = VENDORS[name].key_variables
+    if variable := first_set(VENDORS[name].url_variables):
+        address = os.environ[variable].strip().rstrip("/")
+        if not re.match(r"(?i)https?://[^\s/]", address):
+            raise SetupError(f"{variable} must start with http:// or https://; correct or unset it")
+        if name == "gemini" and not address.endswith("/openai"):
+            address = address.removesuffix("/v1beta") + "/v1beta/openai"
+        preset["base_url"] = address
+        if "api_type" not in preset:  # Chat Completions has dialects, and the host hides which.
+            preset["provider"] = name
+        # Beside a token for the gateway, a key is the vendor's own and stays here.
+        keys = sorted(keys, key=lambda key: not key.endswith("_TOKEN"))
+    return preset | {"api_key_env": first_set(keys) or preset["api_key_env"]}
+
+
+def is_openai_gateway(model: ModelSettings) -> bool:
+    """Whether its address came from a variable, which does not say what API is offered there."""
+    variable = first_set(VENDORS["openai"].url_variables)
+    address = variable and os.environ[variable].strip().rstrip("/")
+    is_found = model.name.partition("-")[0] == "openai" and model.api_type == "responses"
+    return is_found and model.base_url == address
+
+
 def small_partner(model: ModelSettings) -> ModelSettings | None:
     """The vendor's small model with reasoning off, at the same address and with the same key."""
     # A gateway's address names no vendor, but the model's name does.
@@ -46,7 +79,8 @@ def small_partner(model: ModelSettings) -> ModelSettings | None:
     vendor = VENDORS.get(vendor_of(model) or next(by_model, ""))
     if vendor is None:
         return None
-    route = {"base_url", "api_key_env", "api_type", "provider", "provider_headers"}
+    route = {"base_url", "api_type", "provider", "provider_headers"}
+    route |= {"api_key_env", "api_key_command"}
     return ModelSettings(
         name=f"{model.name}-small",
         model=vendor.small_model,

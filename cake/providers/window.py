@@ -11,6 +11,8 @@ from cake.providers.history import Encoded, Json
 # Bytes to a token in dense, ordinary and sparse text.
 _DENSE, _ORDINARY, _SPARSE = 1.5, 4.5, 7
 
+OLLAMA_ADVICE = "restart it with OLLAMA_CONTEXT_LENGTH=64000 or more"
+
 
 def listed(document: Any, key: str) -> list[Json]:
     """The objects in a list that a server may not have sent."""
@@ -47,7 +49,7 @@ class WindowProbe:
         if full or (could_be_full and counted < counted_before + added / _SPARSE):
             raise ContextOverflow(
                 f"the prompt does not fit Ollama's window of {window:,} tokens, and Ollama drops "
-                "the oldest messages; restart it with OLLAMA_CONTEXT_LENGTH=64000 or more"
+                f"the oldest messages; {OLLAMA_ADVICE}"
             )
         conversation.measured = size, counted
 

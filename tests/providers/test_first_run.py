@@ -12,15 +12,18 @@ import psutil
 import pytest
 
 from cake.config.settings import ModelSettings, Settings
+from cake.core.sandbox.environment import open_environment
+from cake.core.secrets.keys import key_values
 from cake.errors import SetupError
 from cake.providers import embedded
 from cake.providers.check import check_models
 from cake.providers.choose import choose_model, find_model
 from cake.providers.connect import open_provider
 from cake.providers.conversation import ProviderError
-from cake.providers.presets import is_embedded
+from cake.providers.presets import PRESETS, VENDORS, is_embedded, small_partner
 from tests.providers.wire import HELLO, KEY, STALL, refusal, says
 from tests.support.llama import small_model
+from tests.support.model import call
 from tests.support.waiting import wait_until
 
 CHAT = "chat_completions"
@@ -146,10 +149,110 @@ async def test_a_model_that_cannot_be_had(user, hub, name, message):
         await choose_model(Settings(default_model=name), print)
 
 
-async def test_a_bad_address_names_its_variable(monkeypatch):
-    monkeypatch.setenv("OLLAMA_HOST", "not a host")
-    with pytest.raises(SetupError, match="OLLAMA_HOST"):
+@pytest.mark.parametrize("address", ["not a host", "http://llm.test:99999"])
+@pytest.mark.parametrize("variable", ["OLLAMA_HOST", "OPENAI_BASE_URL"])
+async def test_a_bad_address_names_its_variable(monkeypatch, variable, address):
+    monkeypatch.setenv(variable, address)
+    monkeypatch.setenv("OPENAI_API_KEY", KEY * (variable != "OLLAMA_HOST"))
+    with pytest.raises(SetupError, match=variable):
         await found()
+
+
+@pytest.mark.parametrize(
+    ("name", "variable"), [(name, each) for name in VENDORS for each in VENDORS[name].url_variables]
+)
+async def test_a_gateway_gets_the_key_and_both_models(wire, monkeypatch, name, variable):
+    monkeypatch.setenv(variable, f" http://ada:secret@127.0.0.1:{wire.port}/team/ ")
+    monkeypatch.setenv(PRESETS[name]["api_key_env"], KEY)
+    model, said = await found()
+    assert f"at http://127.0.0.1:{wire.port}/team" in said
+    for each in (model, small_partner(model)):
+        assert f":{wire.port}/team" in each.base_url
+        wire.script(says(each.api_type, "ok"))
+        async with aclosing(open_provider(each)) as provider:
+            await provider.complete(HELLO)
+        assert wire.seen[-1].headers["authorization"] == f"Bearer {KEY}"
+    assert [seen.body["model"] for seen in wire.seen] == [model.model, VENDORS[name].small_model]
+
+
+async def test_a_gateway_with_a_token_never_sees_the_vendors_key(wire, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", KEY)
+    monkeypatch.setenv("ANTHROPIC_AUTH_TOKEN", "gateway-token")
+    direct, _ = await found()
+    assert direct == ModelSettings(**PRESETS["anthropic"])
+
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", wire.url)
+    model, _ = await found()
+    assert model.base_url == wire.url
+    wire.script(says("anthropic", "ok"))
+    async with aclosing(open_provider(model)) as provider:
+        await provider.complete(HELLO)
+    assert wire.seen[0].headers["authorization"] == "Bearer gateway-token"
+    assert "x-api-key" not in wire.seen[0].headers
+
+
+async def test_a_gateway_without_responses_is_asked_for_chat_completions(wire, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", wire.url)
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    model, _ = await found()
+    assert model.base_url == wire.url
+    wire.script(refusal(404, "Not Found"), says(CHAT, "one"), says(CHAT, "two"))
+    async with aclosing(open_provider(model)) as provider:
+        assert [(await provider.complete(HELLO)).text for _ in range(2)] == ["one", "two"]
+    assert [seen.path for seen in wire.seen] == ["/v1/responses", *["/v1/chat/completions"] * 2]
+
+
+async def test_googles_general_key_comes_after_a_local_server(wire, monkeypatch):
+    monkeypatch.setenv("GOOGLE_API_KEY", KEY)
+    model, _ = await found()
+    assert (model.name, model.api_key_env) == ("gemini", "GOOGLE_API_KEY")
+    monkeypatch.setenv("LLAMA_ARG_PORT", str(wire.port))
+    wire.pages["/props"] = {"default_generation_settings": {"n_ctx": 8}}
+    assert (await found())[0].name == "llama-cpp"
+
+
+@pytest.mark.parametrize("variable", [v for each in VENDORS.values() for v in each.key_variables])
+def test_each_key_is_withheld_and_redacted(monkeypatch, variable):
+    monkeypatch.setenv(variable, KEY)
+    assert KEY not in open_environment(Settings()).values()
+    assert KEY in key_values()
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"tools": {"bash": {"judge": {"model": "openai"}}}},
+        {"tools": {"bash": {"judge": {"fast_model": "openai"}}}},
+        {"compact": {"model": "openai"}},
+        {"agent": {"subagent_model": "openai"}},
+    ],
+)
+async def test_a_helper_is_the_agent_only_by_name_or_as_the_last_resort(wire, monkeypatch, job):
+    helper, other = wire.settings(name="openai"), wire.settings(name="other")
+    monkeypatch.setattr(embedded, "installed", lambda: False)
+    model, said = await found(models=[helper], **job)
+    assert (model, "is the agent too" in said) == (helper, True)
+
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    model, _ = await found(models=[helper], **job)
+    assert (model.model, model.name) == (PRESETS["openai"]["model"], "openai-agent")
+    assert await found(models=[helper], default_model="openai", **job) == (helper, "")
+    assert await found(models=[helper, other], **job) == (other, "")
+
+
+def test_a_task_warns_once_of_ollamas_small_window(user, repo, model):
+    loaded = json.dumps({"models": [{"name": "scripted-1", "context_length": 16384}]})
+
+    class Ollama(model.RequestHandlerClass):
+        def do_GET(self):
+            self._send(200, loaded) if model.requests else self._send(404, "{}")
+
+    model.RequestHandlerClass = Ollama
+    user.use_model(model, provider="ollama", context_window=64_000)
+    model.script(call("Read", path="README.md"), "Done.")
+    said = user.cake("task").stderr
+    assert said.count("OLLAMA_CONTEXT_LENGTH") == 1
+    assert "16,384" in said
 
 
 async def test_the_embedded_model_is_fetched_once_and_answers_only_to_its_key(hub, repo):

@@ -32,7 +32,7 @@ VALUES = {
 }
 TESTED_ELSEWHERE = {
     *("name", "base_url", "api_key_env", "api_type", "provider", "context_window"),
-    *("prompt_caching", "reasoning_exclude"),
+    *("prompt_caching", "reasoning_exclude", "api_key_command"),
     *("price_input", "price_output", "price_cache_read", "price_cache_write"),
 }
 DIALECTS = [(api, None) for api in APIS] + [

@@ -10,6 +10,7 @@ import pytest
 import tomli_w
 
 API_KEY = "sk-scripted-0123456789abcdef"
+_ROUTES_TO_MODELS = ("_API_KEY", "_AUTH_TOKEN", "_BASE_URL", "_API_BASE", "_PROXY")
 CAKE = str(Path(sys.executable).with_name("cake"))
 REAL_HOME = Path.home()
 
@@ -42,7 +43,7 @@ class User:
             ours = name.startswith(("XDG_", "CAKE_", "OLLAMA_")) and not name.startswith(
                 "CAKE_TEST"
             )
-            if ours or name.upper().endswith(("_API_KEY", "_PROXY")):
+            if ours or name.upper().endswith(_ROUTES_TO_MODELS):
                 monkeypatch.delenv(name)
         monkeypatch.setenv("HOME", str(self.home))
         if "CAKE_TEST_IMAGE" not in os.environ:

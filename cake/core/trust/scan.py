@@ -1,14 +1,17 @@
 """Gathers everything that a run would take from the workspace, without acting on any of it."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from cake.config.layers import SettingsFile, absolute, parse_settings
 from cake.config.load import FILE_KEYS, global_settings
 from cake.config.options import Options
 from cake.config.paths import trace
 from cake.config.project import Project
+from cake.config.settings import ModelSettings
 from cake.core.trust import programs
 from cake.core.trust.claude_files import ClaudeFiles
 from cake.core.trust.files import TrustedFiles
@@ -18,6 +21,20 @@ from cake.errors import SetupError
 from cake.text import decode_typed
 
 _GUARDS = (".cake/settings.toml", ".cake/hooks.json", ".cake/hooks.local.json", ".cake/hooks")
+
+
+class KeyCommand(NamedTuple):
+    """The `api_key_command` of a model."""
+
+    model: str
+    command_line: str
+    from_project: bool = False
+    cwd: Path = Path("/")
+    """In the project, `az` or `npx` would obey settings that the model can write."""
+
+    @property
+    def sandboxed(self) -> bool:
+        return False
 
 
 class TrustScan:
@@ -47,15 +64,27 @@ class TrustScan:
         )
         on_host = [hook for hook in self.hooks if not hook.sandboxed]
         add_program_files(self.seen, [*on_host, *self.servers])
+        self.key_commands = {each.command_line: each for each in self._find_key_commands()}
+        for each in self.key_commands.values():
+            add_command_files(self.seen, each.command_line, each.cwd)
         if options.sandbox != "read-only":
             self._find_tools(options)
 
-    def needs_trust(self, program: Hook | McpServer) -> bool:
+    def needs_trust(self, program: Hook | McpServer | KeyCommand) -> bool:
         """Whether it is the project's, or runs a file of the project's outside the sandbox."""
         probe = TrustedFiles(self.files.project)
         if not program.from_project and not program.sandboxed:
             add_command_files(probe, program.command_line, program.cwd)
         return program.from_project or bool(probe.entries)
+
+    def _find_key_commands(self) -> Iterator[KeyCommand]:
+        for file in self.settings_files:
+            for model in (value for layer in file.layers for value in layer.values.values()):
+                if isinstance(model, ModelSettings) and model.api_key_command:
+                    found = KeyCommand(model.name, model.api_key_command)
+                    if file is self.project_settings:
+                        found = found._replace(from_project=True, cwd=file.top.base)
+                    yield found
 
     def _forget_workspace_files(self) -> None:
         for layer in (layer for file in self.settings_files for layer in file.layers):
