@@ -39,7 +39,7 @@ _RULES = (
     "This task is one of several independent attempts, and the smallest change that passes the"
     " check is kept. One that edits, deletes or skips an existing test, or changes the check's"
     " scripts or configuration, is not kept; put any new test in a new file. Do not push: that is"
-    " refused, whatever the settings say."
+    " refused, whatever the settings say. These rules end with this task."
 )
 
 

@@ -20,6 +20,10 @@ _TEST = re.compile(
     r"(?:^|/)(?:tests?|specs?|__tests__|__snapshots__|__mocks__|testdata|e2e)/"
     rf"|(?:^|/)conftest\.\w+$|{_TEST_FILE.pattern}"
 )
+_TEST_SETTINGS = re.compile(
+    r"(?:^|/)(?:\.?pytest\.(?:ini|toml)|\.rspec|\.mocharc\.\w+|phpunit\.xml[.\w]*"
+    r"|(?:jest|vitest|playwright|cypress)\.config\.\w+)$"
+)
 _LOADED_BY_NAME = re.compile(r"\.(?:py|rb|[cm]?[jt]sx?)$")
 _RUST_TESTS = re.compile(r"#\[cfg\(test\)\]\s*mod \w+ *\{.*?(?=^\})", re.DOTALL | re.MULTILINE)
 _PYTHON = "pyproject.toml setup.cfg tox.ini"
@@ -60,7 +64,9 @@ def weakened_tests(changes: ChangeSet, files: Iterable[Change]) -> Iterator[str]
     """Those of `files` that could change what the earlier tests do. A new test cannot."""
     for path, old, new in files:
         name = changes.roots.shown(path)
-        if not _TEST.search(name):
+        if _TEST_SETTINGS.search(name):
+            yield name
+        elif not _TEST.search(name):
             inline = _RUST_TESTS.findall(_text(changes, old)) if name.endswith(".rs") else []
             if any(tests not in _text(changes, new) for tests in inline):
                 yield name
@@ -112,7 +118,10 @@ def _package_scripts(text: str) -> Recipes:
 
 def _make_rules(text: str) -> Recipes:
     rules: Recipes = {}
-    for targets, needs, recipe in _MAKE_RULE.findall(text.replace("\\\n", " ")):
+    text = text.replace("\\\n", " ")
+    values = dict(re.findall(r"^(\w+) *[:?]?= *(.{0,200})", text, re.MULTILINE))
+    text = re.sub(r"\$[({](\w+)[)}]", lambda used: values.get(used[1], used[0]), text)
+    for targets, needs, recipe in _MAKE_RULE.findall(text):
         for target in (name for name in targets.split() if name != ".PHONY"):
             earlier = rules.get(target, ("", ""))
             rules[target] = f"{earlier[0]} {needs}", f"{earlier[1]}\n{recipe}"

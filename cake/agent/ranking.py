@@ -9,12 +9,13 @@ from cake.agent.check_files import changed_check, weakened_tests
 from cake.config.project import Project
 from cake.core.changes.changeset import ChangeSet
 from cake.core.changes.ignored import Ignored
+from cake.core.changes.lines import MAX_TEXT_BYTES, is_text
 from cake.core.changes.report import Report
 from cake.core.changes.staged.calls import StagedCalls
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.dependencies import is_by_product
 from cake.core.changes.store.history import ChangeHistory, Overlay
-from cake.core.entries import Change
+from cake.core.entries import Change, Entry, is_file
 from cake.errors import explained
 from cake.text import one_line
 
@@ -47,24 +48,36 @@ def measure(project: Project, session_id: str, check: str) -> Work:
         if (staging := history.session(session_id).overlay()) is None:
             return Work()
         changes = ChangeSet.staged_in(store, session_id, staging)
-        files = list(_without_output(changes, _written_by(check, session_id, staging)))
+        by_check = _written_by(check, session_id, staging)
+        files = list(_without_output(changes, by_check))
         report, added, removed = Report(changes), 0, 0
         for patch in (patch for change in files for patch in report.patches(change)):
-            old, new = (
-                side.size // _BYTES_PER_LINE + 1 if side else 0
-                for side in patch.binary or (None, None)
-            )
-            added += patch.added + new
-            removed += patch.removed + old
-        names = {changes.roots.shown(change.path) for change in files}
+            old, new = patch.binary or (None, None)
+            added += patch.added + _as_lines(new)
+            removed += patch.removed + _as_lines(old)
+        # A check may run a program that was just built, but also a script in an ignored folder.
+        named = set(changed_check(changes, check))
+        scripts = (
+            path
+            for path, old, _ in changes.files
+            if changes.roots.shown(path) in named
+            and is_file(old)
+            and path not in by_check
+            and is_text(store.read(old, MAX_TEXT_BYTES))
+        )
+        edited = map(changes.roots.shown, [*scripts, *(change.path for change in files)])
         return Work(
             len(files),
             added,
             removed,
             len(changes.moves),
             tuple(weakened_tests(changes, files)),
-            tuple(path for path in changed_check(changes, check) if path in names),
+            tuple(sorted(named.intersection(edited))),
         )
+
+
+def _as_lines(binary: Entry | None) -> int:
+    return binary.size // _BYTES_PER_LINE + 1 if binary else 0
 
 
 def _written_by(check: str, session_id: str, staging: Overlay) -> set[str]:

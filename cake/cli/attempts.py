@@ -14,6 +14,7 @@ from cake.cli.terminal import confirmer, say
 from cake.config.options import Options
 from cake.config.project import find_project
 from cake.core.changes.review import Review
+from cake.core.concurrency import allow_descriptors
 from cake.errors import CakeError, LimitError
 from cake.presentation import attempts as words
 from cake.presentation.changes import revise
@@ -31,6 +32,7 @@ async def run_attempts(
     models: Sequence[str],
 ) -> int:
     started, project = time.monotonic(), find_project()
+    allow_descriptors(count + 1)
     attempts = Attempts(project, options, count, models)
     attached = [attach(image, project.root) for image in images]
     progress = _Progress(count, streams=output_format == "stream-json")

@@ -83,6 +83,8 @@ class Options:
                 raise SetupError(f"{name}={value!r} must be True or False")
         if self.until is not None and not (isinstance(self.until, str) and self.until.strip()):
             raise SetupError('--until needs a command, as in --until "make test"')
+        if self.attempt and self.sandbox_mode != "overlay":
+            raise SetupError("an attempt needs sandbox_mode='overlay'")
         cost = self.max_cost
         if cost is not None and not (type(cost) in (int, float) and 0 < cost < math.inf):
             raise SetupError(f"--max-cost takes a number of US dollars above 0, not {cost!r}")

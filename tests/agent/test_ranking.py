@@ -10,7 +10,8 @@ from tests.support.model import bash
 FILES = {
     "Makefile": (
         ".PHONY: run test\nrun:\n\tpython3 app.py\n\ntest: calc.o \\\n lint\n\t$(MAKE) inner\n"
-        "calc.o: calc.c\n\tcc -c calc.c\nlint: ; python3 lint.py\ninner:\n\n\tsh ci.sh\n"
+        "calc.o: calc.c\n\tcc -c calc.c\n"
+        "LINT := python3 lint.py\nlint: ; $(LINT)\ninner:\n\n\tsh ci.sh\n"
     ),
     "ci.sh": 'test "$(python3 cli.py 1)" = 1\npython3 tool.py | grep -q x\npytest\n',
     "package.json": json.dumps(
@@ -64,11 +65,20 @@ async def test_new_tests_are_allowed_and_nothing_that_bears_on_old_ones(work_of)
     (work,) = await work_of(
         r"sed -i 's/#\[test/#[ignore] &/' lib.rs; echo tests/ > .gitignore; cd tests;"
         " sed -i '1i @skip' test_a.py; rm test_b.py; mv test_c.py test_d.py;"
-        " echo 1 | tee conftest.py calc.py",
+        " echo 1 | tee conftest.py calc.py ../pytest.ini",
         "true",
     )
     names = [path.removeprefix("tests/") for path in work.changed_tests]
-    assert names == ["lib.rs", "calc.py", "conftest.py", "test_a.py", "test_b.py", "test_c.py"]
+    assert " ".join(names) == "lib.rs pytest.ini calc.py conftest.py test_a.py test_b.py test_c.py"
+
+
+async def test_an_ignored_script_is_the_check_and_a_built_program_is_not(repo, work_of):
+    (repo / ".gitignore").write_text("out/\n")
+    (repo / "out").mkdir()
+    (repo / "out/check.sh").write_text("out/program\n")
+    (repo / "out/program").write_bytes(b"\0")
+    (work,) = await work_of("echo | tee -a out/*", "sh out/check.sh")
+    assert work.changed_check == ("out/check.sh",)
 
 
 async def test_a_binary_file_weighs_by_its_size(work_of):

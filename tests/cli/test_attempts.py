@@ -4,6 +4,14 @@ import threading
 
 import pytest
 
+from cake.agent import attempts
+from cake.agent.resources import Operator
+from cake.config.options import Options
+from cake.config.project import find_project
+from cake.errors import SandboxError
+from tests.support.docker import run_flags
+from tests.support.forge import PASSWORD, Forge
+from tests.support.images import images_sent, png
 from tests.support.model import bash, call
 from tests.support.user import git
 from tests.support.waiting import wait_until
@@ -153,6 +161,43 @@ def test_attempts_share_nothing(user, project, model, cast):
     assert user.cake("exec", "--", "cd; ls -d left-*").stdout == "left-before\n"
 
 
+def test_no_attempt_pushes(user, project, cast, tmp_path):
+    git(project, "clone", "-q", "--bare", "--template=", ".", tmp_path / "app.git")
+    with Forge(tmp_path) as forge:
+        host, push = f"127.0.0.1:{forge.server_port}", "git push origin main:new"
+        (user.home / ".git-credentials").write_text(f"http://ada:{PASSWORD}@{host}\n")
+        git(project, "config", "--global", "credential.helper", "store")
+        git(project, "remote", "add", "origin", f"http://{host}/app.git")
+        user.configure(git={"push": ["origin"]}, sandbox={"allow_hosts": [host]})
+        assert result(user, cast([bash(f"git fetch && {FIX}; {push}")]))["winner"] == 1
+        assert "new" not in git(tmp_path / "app.git", "branch")
+        user.cake("exec", "--", push)
+
+
+def test_under_docker_with_an_image_and_piped_input(user, project, model, cast):
+    (user.home / "bug.png").write_bytes(png())
+    flags = [*cast(*each_runs(LONG_FIX, FIX)), *run_flags(), "--image", user.home / "bug.png"]
+    record = result(user, flags, input="a log")
+    assert standings(record) == ["larger", "won"]
+    assert all(images_sent(body) and "a log" in json.dumps(body) for body in model.requests)
+    user.cake("apply", record["attempts"][0]["session_id"])
+    assert (project / "notes").exists()
+    assert "Done by m1." in user.cake("sessions", "show").stdout
+
+
+async def test_one_that_cannot_start_leaves_the_others(project, cast, monkeypatch):
+    async def start(project, options, operator, real=attempts.start_session):
+        if options.model == "m2":
+            raise SandboxError("no room")
+        return await real(project, options, operator)
+
+    monkeypatch.setattr(attempts, "start_session", start)
+    cast(*each_runs("true", FIX, FIX))
+    run = attempts.Attempts(find_project(), Options(until=CHECK), 3, ["m1", "m2", "m3"])
+    await run.run("fix it", [], Operator(), lambda *_: None)
+    assert [each.standing for each in run.all] == ["failed", "not_started", "won"]
+
+
 def test_one_limit_covers_them_all(user, cast):
     # Each reply costs $1, so neither attempt could reach the limit alone.
     scripts = [[bash(f"echo {n}") for n in range(3)] for _ in range(2)]
@@ -173,7 +218,7 @@ def test_an_interrupt_keeps_a_finished_winner_and_applies_nothing(user, project,
     assert (project / "value").read_text() == "bad\n" and "notes" in user.cake("diff").stdout
 
 
-def test_the_users_own_work_meanwhile_is_neither_counted_nor_lost(user, project, model, cast):
+def test_the_users_own_work_meanwhile_is_neither_counted_nor_lost(user, project, cast):
     def meanwhile(_):
         (project / "tests/test_mine.sh").write_text("true\n")
         git(project, "add", "-A")
@@ -182,11 +227,11 @@ def test_the_users_own_work_meanwhile_is_neither_counted_nor_lost(user, project,
         return "Done."
 
     flags = [*cast([bash(f"git status; {FIX}"), meanwhile]), "--output-format", "stream-json"]
-    done = user.cake(*flags, "--apply-on-success", "fix it", input="a log", expect=1)
+    done = user.cake(*flags, "--apply-on-success", "fix it", expect=1)
     *events, last = map(json.loads, done.stdout.splitlines())
     assert {event["attempt"] for event in events} == {1}
     assert last["type"] == "attempts_complete" and "both sides" in last["error"]
-    assert last["attempts"][0]["diff"]["files"] == 1 and "a log" in json.dumps(model.requests[0])
+    assert last["attempts"][0]["diff"]["files"] == 1
     assert (project / "value").read_text() == "mine\n"
 
 

@@ -46,6 +46,7 @@ from cake.core.changes.writes import (
 )
 from cake.core.entries import Change
 from cake.errors import CakeError
+from cake.store.sessions import bring_forward
 from cake.text import some
 
 
@@ -76,6 +77,7 @@ class Actions:
             from cake.core.control_files.held import carry_routine_keys  # It loads pydantic.
 
             carry_routine_keys(Path(roots.workspace))
+            bring_forward(session.id)  # To apply an attempt is to choose it.
         self._tidy(session)
         return done._replace(notes=[*done.notes, *done.left], left=(), left_paths=())
 
