@@ -1,5 +1,6 @@
 """What slash commands mean in every front end: the built-in ones, and the user's Markdown files."""
 
+import os
 import re
 from collections.abc import Container, Iterable, Mapping
 from difflib import get_close_matches
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 from cake.agent.handle import Handle
 from cake.errors import CakeError
-from cake.text import one_line
+from cake.text import one_line, plural
 
 # A second slash makes it a path, as in "/etc/hosts is wrong".
 _COMMAND = re.compile(r"/([^\s/]+)(?:\s+(.*))?", re.DOTALL)
@@ -89,6 +90,16 @@ def prompt_for(line: str, own: Mapping[str, str], built_in: Iterable[str]) -> st
     if not (prompt := expand(own[name], argument)):
         raise CakeError(f"{name}.md is empty; write the prompt in it")
     return prompt
+
+
+def resolved_paths(words: Iterable[str], cwd: str) -> list[str]:
+    """Plain paths are as `/overlay` lists them; an `@path` is as it was completed."""
+    return [os.path.join(cwd, word[1:]) if word.startswith("@") else word for word in words]
+
+
+def discard_question(pending: int, paths: Iterable[str]) -> str:
+    what = one_line(", ".join(paths), 200) or plural(pending, "staged change")
+    return f"Discard {what}? It cannot be undone."
 
 
 def until_check(command: str) -> tuple[str, str]:

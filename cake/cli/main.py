@@ -35,6 +35,7 @@ COMMANDS = {
     "models": ("config", "List the configured models."),
     "hooks": ("trust", "List hooks with their source and trust state."),
     "mcp": ("mcp", "Offer the judged, sandboxed tools to an MCP client."),
+    "acp": ("acp", "Be an editor's agent, over the Agent Client Protocol."),
     "serve": ("serve", "Serve sessions over HTTP, and run schedules and Telegram."),
     "ls": ("serve", "List running servers."),
     "attach": ("serve", "Open the terminal on a running server."),

@@ -34,12 +34,12 @@ def verdict_outcome(verdict: Verdict, *, approved: bool = False) -> str:
     return f"{outcome}, you allowed it" if approved and stops(verdict) else outcome
 
 
-def verdict_line(verdict: Verdict) -> str:
+def verdict_line(verdict: Verdict, *, approved: bool = False) -> str:
     """The outcome, how long the judge took, and its message."""
     if verdict.verdict == "bypassed":
         return f"{verdict_outcome(verdict)} (bypassed)"
     why = f": {one_line(verdict.message, 400)}" if verdict.message else ""
-    return f"{verdict_outcome(verdict)} ({verdict.latency_ms / 1000:.2f} s){why}"
+    return f"{verdict_outcome(verdict, approved=approved)} ({verdict.latency_ms / 1000:.2f} s){why}"
 
 
 def question_heading(question: Question) -> str:

@@ -1,7 +1,6 @@
 """The commands that show, apply, discard, undo and rewind, and staged changes on leaving."""
 
 import asyncio
-import os
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
@@ -9,9 +8,9 @@ from typing import NamedTuple
 from rich.cells import cell_len, chop_cells
 from rich.text import Text
 
+from cake.agent import slash
 from cake.agent.events import Json
 from cake.agent.handle import Handle
-from cake.agent.slash import NO_MOMENT, NOTHING_TO_DISCARD
 from cake.core.changes.results import Revision
 from cake.errors import CakeError
 from cake.presentation.changes import folders_above, undo_arguments
@@ -259,25 +258,22 @@ class ReviewCommands:
 
     async def discard(self, argument: str) -> None:
         if not (pending := self._view.status.pending_changes):
-            raise CakeError(NOTHING_TO_DISCARD)
+            raise CakeError(slash.NOTHING_TO_DISCARD)
         paths = self._paths(argument)
-        what = one_line(", ".join(paths), 200) or plural(pending, "staged change")
-        chooser = Chooser(
-            self._screen, f"Discard {what}? It cannot be undone.", ["Keep", "Discard"]
-        )
+        chooser = Chooser(self._screen, slash.discard_question(pending, paths), ["Keep", "Discard"])
         if await self._view.choose(chooser):
             await self._revise("discard", paths)
 
     async def undo(self, argument: str) -> None:
         words, commands = undo_arguments(split_paths(argument))
-        await self._revise("undo", self._resolved(words), commands)
+        await self._revise("undo", slash.resolved_paths(words, self._view.status.cwd), commands)
 
     async def redo(self, argument: str) -> None:
         await self._revise("redo", self._paths(argument))
 
     async def rewind(self, _: str) -> None:
         if not (moments := await self._handle.moments()):
-            raise CakeError(NO_MOMENT)
+            raise CakeError(slash.NO_MOMENT)
         rows = [
             one_line(f"{'> ' if each.is_prompt else '    '}{each.text}", 300) for each in moments
         ]
@@ -314,12 +310,7 @@ class ReviewCommands:
         return choice is not None
 
     def _paths(self, argument: str) -> list[str]:
-        return self._resolved(split_paths(argument))
-
-    def _resolved(self, words: list[str]) -> list[str]:
-        """Plain paths are as `/overlay` lists them; an `@path` is as it was completed."""
-        cwd = self._view.status.cwd
-        return [os.path.join(cwd, word[1:]) if word.startswith("@") else word for word in words]
+        return slash.resolved_paths(split_paths(argument), self._view.status.cwd)
 
     async def _revise(
         self, action: Revision, paths: list[str], commands: int | None = None

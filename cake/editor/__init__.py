@@ -1,0 +1,1 @@
+"""cake as an editor's agent, over the Agent Client Protocol."""
