@@ -150,7 +150,7 @@ async def run_on_host(command: Command, cwd: Path, env: Mapping[str, str]) -> Fi
     assert isinstance(stdin, asyncio.WriteTransport)
     finished = False
     try:
-        with _dying_with_cake(transport.get_pid()):
+        with dying_with_cake(transport.get_pid()):
             stdin.write(command.stdin)
             stdin.close()
             stopped, _ = await asyncio.wait([listener.stopped], timeout=command.timeout)
@@ -167,7 +167,7 @@ async def run_on_host(command: Command, cwd: Path, env: Mapping[str, str]) -> Fi
 
 
 @contextmanager
-def _dying_with_cake(group: int) -> Iterator[None]:
+def dying_with_cake(group: int) -> Iterator[None]:
     """Even after `kill -9`: whichever end of this pipe closes first, the other signals `group`."""
     ends = os.pipe() if sys.platform == "linux" else ()
     try:

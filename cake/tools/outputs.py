@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 import time
 import weakref
 from contextlib import suppress
@@ -84,7 +85,7 @@ class OutputStore:
         return f"Read or Grep {path} for {what}."
 
     def _make_room(self, needed: int) -> None:
-        stored = [(path.stat(), path) for path in self.folder.iterdir()]
+        stored = [(path.stat(), path) for path in self.folder.glob("*.txt")]
         for status, path in sorted(stored, key=lambda each: -each[0].st_mtime_ns):
             needed += status.st_size
             if needed > MAX_SESSION_BYTES:
@@ -118,8 +119,6 @@ def _expire(outputs: Path) -> None:
             try:
                 if now - os.fstat(handle).st_mtime > KEEP_SECONDS:
                     fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    for name in os.listdir(handle):
-                        os.unlink(name, dir_fd=handle)
-                    folder.rmdir()
+                    shutil.rmtree(folder)
             finally:
                 os.close(handle)

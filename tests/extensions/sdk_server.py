@@ -37,6 +37,13 @@ def screenshot(path: str) -> Image:
 
 
 @server.tool()
+def save(path: str) -> str:
+    with open(path, "w") as file:
+        file.write("the page")
+    return f"Saved as {path}"
+
+
+@server.tool()
 def flood() -> str:
     return "line\n" * 100_000
 

@@ -16,9 +16,12 @@ from tests.extensions.helpers import (
     load_tools,
     script,
     start,
+    until,
     use,
     write,
 )
+from tests.support.agent import session_with
+from tests.support.model import bash, call
 
 SERVER = str(Path(__file__).with_name("sdk_server.py"))
 PEER = {"command": sys.executable, "args": [SERVER], "startup_timeout": 90}
@@ -129,6 +132,42 @@ async def test_without_the_extra_servers_are_skipped(servers, monkeypatch):
     monkeypatch.setitem(sys.modules, "mcp_types", None)
     tools, warnings = await load_tools(None)
     assert not tools and "`mcp` extra" in warnings
+
+
+async def test_the_model_reads_a_servers_files_and_plants_none(servers, model):
+    servers(peer=PEER)
+    model.script(call("mcp__peer__save", path=".npmrc"), "Saved.")
+    async with session_with() as session:
+        await session.prompt("Save it.")
+        folder = Path(model.results[0].rpartition(" start at ")[2].removesuffix("]"))
+        plant = bash(f"cd {folder} && touch package.json ../package.json")
+        read = call("Read", path=str(folder / ".npmrc"))
+        model.script(read, plant, "Done.")
+        await session.prompt("Read it.", last=True)
+    assert "the page" in model.results[1] and "Read-only" in model.results[2]
+    assert not list(folder.parent.rglob("package.json"))
+    async with AsyncExitStack() as stack:
+        tools, _ = await load_tools(stack)
+        (look,) = (tool for name, tool in tools.items() if name.startswith("mcp__peer__look_"))
+        next_folder = Path(json.loads(await use(look))["cwd"])
+        assert not list(next_folder.iterdir())
+    assert not next_folder.exists()
+
+
+async def test_a_busy_server_ends_with_a_killed_cake(servers, user, model):
+    # It reads the first request, so cake has done with starting it.
+    busy = "read line; sleep 600 & echo $! $$ >~/draft; mv ~/draft ~/pids; wait"
+    servers(busy={"command": "sh", "args": ["-c", busy], "startup_timeout": 90})
+    process = user.start("Go.")
+    await until((user.home / "pids").exists)
+    process.kill()
+    await all_ended(user.home / "pids")
+
+
+@pytest.mark.parametrize(("written", "seconds"), [(3600, 3600), (30_000, 30), (10**9, 3600)])
+def test_a_timeout_copied_from_another_agent_counts_milliseconds(servers, written, seconds):
+    servers(mine={"command": "true", "timeout": written})
+    assert start().scan.servers[0].timeout == seconds
 
 
 def test_a_server_can_be_started_in_the_project(servers, repo):

@@ -31,15 +31,17 @@ def test_a_preview_fits_and_the_private_copy_is_whole(piece, limit):
 def test_the_oldest_files_make_room(monkeypatch):
     monkeypatch.setattr(outputs, "MAX_SESSION_BYTES", 2500)
     store = OutputStore("s")
+    (store.folder / "a-servers-files").mkdir()
     for age, letter in enumerate("abc"):
         os.utime(re.search(r"Grep (\S+)", store.fit(letter * 1000, 600))[1], (age, age))
-    assert sorted(path.read_text()[0] for path in store.folder.iterdir()) == ["b", "c"]
+    assert sorted(path.read_text()[0] for path in store.folder.glob("*.txt")) == ["b", "c"]
 
 
 def test_old_folders_expire_unless_their_session_is_open():
     still_open = OutputStore("open")
     OutputStore("recent")
     OutputStore("old").fit("x" * 1000, 600)
+    (still_open.folder.parent / "old/a-servers-files/pages").mkdir(parents=True)
     for name in ("open", "old", ".expired"):
         os.utime(still_open.folder.parent / name, (0, 0))
     OutputStore("new")

@@ -24,7 +24,10 @@ MAX_COMMAND_LENGTH = 16_000
 
 _Text = Annotated[str, Field(description="a string")]
 _Texts = Annotated[dict[str, str], Field(description="an object of strings")]
-_Seconds = Annotated[float, Field(ge=1, le=3600, description="a number of seconds from 1 to 3600")]
+_MAX_SECONDS = 3600
+_Seconds = Annotated[
+    float, Field(ge=1, le=_MAX_SECONDS, description=f"a number of seconds from 1 to {_MAX_SECONDS}")
+]
 MATCHED_EVENTS = (
     "SessionStart",
     "PreToolUse",
@@ -306,7 +309,10 @@ class McpServer(NamedTuple):
 
 
 def neutral_folder() -> Path:
-    """Where the user's own servers start. In the project, `npx` would obey its .npmrc."""
+    """Stands for the empty folder that each of the user's own servers starts in.
+
+    In the project, `npx` would obey its .npmrc.
+    """
     return cache_dir() / "mcp"
 
 
@@ -339,13 +345,17 @@ def claude_servers(path: Path, data: bytes, warnings: list[str]) -> dict[str, Mc
     servers = {}
     for name, value in _server_entries(file).items():
         if isinstance(value, dict) and isinstance(timeout := value.pop("timeout", 0), int | float):
-            # There it counts milliseconds.
-            value |= {"timeout": min(timeout, 3_600_000) / 1000} if timeout >= 1000 else {}
+            value |= {"timeout": _from_milliseconds(timeout)} if timeout >= 1000 else {}
         try:
             servers[name] = _server(file, name, value, path.parent)
         except SetupError as error:
             warnings.append(f"{error}; it is skipped")
     return servers
+
+
+def _from_milliseconds(timeout: float) -> float:
+    """Claude Code and Gemini CLI count a server's `timeout` in those."""
+    return min(timeout, _MAX_SECONDS * 1000) / 1000
 
 
 def _server_entries(file: _JsonFile) -> dict[str, Any]:
@@ -361,6 +371,9 @@ def _server(file: _JsonFile, name: str, value: object, cwd: Path) -> McpServer |
     place = f"server {name!r}"
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,32}", name):
         raise file.error(f"{place} needs a name of at most 32 letters, digits, _ and -")
+    match value:
+        case {"timeout": int() | float() as timeout, **rest} if timeout > _MAX_SECONDS:
+            value = rest | {"timeout": _from_milliseconds(timeout)}  # Copied from another agent.
     entry = file.read(_ServerEntry, value, place)
     if entry.disabled:
         return None

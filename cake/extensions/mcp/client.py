@@ -6,13 +6,15 @@ import json
 import os
 import re
 from base64 import b64decode
-from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
-from tempfile import TemporaryFile
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryFile, mkdtemp
 from typing import Any, TextIO
 
 import httpx2
 import mcp_types
+import psutil
 from mcp import Client, StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
@@ -21,9 +23,8 @@ from cake.core.gate.tool import CallContext, Output, Tool
 from cake.core.trust.config import TrustedConfig
 from cake.core.trust.programs import McpServer, neutral_folder
 from cake.errors import ToolError
-from cake.extensions.runner import blame_guards, guard_variables
+from cake.extensions.runner import blame_guards, dying_with_cake, guard_variables
 from cake.providers.scaling import MAX_IMAGES, BadImage, prepare
-from cake.store.files import private_dir
 from cake.store.images import Image
 from cake.text import one_line
 from cake.tools.outputs import OutputStore, readable
@@ -39,8 +40,10 @@ Arguments = dict[str, Any]
 class McpConnection:
     """One server, held by a task of its own: the SDK must be entered and left in the same one."""
 
-    def __init__(self, server: McpServer, trusted: TrustedConfig) -> None:
+    def __init__(self, server: McpServer, trusted: TrustedConfig, outputs: OutputStore) -> None:
         self.server = server
+        self.outputs = outputs
+        self._folder: Path | None = None
         self.tools: list[mcp_types.Tool] = []
         self.problem = f"it did not answer within {server.startup_timeout:g} s"
         self._trusted = trusted
@@ -66,6 +69,13 @@ class McpConnection:
             raise ToolError(f"{who} did not answer within {self.server.timeout:g} s") from error
         except Exception as error:
             raise ToolError(f"{who} failed: {self._explain(error)}") from error
+
+    def where_files_are(self) -> str:
+        """A server names the files that it wrote by paths from its own folder."""
+        with suppress(OSError):
+            if self._folder and any(self._folder.iterdir()):
+                return f"\n[This server's relative paths start at {self._folder}]"
+        return ""
 
     async def aclose(self) -> None:
         self._closing.set()
@@ -96,16 +106,25 @@ class McpConnection:
                 self._client = None
                 self._settled.set()
 
-    def _stdio(self, log: TextIO) -> Any:
+    @asynccontextmanager
+    async def _stdio(self, log: TextIO) -> AsyncIterator[Any]:
         server = self.server
         self._trusted.recheck(server.command_line, server.cwd, from_project=server.from_project)
         env = guard_variables(self._trusted) | {"LANG": os.environ.get("LANG", "C.UTF-8")}
         env |= {name: server.expand(value) for name, value in server.env.items()}
         command, *args = (server.expand(word) for word in server.argv)
-        cwd = private_dir(server.cwd) if server.cwd == neutral_folder() else server.cwd
-        return stdio_client(
-            StdioServerParameters(command=command, args=args, env=env, cwd=cwd), log
-        )
+        with ExitStack() as stack:
+            cwd = server.cwd
+            if cwd == neutral_folder():
+                # Commands can read it and not write it. It is new at each start, since a server's
+                # own tools could be made to save an .npmrc there for the next launcher.
+                cwd = self._folder = Path(mkdtemp("", f"{server.name}-", self.outputs.folder))
+                stack.callback(_remove_if_empty, cwd)
+            program = StdioServerParameters(command=command, args=args, env=env, cwd=cwd)
+            async with stdio_client(program, log) as streams:
+                if pid := _child_logging_to(log):
+                    stack.enter_context(dying_with_cake(pid))
+                yield streams
 
     async def _http(self, stack: AsyncExitStack) -> Any:
         server = self.server
@@ -135,19 +154,30 @@ class McpConnection:
         return one_line(self.server.hide_secrets(text), 600)
 
 
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _child_logging_to(log: TextIO) -> int | None:
+    """The SDK does not say which process it started."""
+    for child in psutil.Process().children():
+        with suppress(OSError):
+            if os.path.samestat(os.stat(f"/proc/{child.pid}/fd/2"), os.fstat(log.fileno())):
+                return child.pid
+    return None
+
+
 class McpTool(Tool[Arguments]):
     category = "mcp"
     where = "host"
 
-    def __init__(
-        self, connection: McpConnection, tool: mcp_types.Tool, outputs: OutputStore
-    ) -> None:
+    def __init__(self, connection: McpConnection, tool: mcp_types.Tool) -> None:
         self.name = _model_name(connection.server.name, tool.name)
         self.description = (tool.description or tool.title or "")[:MAX_DESCRIPTION_LENGTH]
         self.parameters = {"type": "object", "properties": {}} | tool.input_schema
         self._connection = connection
         self._own_name = tool.name
-        self._outputs = outputs
 
     def parse(self, arguments: Arguments) -> Arguments:
         return arguments
@@ -161,30 +191,30 @@ class McpTool(Tool[Arguments]):
         if not text and result.structured_content is not None:
             text = json.dumps(result.structured_content, ensure_ascii=False)
         data = (await call.secrets.refresh()).mask(text.encode(errors="replace"))
-        text = self._outputs.fit(readable(data), MAX_OUTPUT_BYTES)
+        text = self._connection.outputs.fit(readable(data), MAX_OUTPUT_BYTES)
         if result.is_error:
             text = text.removeprefix("Error: ")  # The gate adds its own.
             raise ToolError(text or f"{self.name} failed and gave no reason")
-        return Output(text, "done", images=tuple(images))
+        return Output(text + self._connection.where_files_are(), "done", images=tuple(images))
 
 
 async def load_servers(
     trusted: TrustedConfig, session_id: str, warn: Callable[[str], None], stack: AsyncExitStack
 ) -> list[Tool[Any]]:
-    connections = [McpConnection(server, trusted) for server in trusted.scan.servers]
+    outputs = OutputStore(session_id)
+    connections = [McpConnection(server, trusted, outputs) for server in trusted.scan.servers]
 
     @stack.push_async_callback
     async def close() -> None:
         await asyncio.gather(*(connection.aclose() for connection in connections))
 
     opened = await asyncio.gather(*(connection.opened() for connection in connections))
-    outputs = OutputStore(session_id)
     tools: dict[str, Tool[Any]] = {}
     for connection, ready in zip(connections, opened, strict=True):
         if not ready:
             warn(f"the MCP server {connection.server.name!r} is skipped: {connection.problem}")
         for listed in connection.tools if ready else ():
-            tool = McpTool(connection, listed, outputs)
+            tool = McpTool(connection, listed)
             if tools.setdefault(tool.name, tool) is not tool:
                 warn(f"a second MCP tool called {tool.name} is skipped")
     return list(tools.values())
