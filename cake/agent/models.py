@@ -10,7 +10,8 @@ from cake.core.judge.client import JudgeClient
 from cake.core.judge.screen import Screen
 from cake.core.trust.config import TrustedConfig
 from cake.errors import SetupError
-from cake.providers.choose import choose_model
+from cake.providers import embedded
+from cake.providers.choose import choose_model, find_model
 from cake.providers.connect import open_provider
 from cake.providers.conversation import Provider
 from cake.providers.presets import is_embedded, small_partner
@@ -21,12 +22,15 @@ EMBEDDED_TIMEOUT_SECS = 120
 
 
 class ProviderCache:
-    def __init__(self, settings: Settings, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, settings: Settings, say: Callable[[str], None], download: bool = True
+    ) -> None:
         self.windows: dict[str, int] = {}
         """Context windows by model name, once a provider has told them."""
         self.settings = settings
         self.ledger = Ledger()
         self._say = say
+        self._download = download
         self._providers: dict[str | None, Provider] = {}
 
     async def get(self, name: str | None = None) -> Provider:
@@ -34,7 +38,10 @@ class ProviderCache:
         name = name or self.settings.default_model
         if name not in self._providers:
             wanted = self.settings.model_copy(update={"default_model": name})
-            model = await choose_model(wanted, self._say)
+            if self._download:
+                model = await choose_model(wanted, self._say)
+            elif is_embedded(model := await find_model(wanted, self._say)):
+                await embedded.start(model, self._say, download=False)
             if self.settings.limits.max_cost is not None:
                 require_price(model)
             self._providers[name] = open_provider(model)

@@ -18,10 +18,10 @@ from cake.errors import SandboxError, SetupError
 from cake.tools.outputs import OutputStore
 
 
-def judge_providers(settings: Settings, operator: Operator) -> ProviderCache:
+def judge_providers(settings: Settings, operator: Operator, download: bool = True) -> ProviderCache:
     # Bare settings, so that no other embedded model is started.
     bare = Settings.model_construct(default_model=settings.default_model, models=settings.models)
-    return ProviderCache(bare, operator.say)
+    return ProviderCache(bare, operator.say, download)
 
 
 async def open_judge(
@@ -32,16 +32,20 @@ async def open_judge(
     *,
     foreign: bool = False,
 ) -> Judge:
-    """Closing `stack` closes it. `--model` names its model."""
+    """Closing `stack` closes it. `--model` names its model.
+
+    A `foreign` one rules for another agent: with no screen, since cake's sandbox holds none of its
+    commands, and with no download, which nobody would see and the hook's timeout would break off.
+    """
     trusted = ask_trust(project, options, operator)
     rules = trusted.settings.judge
     client, digest = None, Digest(_no_sandbox, staged=trusted.settings.sandbox.mode != "bind")
     if rules.enabled:
-        providers = judge_providers(trusted.settings, operator)
+        providers = judge_providers(trusted.settings, operator, download=not foreign)
         stack.push_async_callback(providers.aclose)
         client = await providers.for_judge(trusted, options.model, sandboxed=not foreign)
         try:
-            sandbox = await _read_only_sandbox(project, trusted, operator)
+            sandbox = await _read_only_sandbox(project, trusted, operator, build=not foreign)
         except SetupError as error:
             operator.warn(f"git did not run, so the judge assumes unsaved work: {error}")
         else:
@@ -51,12 +55,20 @@ async def open_judge(
 
 
 async def _read_only_sandbox(
-    project: Project, trusted: TrustedConfig, operator: Operator
+    project: Project, trusted: TrustedConfig, operator: Operator, *, build: bool
 ) -> TrackedSandbox:
     settings = trusted.settings
     # A writable sandbox would take back what others do to git's control files meanwhile.
     if settings.access == "workspace-write":
         settings = settings.model_copy(update={"access": "read-only"})
+    wanted = settings.sandbox
+    in_docker = wanted.backend == "docker" or wanted.memory or wanted.cpus
+    if in_docker and wanted.image is None and not build:
+        from cake.core.sandbox.backends.docker.image import DEFAULT_IMAGE
+
+        # A named image is never built or pulled.
+        named = wanted.model_copy(update={"image": DEFAULT_IMAGE})
+        settings = settings.model_copy(update={"sandbox": named})
     # One folder for all, since a guard that is called for every command stores nothing.
     outputs = OutputStore("judge")
     sandbox = TrackedSandbox(
