@@ -140,11 +140,12 @@ class Container:
         api = self._engine.api
         with explained("start the container"):
             self.files.lay_out()
-            mounts = Mounts(
-                self.policy, self.files.folder, self._owner, labels_for(name), self._slot
-            )
+            labels, podman = labels_for(name), self._engine.podman
+            mounts = Mounts(self.policy, self.files.folder, self._owner, labels, self._slot, podman)
             line = None
             try:
+                if podman:
+                    self._make_volumes(name, mounts)
                 api.create_container_from_config(self._config(name, mounts), name)
                 line = self._attach(name)
                 api.start(name)
@@ -156,6 +157,13 @@ class Container:
                     raise cause from error
                 raise
         return line
+
+    def _make_volumes(self, name: str, mounts: Mounts) -> None:
+        """Podman ignores the driver's options in a mount, and would show an empty folder."""
+        for number, mount in enumerate(mounts.mounts.values()):
+            if volume := mount.get("VolumeOptions"):
+                mount["Source"], options = f"{name}-{number}", volume["DriverConfig"]["Options"]
+                self._engine.api.create_volume(mount["Source"], "local", options, volume["Labels"])
 
     def _config(self, name: str, mounts: Mounts) -> dict[str, Any]:
         umask = os.umask(0o077)

@@ -70,6 +70,10 @@ class Engine:
     def rootless(self) -> bool:
         return "name=rootless" in (self.info.get("SecurityOptions") or [])
 
+    @property
+    def podman(self) -> bool:
+        return "BuildahVersion" in self.info
+
     def remove(self, name: str) -> None:
         """Returns once the container and its volumes are gone, so that nothing is mounted."""
         with suppress(NotFound):

@@ -35,7 +35,7 @@ _HOSTS = f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n".encode()
 _MAX_CERTIFICATES = 1 << 23
 
 _CLOSED = Path("/.cake/closed")
-"""Holds mounts that commands must not reach. Another user owns it."""
+"""Holds mounts that commands must not reach. They may not enter it."""
 
 
 class SupportFiles:
@@ -114,14 +114,18 @@ class Mounts:
         owner: tuple[int, int],
         labels: dict[str, str],
         slot: str = "",
+        podman: bool = False,
     ):
         self._policy = policy
         self._support = support
         self._user, self._group = owner
         self._labels = labels
         self._slot = slot
+        self._podman = podman
         self.mounts: dict[Path, dict[str, Any]] = {}
-        self.tmpfs = {_CLOSED: f"mode=700,uid={0 if self._user else 1}"}
+        # Podman can give a tmpfs only to root or the user. Read-only, its mode binds root too.
+        closed_to_root = "mode=0,ro" if podman else "mode=700,uid=1"
+        self.tmpfs = {_CLOSED: "mode=700" if self._user else closed_to_root}
         self.devices: list[Path] = []
         self.read_only: list[Path] = []
         self.links: dict[Path, str] = {}
@@ -151,6 +155,8 @@ class Mounts:
                 self._pin(folder, _CLOSED / f"pin-{number}")
         self._make_room_at_home()
         self._make_room_for_links()
+        for path in self.tmpfs:  # Of two at one path, Docker takes this one, and Podman neither.
+            self.mounts.pop(path, None)
 
     def sized_tmpfs(self, total: int | None) -> dict[str, str]:
         """The engine cannot give them one size together, so each gets a share of `total`."""
@@ -159,8 +165,13 @@ class Mounts:
         sized = {}
         for path, options in self.tmpfs.items():
             size = max((total or 0) * mine[path] // sum(mine.values()), 1 << 16)
-            bound = f",size={size},nr_inodes={size // 4096 + 1024}" if total else ""
-            sized[str(path)] = options + bound
+            if total:
+                options += f",size={size}"
+            if self._podman:
+                options += ",notmpcopyup"  # Or it would copy in the very files that it covers.
+            elif total:
+                options += f",nr_inodes={size // 4096 + 1024}"
+            sized[str(path)] = options
         return sized
 
     def _place(self, kind: str, path: Path, source: str | list[str]) -> None:
@@ -208,7 +219,8 @@ class Mounts:
         }
 
     def _private(self, path: Path, mode: str) -> None:
-        self.tmpfs[path] = f"exec,mode={mode},uid={self._user},gid={self._group}"
+        owner = "U" if self._podman else f"uid={self._user},gid={self._group}"
+        self.tmpfs[path] = f"exec,mode={mode},{owner}"
 
     def _warm_cache(self, cache: WarmCache) -> None:
         if trace(cache.source).links or not os.path.isdir(cache.source):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from cake.core.sandbox.backends.docker.mounts import Mounts
 from cake.core.sandbox.limits.bounds import Bounds
 from cake.errors import SandboxError
 from tests.support.sandbox import tree, until, write
@@ -43,6 +44,18 @@ async def test_one_confined_container_serves_every_call(box, engine, repo, made_
     assert not found["ExecIDs"] and not found["LogPath"] and len(made_by(os.getpid())) == 1
     await box.close()
     assert made_by(os.getpid()) == []
+
+
+async def test_podman_gets_only_mounts_that_it_takes(box, user):
+    write(user.home / ".ssh/id_decoy", "decoy")
+    container = (await box.open(read_only=[str(user.home)])).container
+    # From pkg/util/mount_opts.go, which refuses any other.
+    known = {"exec", "ro", "mode", "size", "U", "notmpcopyup"}
+    for owner in ((0, 0), (1000, 1000)):
+        mounts = Mounts(container.policy, container.files.folder, owner, {}, podman=True)
+        assert user.home / ".ssh" in mounts.tmpfs and not mounts.tmpfs.keys() & mounts.mounts.keys()
+        for options in mounts.sized_tmpfs(1 << 30).values():
+            assert {"notmpcopyup"} <= {word.split("=")[0] for word in options.split(",")} <= known
 
 
 async def test_the_engines_socket_is_never_shown(box, engine, monkeypatch):
