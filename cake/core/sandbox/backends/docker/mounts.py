@@ -3,6 +3,7 @@
 import getpass
 import hashlib
 import os
+import re
 import shutil
 from contextlib import suppress
 from dataclasses import replace
@@ -157,6 +158,8 @@ class Mounts:
         self._make_room_for_links()
         for path in self.tmpfs:  # Of two at one path, Docker takes this one, and Podman neither.
             self.mounts.pop(path, None)
+        if podman:
+            self._refuse_separators()
 
     def sized_tmpfs(self, total: int | None) -> dict[str, str]:
         """The engine cannot give them one size together, so each gets a share of `total`."""
@@ -173,6 +176,16 @@ class Mounts:
                 options += f",nr_inodes={size // 4096 + 1024}"
             sized[str(path)] = options
         return sized
+
+    def _refuse_separators(self) -> None:
+        """Podman joins a mount into text and splits it again, so a name could add options."""
+        sources = (mount.get("Source", "") for mount in self.mounts.values())
+        for path in map(str, (*self.mounts, *sources, *self.tmpfs, *self.devices)):
+            if re.search(r'[,:"\r\n]', path):
+                raise SandboxError(
+                    f"Podman cannot mount {path!r}, for a comma, colon, quote or line break in "
+                    "it; rename it, or use Docker or --sandbox-backend native"
+                )
 
     def _place(self, kind: str, path: Path, source: str | list[str]) -> None:
         if isinstance(source, list):

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,9 @@ async def test_podman_gets_only_mounts_that_it_takes(box, user):
         assert user.home / ".ssh" in mounts.tmpfs and not mounts.tmpfs.keys() & mounts.mounts.keys()
         for options in mounts.sized_tmpfs(1 << 30).values():
             assert {"notmpcopyup"} <= {word.split("=")[0] for word in options.split(",")} <= known
+    odd = replace(container.policy, readable=[write(user.home.parent / "a,rw")])
+    with pytest.raises(SandboxError, match="Podman cannot mount"):
+        Mounts(odd, container.files.folder, (0, 0), {}, podman=True)
 
 
 async def test_the_engines_socket_is_never_shown(box, engine, monkeypatch):
