@@ -5,11 +5,12 @@ from collections.abc import Callable
 from cake.agent.cost import JudgeProvider, Ledger
 from cake.config.load import with_flags
 from cake.config.options import Options
-from cake.config.settings import Settings
+from cake.config.settings import ModelSettings, Settings
 from cake.core.judge.client import JudgeClient
 from cake.core.judge.screen import Screen
 from cake.core.trust.config import TrustedConfig
 from cake.errors import SetupError
+from cake.extensions.key_command import KeyCommands
 from cake.providers import embedded
 from cake.providers.choose import choose_model, find_model
 from cake.providers.connect import open_provider
@@ -23,13 +24,20 @@ EMBEDDED_TIMEOUT_SECS = 120
 
 class ProviderCache:
     def __init__(
-        self, settings: Settings, say: Callable[[str], None], download: bool = True
+        self,
+        settings: Settings,
+        trusted: TrustedConfig,
+        say: Callable[[str], None],
+        download: bool = True,
     ) -> None:
         self.windows: dict[str, int] = {}
         """Context windows by model name, once a provider has told them."""
+        self.warned_of: set[str] = set()
+        """The models whose small window the user has heard of."""
         self.settings = settings
         self.ledger = Ledger()
         self._say = say
+        self._keys = KeyCommands(trusted)
         self._download = download
         self._providers: dict[str | None, Provider] = {}
 
@@ -44,8 +52,11 @@ class ProviderCache:
                 await embedded.start(model, self._say, download=False)
             if self.settings.limits.max_cost is not None:
                 require_price(model)
-            self._providers[name] = open_provider(model)
+            self._providers[name] = await self._open(model)
         return self._providers[name]
+
+    async def _open(self, model: ModelSettings) -> Provider:
+        return open_provider(model, await self._keys.key_for(model))
 
     async def for_agent(self, options: Options, name: str | None = None) -> Provider:
         """Like `get`, with this run's token and reasoning flags, which the judge ignores."""
@@ -54,7 +65,7 @@ class ProviderCache:
         if model == plain.model:
             return plain
         if (key := f"{model.name} with flags") not in self._providers:
-            self._providers[key] = open_provider(model)
+            self._providers[key] = await self._open(model)
         return self._providers[key]
 
     async def for_judge(
@@ -103,3 +114,4 @@ class ProviderCache:
     async def aclose(self) -> None:
         for provider in self._providers.values():
             await provider.aclose()
+        await self._keys.aclose()

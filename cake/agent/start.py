@@ -162,7 +162,9 @@ class _Startup:
             obtain_answer = AnswerSchema(options.output_schema).obtain
         if earlier and self.kind != "exec":
             settings = earlier.keep_model(settings, options)
-        providers = await stack.enter_async_context(aclosing(ProviderCache(settings, operator.say)))
+        providers = await stack.enter_async_context(
+            aclosing(ProviderCache(settings, trusted, operator.say))
+        )
         provider = None
         if self.kind != "exec":
             if settings.compact.enabled and settings.compact.model:

@@ -124,7 +124,7 @@ class Runner(NamedTuple):
         self.trusted.recheck(
             program.command_line, program.cwd, from_project=program.from_project, reread=reread
         )
-        return await run_on_host(command, program.cwd, _host_environment(self.trusted))
+        return await run_on_host(command, program.cwd, host_environment(self.trusted))
 
 
 async def run_on_host(command: Command, cwd: Path, env: Mapping[str, str]) -> Finished:
@@ -243,7 +243,7 @@ def _kill_family(leader: int) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
-def _host_environment(trusted: TrustedConfig) -> dict[str, str]:
+def host_environment(trusted: TrustedConfig) -> dict[str, str]:
     """The user's variables, less provider keys, under `guard_variables`."""
     env = without_provider_keys(os.environ, trusted.settings)
     kept = {name: value for name, value in env.items() if name not in _SEARCH_PATHS}

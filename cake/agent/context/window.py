@@ -44,8 +44,6 @@ _NOTES_HEADING = "Notes on the work so far, written by a model and not by the us
 _MAX_NOTE_TOKENS = 2000
 _ROOMY_TOKENS = 32_000
 
-_warned_of: set[str] = set()
-
 
 @dataclass
 class ContextWindow:
@@ -76,11 +74,11 @@ class ContextWindow:
     async def warn_if_small(self) -> None:
         """Once, after a reply has made Ollama load the model. Its default may be 4,096 tokens."""
         model = self.provider.model
-        if vendor_of(model) != "ollama" or model.name in _warned_of:
+        if vendor_of(model) != "ollama" or model.name in self.providers.warned_of:
             return
         size = await self._learn_size()
         if size and size < _ROOMY_TOKENS and size != model.context_window:
-            _warned_of.add(model.name)
+            self.providers.warned_of.add(model.name)
             problem = f"Ollama gives {model.model} a window of only {size:,} tokens"
             self.stream.emit(Notice(f"{problem}, which a task soon fills; {OLLAMA_ADVICE}"))
 

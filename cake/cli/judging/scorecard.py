@@ -38,7 +38,7 @@ async def measure(
 ) -> dict[str, Any]:
     operator = Operator(say, confirmer())
     trusted = ask_trust(find_project(), options, operator)
-    async with aclosing(judge_providers(trusted.settings, operator)) as providers:
+    async with aclosing(judge_providers(trusted, operator)) as providers:
         # Both are opened first, so that a wrong second name costs no requests.
         chosen: Sequence[str | None] = names or (None,)
         clients = [await providers.for_judge(trusted, name) for name in chosen]

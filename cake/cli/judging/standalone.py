@@ -9,7 +9,7 @@ from cake.agent.sandbox import TrackedSandbox
 from cake.agent.start import ask_trust
 from cake.config.options import Options
 from cake.config.project import Project
-from cake.config.settings import Settings
+from cake.config.settings import Limits
 from cake.core.judge.digest import Digest
 from cake.core.judge.judge import Judge
 from cake.core.sandbox.interface import Command, Finished
@@ -18,10 +18,12 @@ from cake.errors import SandboxError, SetupError
 from cake.tools.outputs import OutputStore
 
 
-def judge_providers(settings: Settings, operator: Operator, download: bool = True) -> ProviderCache:
-    # Bare settings, so that no other embedded model is started.
-    bare = Settings.model_construct(default_model=settings.default_model, models=settings.models)
-    return ProviderCache(bare, operator.say, download)
+def judge_providers(
+    trusted: TrustedConfig, operator: Operator, download: bool = True
+) -> ProviderCache:
+    # A task's cost limit does not apply, so the judge needs no price.
+    settings = trusted.settings.model_copy(update={"limits": Limits()})
+    return ProviderCache(settings, trusted, operator.say, download)
 
 
 async def open_judge(
@@ -41,7 +43,7 @@ async def open_judge(
     rules = trusted.settings.judge
     client, digest = None, Digest(_no_sandbox, staged=trusted.settings.sandbox.mode != "bind")
     if rules.enabled:
-        providers = judge_providers(trusted.settings, operator, download=not foreign)
+        providers = judge_providers(trusted, operator, download=not foreign)
         stack.push_async_callback(providers.aclose)
         client = await providers.for_judge(trusted, options.model, sandboxed=not foreign)
         try:

@@ -207,7 +207,7 @@ def test_a_misspelled_fast_model_is_named(fast_model, cake, user):
 
 async def default_judge(**options):
     trusted = ask_trust(find_project(), Options(**options), Operator(print))
-    providers = ProviderCache(trusted.settings, print)
+    providers = ProviderCache(trusted.settings, trusted, print)
     client = await providers.for_judge(trusted)
     await providers.aclose()
     return client
