@@ -18,6 +18,7 @@ from cake.config.project import find_project
 from cake.config.settings import Settings
 from cake.core.sandbox.backends import landlock_only
 from cake.errors import CakeError, SandboxError, SetupError
+from cake.extensions.key_command import KeyCommands
 from cake.providers.check import check_models
 from cake.text import visible
 
@@ -40,14 +41,15 @@ def doctor_command(as_json: bool, no_models: bool, **flags: Any) -> int:
     if options.apply_on_success or options.add_dir:
         raise SetupError("doctor works on a scratch project; drop --apply-on-success and --add-dir")
     trusted = ask_trust(find_project(), options, Operator(say, confirmer()))
-    report = asyncio.run(_examine(trusted.settings, models=not no_models))
+    report = asyncio.run(_examine(trusted.settings, None if no_models else KeyCommands(trusted)))
     click.echo(json.dumps(report) if as_json else visible("\n".join(_lines(report))))
     if report["error"]:
         return SetupError.exit_code
     return 0 if report["ok"] else CakeError.exit_code
 
 
-async def _examine(settings: Settings, *, models: bool) -> Report:
+async def _examine(settings: Settings, keys: KeyCommands | None = None) -> Report:
+    """Without `keys`, no model is tried."""
     abi = landlock_only.running_abi() if sys.platform == "linux" else 0
     report: Report = {
         "version": __version__,
@@ -68,7 +70,8 @@ async def _examine(settings: Settings, *, models: bool) -> Report:
             report |= await _examine_walls(settings.model_copy(update={"sandbox": weaker}))
     except (SandboxError, OSError) as error:
         report["error"] = report["error"] or str(error)
-    report["models"] = [each._asdict() for each in await check_models(settings)] if models else []
+    checks = await check_models(settings, keys.key_for) if keys else []
+    report["models"] = [each._asdict() for each in checks]
     staging_fails = settings.sandbox.mode != "bind" and not (report["overlay"] or {}).get("ok")
     report["ok"] = not (
         report["error"]

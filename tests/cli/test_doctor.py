@@ -14,7 +14,7 @@ async def test_a_socket_in_the_project_is_a_gap_below_abi_9(repo, monkeypatch):
     abi = min(running_abi(), 6)
     monkeypatch.setattr(native, "NEWEST_ABI", abi)
     monkeypatch.setattr(landlock_only, "running_abi", lambda: abi)
-    report = await _examine(Settings(sandbox=SandboxSettings(backend="native")), models=False)
+    report = await _examine(Settings(sandbox=SandboxSettings(backend="native")))
     assert report["ok"] and not_holding(report) == {"project-sockets": "gap"}
     assert "newer kernel" in _lines(report)[-1]
 
