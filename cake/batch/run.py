@@ -137,7 +137,7 @@ class LocalCheck:
             require_price(model)
         if is_embedded(model):
             self._embedded.append(model)
-        else:
+        elif not model.api_key_command:  # Each task's session runs that.
             await open_provider(model).aclose()  # It wants the key.
 
     async def _check_repo(self, repo: str, ref: str | None) -> None:

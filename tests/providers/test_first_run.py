@@ -23,7 +23,7 @@ from cake.providers.conversation import ProviderError
 from cake.providers.presets import PRESETS, VENDORS, is_embedded, small_partner
 from tests.providers.wire import HELLO, KEY, STALL, refusal, says
 from tests.support.llama import small_model
-from tests.support.model import call
+from tests.support.model import Failure, bash, call
 from tests.support.waiting import wait_until
 
 CHAT = "chat_completions"
@@ -238,6 +238,23 @@ async def test_a_helper_is_the_agent_only_by_name_or_as_the_last_resort(wire, mo
     assert (model.model, model.name) == (PRESETS["openai"]["model"], "openai-agent")
     assert await found(models=[helper], default_model="openai", **job) == (helper, "")
     assert await found(models=[helper, other], **job) == (other, "")
+
+
+def test_a_gateway_without_the_small_model_still_runs_commands(user, repo, model):
+    usual, refused = model.answer, []
+
+    def answer(body):
+        if body["model"] == PRESETS["openrouter"]["model"]:
+            return usual(body)
+        refused.append(body["model"])
+        return Failure(404, {"code": "model_not_found"})
+
+    model.answer = answer
+    model.script(*(bash(f"echo ran {number}") for number in range(5)))
+    user.cake("task", env={"OPENROUTER_BASE_URL": model.url, "OPENROUTER_API_KEY": KEY})
+    assert [f"ran {number}" in result for number, result in enumerate(model.results)] == [True] * 5
+    assert set(refused) == {VENDORS["openrouter"].small_model}
+    assert len(refused) <= 3
 
 
 def test_a_task_warns_once_of_ollamas_small_window(user, repo, model):

@@ -164,3 +164,11 @@ def test_a_projects_command_runs_once_trusted_and_its_key_is_not_stored(user, re
     assert (user.home / "runs").read_text() == "run\n"
     stored = "".join(path.read_text() for path in user.data.rglob("*.jsonl"))
     assert "It is [key]." in stored
+
+
+def test_commands_without_a_session_use_the_key_too(user, repo, model):
+    user.configure(models=[entry(f"echo {TOKEN}", model.url)])
+    user.cake("bash", "check", "ls")
+    checks = json.loads(user.cake("doctor", "--json", expect=None).stdout)["models"]
+    assert checks[0]["ok"]
+    assert TOKEN not in user.cake("config").stdout
