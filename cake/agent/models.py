@@ -53,6 +53,8 @@ class ProviderCache:
             if self.settings.limits.max_cost is not None:
                 require_price(model)
             self._providers[name] = await self._open(model)
+            if name is None:  # So that `/model` can come back to one that no entry describes.
+                self._providers.setdefault(model.name, self._providers[name])
         return self._providers[name]
 
     async def _open(self, model: ModelSettings) -> Provider:
@@ -108,10 +110,17 @@ class ProviderCache:
             self._providers[key] = open_provider(small)
         return self._providers[key]
 
+    @property
+    def names(self) -> list[str]:
+        """The entries, and the agent's first model if cake found it."""
+        first = self._providers.get(self.settings.default_model)
+        models = [*self.settings.models, *([first.model] if first else [])]
+        return list(dict.fromkeys(model.name for model in models))
+
     def window(self, provider: Provider) -> int | None:
         return self.windows.get(provider.model.name, provider.model.context_window)
 
     async def aclose(self) -> None:
-        for provider in self._providers.values():
+        for provider in set(self._providers.values()):
             await provider.aclose()
         await self._keys.aclose()

@@ -138,7 +138,7 @@ class Session:
             session_id=self.id,
             cwd=str(resources.project.cwd),
             model=provider.model.name,
-            models=[known.name for known in resources.settings.models] or [provider.model.name],
+            models=resources.providers.names,
             walls=resources.walls,
             busy=self.busy,
             pending_changes=await resources.sandbox.pending_changes(),

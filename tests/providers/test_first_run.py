@@ -11,9 +11,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psutil
 import pytest
 
+from cake.agent.models import ProviderCache
+from cake.config.options import Options
+from cake.config.project import find_project
 from cake.config.settings import ModelSettings, Settings
 from cake.core.sandbox.environment import open_environment
 from cake.core.secrets.keys import key_values
+from cake.core.trust.config import load_trusted
 from cake.errors import SetupError
 from cake.providers import embedded
 from cake.providers.check import check_models
@@ -250,6 +254,7 @@ def test_a_gateway_without_the_small_model_still_runs_commands(user, repo, model
         return Failure(404, {"code": "model_not_found"})
 
     model.answer = answer
+    (user.config / "settings.toml").unlink()
     model.script(*(bash(f"echo ran {number}") for number in range(5)))
     user.cake("task", env={"OPENROUTER_BASE_URL": model.url, "OPENROUTER_API_KEY": KEY})
     assert [f"ran {number}" in result for number, result in enumerate(model.results)] == [True] * 5
@@ -370,3 +375,15 @@ def test_cake_models(user, repo):
 def test_cake_models_shows_what_a_first_run_would_use(user, repo):
     (record,) = json.loads(user.cake("models", "--json", env={"GEMINI_API_KEY": KEY}).stdout)
     assert (record["name"], record["roles"]) == ("gemini", ["agent", "judge"])
+
+
+async def test_a_found_agent_stays_a_choice_beside_a_helper(wire, user, repo, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", wire.url)
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    helper = {"name": "openai", "model": "small", "base_url": wire.url}
+    user.configure(models=[helper], compact={"model": "openai"})
+    trusted = load_trusted(find_project(), Options())
+    async with aclosing(ProviderCache(trusted.settings, trusted, print)) as providers:
+        agent = await providers.get()
+        assert providers.names == ["openai", "openai-agent"]
+        assert await providers.get("openai-agent") is agent

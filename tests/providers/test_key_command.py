@@ -167,7 +167,7 @@ def test_a_projects_command_runs_once_trusted_and_its_key_is_not_stored(user, re
 
 
 def test_commands_without_a_session_use_the_key_too(user, repo, model):
-    user.configure(models=[entry(f"echo {TOKEN}", model.url)])
+    user.configure(default_model="cloud", models=[entry(f"echo {TOKEN}", model.url)])
     user.cake("bash", "check", "ls")
     checks = json.loads(user.cake("doctor", "--json", expect=None).stdout)["models"]
     assert checks[0]["ok"]
