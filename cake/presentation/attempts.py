@@ -1,6 +1,7 @@
 """The table of attempts, and what to do next."""
 
 from cake.agent.attempts import Attempts, TaskAttempt
+from cake.presentation.closing import check_cell, size_cell
 from cake.presentation.cost import amount
 from cake.text import columns, one_line, plural, some
 
@@ -10,28 +11,18 @@ def table(attempts: Attempts) -> list[str]:
     rows = [("#", "SESSION", "MODEL", "CHECK", "DIFF", "COST", "RESULT")]
     for each in attempts.all:
         work, cost = each.work, each.done and each.done.cost
-        size = "-"
-        if work and work.files:
-            size = f"+{work.added:,} -{work.removed:,} in {plural(work.files, 'file')}"
         rows.append(
             (
                 str(each.number),
                 (each.session_id or "-")[:8],
                 each.model or "-",
-                check_state(each),
-                size,
+                check_cell(each.done and each.done.check),
+                size_cell(work.files, work.added, work.removed) if work else "-",
                 amount(cost) if cost else "-",
                 one_line(reason(each), 100),
             )
         )
     return columns(rows, 2)
-
-
-def check_state(each: TaskAttempt) -> str:
-    check = each.done and each.done.check
-    if not (check and check["runs"]):
-        return "not run"
-    return "passed" if check["passed"] else "failed"
 
 
 def reason(each: TaskAttempt) -> str:
