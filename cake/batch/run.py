@@ -115,7 +115,9 @@ class LocalCheck:
             await embedded.start(model, self._say)
 
     async def __call__(self, task: BatchTask) -> None:
-        faults = [await self._once(self._check_model, task.model)]
+        faults = []
+        if task.model or (None,) not in self._faults:  # The default model's fault is told once.
+            faults.append(await self._once(self._check_model, task.model))
         if not task.is_url:
             faults.append(await self._once(self._check_repo, task.repo, task.ref))
         if any(faults):
