@@ -110,14 +110,17 @@ class Throttle:
 
 
 _current: ContextVar[Throttle | None] = ContextVar("throttle", default=None)
+_sender: ContextVar[object] = ContextVar("sender", default=None)
 
 
 async def paced(model: ModelSettings, send: Send, listener: Listener | None = None) -> Reply:
     """Calls may nest, and the outermost does the waiting. So put a timeout inside `send`."""
-    if (throttle := _current.get()) is None:
+    throttle, task = _current.get(), asyncio.current_task()
+    # By task, since a verdict that is fetched while a reply streams in is a request of its own.
+    if throttle is None or _sender.get() is task:
         return await send()
-    token = _current.set(None)
+    token = _sender.set(task)
     try:
         return await throttle.send(model, send, listener)
     finally:
-        _current.reset(token)
+        _sender.reset(token)

@@ -45,3 +45,14 @@ async def test_refusals_are_outlasted_until_they_amount_to_a_quota(monkeypatch):
         with pytest.raises(ProviderError):
             await paced(MODEL, send)
     assert "over an hour" in shared.stopped
+
+
+async def test_a_request_that_starts_during_another_is_throttled_too():
+    async def start_another():
+        shared.stop("enough")
+        with pytest.raises(ProviderError, match="enough"):
+            await asyncio.create_task(paced(MODEL, answer))
+        return await paced(MODEL, answer)
+
+    with (shared := Throttle()).applied():
+        assert await paced(MODEL, start_another)
