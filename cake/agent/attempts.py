@@ -21,6 +21,7 @@ from cake.config.project import Project
 from cake.config.settings import Settings
 from cake.core.changes.store.history import ChangeHistory
 from cake.errors import CakeError, SandboxError, SetupError
+from cake.providers.choose import find_model
 from cake.store.images import Image
 from cake.store.sessions import bring_forward, find_session, set_aside
 
@@ -111,8 +112,8 @@ class Attempts:
         """A fault in flags or settings refuses the whole run, before anything is spent."""
         settings = ask_trust(self.project, self._options, operator).settings
         _require_own_walls(settings)
-        for name in filter(None, (each.model for each in self.all)):
-            settings.model_named(name)
+        for name in {each.model for each in self.all if each.model}:
+            await find_model(settings.model_copy(update={"default_model": name}), lambda _: None)
 
         async def open_one(each: TaskAttempt) -> None:
             options = replace(self._options, model=each.model)

@@ -248,6 +248,7 @@ def test_the_users_own_work_meanwhile_is_neither_counted_nor_lost(user, project,
         ("--attempts 2 --until true --sandbox-backend landlock", "overlay"),
         ("--attempts 2 --until true --sandbox-network host", "ports"),
         ("--attempts 2 --until true --model scripted --model nope", "unknown model"),
+        ("--attempts 2 --until true --model scripted --model openai", "set OPENAI_API_KEY"),
     ],
 )
 def test_refusals_come_before_any_request(user, repo, model, flags, advice):
