@@ -1,10 +1,12 @@
 """`cake batch`: many tasks, each on a clone of its own."""
 
 import asyncio
+import json
 import sys
 from collections.abc import Coroutine
 from contextlib import nullcontext
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +16,7 @@ from cake.cli.flags import make_options, run_flags
 from cake.cli.launch import launch
 from cake.cli.terminal import say
 from cake.config.options import Options
-from cake.errors import CakeError
+from cake.errors import CakeError, SetupError
 from cake.text import one_line, some, visible
 
 if TYPE_CHECKING:
@@ -24,6 +26,7 @@ LOG_SECONDS = 60
 """How often a log hears what is running."""
 
 _COLORS = {"passed": "green", "failed": "red", "error": "yellow"}
+_CLUSTER_FLAGS = {"pod_image": "image", "secret": "secret", "namespace": "namespace"}
 _HELP = {
     "max_cost": "Stop once this run has cost this much in all.",
     "until": "The check for tasks that have none.",
@@ -46,6 +49,11 @@ _HELP = {
     "-j", "--jobs", type=click.IntRange(min=1), default=4, metavar="N", help="At once. Default: 4."
 )
 @click.option("--retry-failed", is_flag=True, help="Also do again the tasks that failed.")
+@click.option("--kubernetes", is_flag=True, help="Run as a Job in your current context.")
+@click.option("--pod-image", metavar="IMAGE", help="The image of the Job's pods.")
+@click.option("--secret", metavar="NAME", help="The Secret that holds the pods' keys.")
+@click.option("--namespace", metavar="NAME", help="The Job's. Default: the context's.")
+@click.option("--dry-run", is_flag=True, help="Print the Job's manifests, and start nothing.")
 @run_flags
 def batch_command(file: Path, out: Path, jobs: int, retry_failed: bool, **flags: Any) -> int:
     """Do the tasks in FILE, each on a clone of its own, and write a patch for each.
@@ -56,6 +64,11 @@ def batch_command(file: Path, out: Path, jobs: int, retry_failed: bool, **flags:
 
     Running it again does only what is unfinished. The exit status is 0 if every task passed.
     """
+    on_cluster, dry_run = flags.pop("kubernetes"), flags.pop("dry_run")
+    named = {key: flags.pop(flag) for flag, key in _CLUSTER_FLAGS.items()}
+    if not on_cluster and (dry_run or any(named.values())):
+        raise SetupError("--dry-run, --pod-image, --secret and --namespace need --kubernetes")
+    flags["overrides"] += tuple(f"kubernetes.{k}={json.dumps(v)}" for k, v in named.items() if v)
     options = make_options(flags)
     # A session takes a relative path from its own folder, which here is the clone.
     options = replace(
@@ -64,6 +77,8 @@ def batch_command(file: Path, out: Path, jobs: int, retry_failed: bool, **flags:
         add_dir=tuple(path.absolute() for path in options.add_dir),
         toolbox=tuple(path.absolute() for path in options.toolbox),
     )
+    if on_cluster:
+        return launch(lambda: _run_job(file, out.resolve(), options, jobs, retry_failed, dry_run))
     return launch(lambda: _run(file, out.resolve(), options, jobs, retry_failed))
 
 
@@ -102,6 +117,43 @@ async def _run(file: Path, out: Path, options: Options, jobs: int, retry_failed:
         if batch.todo:
             await local.start_embedded()
         return await _watch(batch, jobs, run_here(batch, options, jobs))
+
+
+async def _run_job(
+    file: Path, out: Path, options: Options, jobs: int, retry_failed: bool, dry_run: bool
+) -> int:
+    from cake.batch.kubernetes.manifests import Manifests
+    from cake.batch.kubernetes.plan import Planner
+    from cake.batch.results import check_place, locked
+    from cake.batch.run import Batch
+    from cake.batch.tasks import BatchTask, read_tasks
+    from cake.cli.progress import announce_gaps
+
+    planner = Planner(options, say)
+    await planner.check_models()
+
+    async def check(task: BatchTask) -> None:
+        await planner(task)
+        check_place(out, task)
+
+    tasks = await read_tasks(file, check)
+    settings = planner.settings
+    announce_gaps({"access": settings.access, "judge": settings.judge.enabled})
+    with nullcontext() if dry_run else locked(out):
+        batch = Batch(tasks, out, retry_failed=retry_failed)
+        manifests = Manifests(planner.plan(batch.todo), settings, out, jobs)
+        if dry_run:
+            if not batch.todo:
+                say(f"cake: every task has its result in {out}, so there would be no Job")
+            click.echo(manifests.as_yaml() if batch.todo else "", nl=False)
+            return 0
+        if not find_spec("kubernetes"):
+            raise SetupError("this needs the client; reinstall cake with its `kubernetes` extra")
+        from cake.batch.kubernetes.cluster import Cluster
+        from cake.batch.kubernetes.run import run_on_cluster
+
+        cluster = Cluster(settings.kubernetes.namespace)
+        return await _watch(batch, jobs, run_on_cluster(batch, manifests, cluster, say))
 
 
 async def _watch(batch: "Batch", jobs: int, work: Coroutine[Any, Any, None]) -> int:

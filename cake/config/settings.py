@@ -52,6 +52,8 @@ CostLimit = Annotated[Annotated[StrictFloat, Field(gt=0)] | None, _UNLIMITED]
 AtLeastOne = Annotated[StrictFloat, AfterValidator(lambda value: max(value, 1.0))]
 NonEmptyPath = Annotated[Path, BeforeValidator(_refuse_empty)]
 CommandLine = Annotated[str, Field(min_length=1, max_length=16_000), BeforeValidator(_join_words)]
+ObjectName = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9.-]*$")]
+Quantity = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
 class Section(BaseModel):
@@ -194,6 +196,21 @@ class AgentSettings(Section):
     subagent_model: str | None = None
 
 
+class KubernetesSettings(Section):
+    image: str | None = None
+    secret: ObjectName | None = None
+    namespace: ObjectName | None = None
+    requests: dict[str, Quantity] = {}
+    limits: dict[str, Quantity] = {}
+    storage_class: str | None = None
+    access_mode: Literal["ReadWriteMany", "ReadWriteOnce"] = "ReadWriteMany"
+    claim_size: str = "10Gi"
+    claim: ObjectName | None = None
+    retries: Annotated[StrictInt, Field(ge=0)] = 3
+    start_timeout_secs: Positive = 300
+    pod: dict[str, Any] = {}
+
+
 class Settings(Section):
     """The settings in force. Paths are absolute, and flags and the environment are applied."""
 
@@ -212,6 +229,7 @@ class Settings(Section):
     skills: SkillSettings = SkillSettings()
     compact: CompactSettings = CompactSettings()
     agent: AgentSettings = AgentSettings()
+    kubernetes: KubernetesSettings = KubernetesSettings()
     access: Access = "workspace-write"
     """From `--sandbox` or `CAKE_SANDBOX` only, never from a file."""
     attempt: bool = Field(False, exclude=True)

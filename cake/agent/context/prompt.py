@@ -119,13 +119,17 @@ def _lent(settings: Settings) -> list[str]:
     return [sentence] if lent else []
 
 
+def users_instructions() -> list[tuple[Path, str]]:
+    folders = [Path.home() / ".cake", config_home(), config_dir()]
+    return [(path, read_typed(path)) for f in folders if (path := f / "AGENTS.md").is_file()]
+
+
 async def _instructions(
     project: Project, sandbox: Sandbox, warn: Callable[[str], None]
 ) -> list[tuple[Path, str]]:
     """AGENTS.md files, or CLAUDE.md in a folder without one, the most general first."""
     cwd, root = project.cwd, project.root
-    users = [Path.home() / ".cake", config_home(), config_dir()]
-    found = [(path, read_typed(path)) for f in users if (path := f / "AGENTS.md").is_file()]
+    found = users_instructions()
     for folder in reversed([f for f in (cwd, *cwd.parents) if f.is_relative_to(root)]):
         path = folder / "AGENTS.md"
         try:

@@ -12,6 +12,9 @@ from cake.core.sandbox.paths import read_small
 _LIMITS = ("user", "mnt", "pid", "ipc", "net")
 _CONTAINER_MARKS = (".dockerenv", "run/.containerenv", "run/secrets/kubernetes.io")
 _UNMASK = "--security-opt systempaths=unconfined"
+_POD_REMEDY = (
+    "use a pod that may make namespaces, which `cake batch --sandbox-backend native` asks for"
+)
 
 
 class Refusal(NamedTuple):
@@ -28,7 +31,8 @@ def diagnose(reason: str, root: Path = Path("/")) -> Refusal:
     def read(name: str) -> str:
         return os.fsdecode(read_small(root / "proc" / name)).strip()
 
-    contained = any(os.path.lexists(root / mark) for mark in _CONTAINER_MARKS)
+    in_pod = "KUBERNETES_SERVICE_HOST=" in read("self/environ")
+    contained = in_pod or any(os.path.lexists(root / mark) for mark in _CONTAINER_MARKS)
 
     def sysctl(cause: str, setting: str) -> Refusal:
         where = " on the container's host" if contained else ""
@@ -50,6 +54,8 @@ def diagnose(reason: str, root: Path = Path("/")) -> Refusal:
     options = [_UNMASK] * masked + ["--security-opt apparmor=unconfined"] * profiled
 
     def restart(cause: str, *more: str) -> Refusal:
+        if in_pod:
+            return Refusal(f"{cause}, as is usual in a Kubernetes cluster", _POD_REMEDY, True)
         return Refusal(cause, f"start the container with `{' '.join([*more, *options])}`", True)
 
     if reason.startswith("unshare"):

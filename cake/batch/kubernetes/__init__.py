@@ -1,0 +1,1 @@
+"""A batch as one Indexed Job. See docs/kubernetes.md."""
