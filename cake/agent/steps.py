@@ -11,6 +11,7 @@ from cake.core.changes.results import CallAccount, Revised
 from cake.core.changes.staged.calls import StagedCall, StagedCalls
 from cake.core.changes.store.content import Store
 from cake.core.changes.tracker import Tracker
+from cake.core.concurrency import to_the_end
 from cake.core.entries import Change, Entry, is_file
 from cake.core.sandbox.interface import Sandbox
 from cake.errors import CakeError
@@ -38,7 +39,7 @@ class DirectSteps:
         )
 
     async def take_back(self, caller: str, steps: int) -> tuple[Revised, bool]:
-        return await _to_the_end(lambda: self._tracker.take_back(caller, steps)), False
+        return await to_the_end(lambda: self._tracker.take_back(caller, steps)), False
 
 
 class StagedSteps:
@@ -74,7 +75,7 @@ class StagedSteps:
     async def _record(self, call: StagedCall | None) -> None:
         shared = len(self._running) > 1
         if not self.calls.is_quiet(idle=not (call or self._sandbox.lingers)):
-            changes = await _to_the_end(lambda: self.calls.record(call, shared=shared))
+            changes = await to_the_end(lambda: self.calls.record(call, shared=shared))
             if call and changes:
                 self._changed.setdefault(call.call_id, []).extend(changes)
 
@@ -103,9 +104,9 @@ class StagedSteps:
         """The kernel's view of an overlay goes wrong if a layer is edited behind it."""
         async with self._sandbox.stopped():
             try:
-                return await _to_the_end(edit)
+                return await to_the_end(edit)
             finally:
-                await _to_the_end(self._tracker.finish)  # It counts the staged paths anew.
+                await to_the_end(self._tracker.finish)  # It counts the staged paths anew.
 
 
 def _rewrites(changes: list[Change], paths: Collection[str], folder: Path) -> list[Rewrite]:
@@ -115,12 +116,3 @@ def _rewrites(changes: list[Change], paths: Collection[str], folder: Path) -> li
             return store.read(entry, MAX_FILE_BYTES) if is_file(entry) else None
 
         return [(path, content(old), content(new)) for path, old, new in changes if path in paths]
-
-
-async def _to_the_end(work: Callable[[], Result]) -> Result:
-    """A thread cannot be cancelled, so an interrupt waits for it."""
-    running = asyncio.ensure_future(asyncio.to_thread(work))
-    try:
-        return await asyncio.shield(running)
-    finally:
-        await asyncio.wait([running])

@@ -1,11 +1,10 @@
 """Does one task, from its clone to its folder of results. A pod runs this too."""
 
-import asyncio
 import os
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +21,7 @@ from cake.config.options import Options
 from cake.config.project import Project
 from cake.core.changes.changeset import is_under
 from cake.core.changes.review import Review
+from cake.core.concurrency import to_the_end
 from cake.core.sandbox.backends.landlock_only import NamespacesRefused
 from cake.core.secrets.keys import key_values, redact
 from cake.core.trust.record import pending_changes
@@ -68,10 +68,10 @@ async def do_task(
                 if isinstance(error, NamespacesRefused):
                     throttle.stop(str(error))
             result = work.result(status, time.monotonic() - began)
-            await _to_the_end(work.save, result)
+            await to_the_end(lambda: work.save(result))
             publish(work.folder, out, task.id)
         finally:
-            await _to_the_end(_forget, place)
+            await to_the_end(lambda: _forget(place))
     return result
 
 
@@ -98,15 +98,6 @@ def _folder_in(parent: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             remove_trees(folder)
-
-
-async def _to_the_end(function: Callable[..., None], *arguments: object) -> None:
-    """In a thread, which cannot be cancelled, so an interrupt waits for it."""
-    running = asyncio.ensure_future(asyncio.to_thread(function, *arguments))
-    try:
-        await asyncio.shield(running)
-    finally:
-        await asyncio.wait([running])
 
 
 class _TaskRun:
@@ -140,7 +131,7 @@ class _TaskRun:
         error = done.error and _RESUME_ADVICE.sub("", done.error)
         self.facts |= {"error": error, "result": answer, "check": done.check}
         self.facts |= {"turns": done.turn_count, "usage": done.usage, "cost": done.cost}
-        await _to_the_end(self._write_patch, session.id, cloned)
+        await to_the_end(lambda: self._write_patch(session.id, cloned))
         if not self.facts.get("files") and done.changes and done.changes["refs"]:
             moved = some(done.changes["refs"])
             self._warnings.append(f"the patch is empty, though the model moved {moved}")

@@ -2,7 +2,7 @@
 
 import asyncio
 import resource
-from collections.abc import Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -29,3 +29,12 @@ def allow_descriptors(sessions: int) -> None:
     """A session at work takes up to about 30, and the usual limit is 1,024 or 256."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 64 * sessions)), hard))
+
+
+async def to_the_end(work: Callable[[], Result]) -> Result:
+    """A thread cannot be cancelled, so an interrupt waits for it."""
+    running = asyncio.ensure_future(asyncio.to_thread(work))
+    try:
+        return await asyncio.shield(running)
+    finally:
+        await asyncio.wait([running])
