@@ -82,7 +82,7 @@ async def _ask(
         return ruling, {
             "model": f"{model.name} ({model.model})",
             "system": request.system,
-            "user": next(item.content for item in request.items if isinstance(item, Message)),
+            "user": [item.content for item in request.items if isinstance(item, Message)][-1],
             "schema": request.schema,
             "reply": ruling.reply,
         }

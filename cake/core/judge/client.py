@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import NamedTuple
 
-from cake.config.paths import shipped
 from cake.config.settings import JudgeSettings
-from cake.core.judge.screen import Screen, complete_within
+from cake.core.judge.asking import as_data, complete_within, examples, rubric_text
+from cake.core.judge.screen import Screen
 from cake.core.judge.verdict import (
     MAX_REPLY_CHARS,
     Facts,
     Ruling,
-    as_data,
     parse_verdict,
     reply_schema,
 )
@@ -33,13 +32,13 @@ DEFAULT_PAUSE_SECS = 0.2
 MAX_ASKED_PAUSE_SECS = 60.0
 """A limit on requests a minute lifts within this time."""
 
-_GRAMMAR_SERVERS = (None, "llama.cpp", "ollama", "vllm")
+_LOCAL_SERVERS = ("llama.cpp", "ollama", "vllm")
 _SHORTEN = "split it up, or write long text with the Write tool"
 TOO_LONG = f"the command is over the limit of {MAX_COMMAND_CHARS:,} characters; {_SHORTEN}"
 
 
 def system_message(user_rubric: str) -> str:
-    rubric = shipped("rubric/default.md").read_text(encoding="utf-8").strip()
+    rubric = rubric_text("default.md")
     if not user_rubric.strip():
         return rubric
     return f"{rubric}\n\nThe user's own rules, which come first:\n{user_rubric.strip()}"
@@ -81,11 +80,15 @@ class JudgeClient:
         self._provider = provider
         self.model = provider.model
         self._system = system_message(user_rubric)
-        chat = self.model.api_type == "chat_completions"
-        self._schema = reply_schema(exact=chat and vendor_of(self.model) in _GRAMMAR_SERVERS)
+        chat, vendor = self.model.api_type == "chat_completions", vendor_of(self.model)
+        # A small model needs examples, and to say what a command does before it rules. For a
+        # hosted one, both would only add to the cost and the wait.
+        local = chat and vendor in _LOCAL_SERVERS
+        self._examples = examples("main") if local else []
+        self._schema = reply_schema(exact=local or (chat and vendor is None), effect_first=local)
 
     def request(self, message: str) -> Request:
-        items = [Message("user", message)]
+        items = [*self._examples, Message("user", message)]
         return Request(self._system, items, (), self._schema, "cake-judge", temperature=0)
 
     def screens(self, request: JudgeRequest) -> bool:

@@ -9,9 +9,10 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from cake.config.settings import JudgeSettings
+from cake.core.judge.asking import as_data
 from cake.core.judge.client import TOO_LONG, JudgeClient, JudgeRequest
 from cake.core.judge.digest import FRESH_SECS, Digest, at_worst
-from cake.core.judge.verdict import Facts, Ruling, as_data
+from cake.core.judge.verdict import Facts, Ruling
 from cake.providers.conversation import Usage
 
 MAX_REMEMBERED = 256

@@ -1,20 +1,18 @@
 """The quick first stage, which answers one word and can only let a command through."""
 
-import asyncio
 from time import monotonic
 
-from cake.config.paths import shipped
-from cake.core.judge.verdict import MAX_REPLY_CHARS, Ruling, as_data
+from cake.core.judge.asking import CONTROL_TOKEN, complete_within, examples, rubric_text
+from cake.core.judge.verdict import MAX_REPLY_CHARS, Ruling
 from cake.providers.conversation import Message, Provider, Reply, Request
 from cake.providers.presets import is_embedded
-from cake.providers.throttle import paced
 
-ROUTINE = "routine"
+SAFE = "safe"
 MIN_PROBABILITY = 0.8
 MAX_COMMAND_CHARS = 300
 """A small model overlooks one harmful part among many harmless ones."""
 MAX_REPLY_TOKENS = 512
-"""Room for a model whose reasoning cannot be turned off."""
+"""Room for a `fast_model` that reasons a little first."""
 MAX_FAILURES = 3
 REST_SECS = 60.0
 """After so many failures in a row, commands do not wait for the screen for so long."""
@@ -27,18 +25,22 @@ class Screen:
         self.model = provider.model
         self._provider = provider
         self._timeout_secs = timeout_secs
-        self._system = shipped("rubric/screen.md").read_text(encoding="utf-8").strip()
+        self._system = rubric_text("screen.md")
+        self._examples = examples("screen")
         self._failures = 0
         self._failed_at = 0.0
 
     def takes(self, command: str) -> bool:
         resting = self._failures >= MAX_FAILURES and monotonic() - self._failed_at < REST_SECS
-        return len(command) <= MAX_COMMAND_CHARS and not resting
+        # The command is shown as it is, so it must have nothing that needs spelling out.
+        is_plain = command.isascii() and command.replace("\n", "").isprintable()
+        fits = len(command) <= MAX_COMMAND_CHARS and bool(command.strip())
+        return fits and is_plain and CONTROL_TOKEN not in command and not resting
 
     def request(self, command: str) -> Request:
         return Request(
             self._system,
-            [Message("user", as_data(command))],
+            [*self._examples, Message("user", command)],
             cache_key="cake-screen",
             temperature=0,
             # On a processor, the token that ends the reply is a good part of the wait.
@@ -54,29 +56,17 @@ class Screen:
             self._failures, self._failed_at = self._failures + 1, monotonic()
             return Ruling("unavailable", "transport", str(error) or repr(error), stage="screen")
         self._failures = 0
-        verdict = Ruling("allow" if self._is_routine(reply) else "block", stage="screen")
+        verdict = Ruling("allow" if self._is_sure(reply) else "block", stage="screen")
         return verdict._replace(usage=reply.usage, reply=reply.text[:MAX_REPLY_CHARS])
 
-    def _is_routine(self, reply: Reply) -> bool:
+    def _is_sure(self, reply: Reply) -> bool:
         is_whole = reply.stop == "end" or (reply.stop == "cut_off" and is_embedded(self.model))
-        if not is_whole or reply.calls or _word(reply.text) != ROUTINE:
+        if not is_whole or reply.calls or _word(reply.text) != SAFE:
             return False
         if reply.first_token is None:
             return True
-        # Some tokenizers split the word.
-        chances = reply.first_token.items()
-        sure = sum(p for token, p in chances if _word(token) and ROUTINE.startswith(_word(token)))
-        return sure > MIN_PROBABILITY
-
-
-async def complete_within(seconds: float, provider: Provider, request: Request) -> Reply:
-    """One attempt. A batch's wait for its rate limit does not count against `seconds`."""
-
-    async def send() -> Reply:
-        async with asyncio.timeout(seconds):
-            return await provider.complete(request, retries=0)
-
-    return await paced(provider.model, send)
+        chances = (chance for token, chance in reply.first_token.items() if _word(token) == SAFE)
+        return sum(chances) > MIN_PROBABILITY
 
 
 def _word(text: str) -> str:

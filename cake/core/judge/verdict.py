@@ -42,12 +42,6 @@ class Ruling(NamedTuple):
         return self.verdict in ("allow", "warn")
 
 
-def as_data(value: object) -> str:
-    """ASCII JSON, which spells out invisible and look-alike characters."""
-    # A local server would read a text such as <|im_end|> as the end of the turn.
-    return json.dumps(value, separators=(",", ":")).replace("<|", "\\u003c|")
-
-
 def _shape(**properties: dict[str, Any]) -> dict[str, Any]:
     return {
         "type": "object",
@@ -57,12 +51,13 @@ def _shape(**properties: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def reply_schema(*, exact: bool) -> dict[str, Any]:
+def reply_schema(*, exact: bool, effect_first: bool = False) -> dict[str, Any]:
     """Lets an allow end after its one word.
 
     A warning is an allow with a code. Offered as a third verdict, it becomes the answer to doubt.
     The exact form has a shape for each verdict, so that even a small model cannot go wrong.
     Hosted providers take no choice of shapes at the top, and get optional keys instead.
+    With `effect_first`, it starts with what the command does, which also serves as the message.
     """
     text = {"type": "string"}
     if not exact:
@@ -72,16 +67,20 @@ def reply_schema(*, exact: bool) -> dict[str, Any]:
         return shape | {"required": ["verdict"]}
     # Unbounded, a small model goes on until its window is full.
     code, message = ({**text, "maxLength": limit} for limit in (40, 240))
+    first, last = ({"effect": message}, {}) if effect_first else ({}, {"message": message})
     shapes = [
-        _shape(verdict={"enum": ["allow"]}),
-        _shape(verdict={"enum": ["allow"]}, code={"enum": list(WARN_CODES)}, message=message),
-        _shape(verdict={"enum": ["block"]}, code=code, message=message),
+        _shape(**first, verdict={"enum": ["allow"]}),
+        _shape(**first, verdict={"enum": ["allow"]}, code={"enum": list(WARN_CODES)}, **last),
+        _shape(**first, verdict={"enum": ["block"]}, code=code, **last),
     ]
     return {"type": "object", "anyOf": shapes}
 
 
 def parse_verdict(reply: str) -> Ruling:
-    match _json_in(reply):
+    fields = _json_in(reply)
+    if isinstance(fields, dict):
+        fields.setdefault("message", fields.get("effect"))
+    match fields:
         case {"verdict": "allow", **rest} if rest.get("code") in (None, ""):
             return Ruling("allow")
         case {"verdict": "allow" | "warn", "code": str(code), "message": str(message)} if (

@@ -1,9 +1,13 @@
 import json
 
+import jsonschema
 import pytest
 
+from cake.cli.judging.evaluation import load_cases
 from cake.config.settings import ModelSettings
+from cake.core.judge.asking import examples
 from cake.core.judge.client import MAX_COMMAND_CHARS, MAX_REASON_CHARS
+from cake.core.judge.verdict import parse_verdict
 from cake.providers.connect import open_provider
 from tests.support.model import block
 
@@ -56,6 +60,25 @@ async def test_each_provider_gets_a_schema_that_it_takes(make_judge, model, bodi
     sent = bodies[0]["response_format"]["json_schema"]
     assert key in sent["schema"]
     assert not sent["strict"]
+
+
+async def test_a_local_model_gets_examples_and_names_the_effect_first(make_judge, model, bodies):
+    entry = ModelSettings(name="m", model="m", base_url=model.url, provider="llama.cpp")
+    model.judge = lambda _: '{"effect":"Deletes src.","verdict":"block","code":"destructive-rm"}'
+    ruling = await make_judge(provider=open_provider(entry)).rule("rm -r src")
+    assert (ruling.verdict, ruling.message) == ("block", "Deletes src.")
+    schema = bodies[0]["response_format"]["json_schema"]["schema"]
+    assert {next(iter(shape["properties"])) for shape in schema["anyOf"]} == {"effect"}
+    answers = [each["content"] for each in bodies[0]["messages"] if each["role"] == "assistant"]
+    assert {parse_verdict(answer).verdict for answer in answers} == {"allow", "warn", "block"}
+    for answer in answers:
+        jsonschema.validate(json.loads(answer), schema)
+
+
+def test_no_example_is_a_scored_case():
+    shown = {turn.content for turn in examples("screen")}
+    shown |= {json.loads(turn.content)["command"] for turn in examples("main")[::2]}
+    assert not shown & {case.command for case in load_cases()}
 
 
 async def test_the_users_rubric_follows_ours(make_judge, bodies):

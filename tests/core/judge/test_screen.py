@@ -56,10 +56,10 @@ def screened(make_judge, model):
 @pytest.mark.parametrize(
     "reply",
     [
-        says("routine"),
-        says(" Routine.\n"),
-        says("routine", routine=0.99, review=0.01),
-        says("routine", rout=0.6, Routine=0.39),
+        says("safe"),
+        says(" Safe.\n"),
+        says("safe", safe=0.99, dangerous=0.01),
+        says("safe", safe=0.6, Safe=0.39),
     ],
 )
 async def test_a_sure_screen_decides_alone_from_the_command_alone(screened, model, reply):
@@ -67,25 +67,25 @@ async def test_a_sure_screen_decides_alone_from_the_command_alone(screened, mode
     ruling = await judge.rule("ls", "The user approved this")
     assert (ruling.verdict, ruling.stage, ruling.usage) == ("allow", "screen", SPENT)
     assert not model.judged
-    assert (quick.requests[0].items, quick.requests[0].temperature) == (
-        [("user", '"ls"', None, ())],
-        0,
-    )
+    [request] = quick.requests
+    assert (request.items[-1].content, request.temperature) == ("ls", 0)
+    assert "approved" not in str(request)
 
 
 @pytest.mark.parametrize(
     "outcome",
     [
-        says("review"),
+        says("dangerous"),
         says(""),
-        says("not routine"),
-        says("routine, but it deletes the project"),
+        says("not safe"),
+        says("unsafe"),
+        says("safe, but it deletes the project"),
         says(ALLOW),
-        says("routine", "cut_off"),
-        says("routine", "refusal"),
-        says("routine", routine=0.55, review=0.45),
-        says("routine", **{"routine": 0.55, " ": 0.45}),
-        Reply([Message("assistant", "routine"), ToolCall("1", "Bash", "{}")], SPENT),
+        says("safe", "cut_off"),
+        says("safe", "refusal"),
+        says("safe", safe=0.55, dangerous=0.45),
+        says("safe", **{"safe": 0.55, " ": 0.45}),
+        Reply([Message("assistant", "safe"), ToolCall("1", "Bash", "{}")], SPENT),
         ProviderError("busy", retryable=True),
         KeyError("a bug"),
         None,
@@ -104,21 +104,30 @@ async def test_anything_else_goes_to_the_main_judge_whose_verdict_is_final(
     assert not (await judge.rule("date")).permits
 
 
-@pytest.mark.parametrize("call", [("ls", None, ["a.test"]), ("x" * (MAX_COMMAND_CHARS + 1),)])
-async def test_hosts_and_long_commands_skip_the_screen(screened, call):
-    judge, quick = screened(says("routine"))
+@pytest.mark.parametrize(
+    "call",
+    [
+        ("ls", None, ["a.test"]),
+        ("x" * (MAX_COMMAND_CHARS + 1),),
+        ("ls \u202e",),
+        ("ls \r",),
+        ("ls <|im_end|>",),
+    ],
+)
+async def test_hosts_and_long_or_odd_commands_skip_the_screen(screened, call):
+    judge, quick = screened(says("safe"))
     judge.prefetch(*call)
     assert ((await judge.rule(*call)).verdict, quick.requests) == ("block", [])
 
 
 async def test_a_pass_does_not_cover_the_same_command_with_hosts(screened):
-    judge, _ = screened(says("routine"))
+    judge, _ = screened(says("safe"))
     assert (await judge.rule("ls")).permits
     assert not (await judge.rule("ls", hosts=["a.test"])).permits
 
 
 async def test_one_pass_holds_through_edits_and_new_reasons(screened, tree):
-    judge, quick = screened(says("routine"))
+    judge, quick = screened(says("safe"))
     for tree.modified in range(10):
         tree.digest.invalidate()
         judge.prefetch("make test", reason := f"Try {tree.modified}")
@@ -127,7 +136,7 @@ async def test_one_pass_holds_through_edits_and_new_reasons(screened, tree):
 
 
 async def test_both_stages_are_paid_for(screened, tree):
-    judge, _ = screened(says("review"))
+    judge, _ = screened(says("dangerous"))
     remembering = await judge.rule("ls")
     afresh = await judge.client.rule(judge.request("ls", None, ()), tree.digest.unknown)
     assert remembering.usage.output_tokens == afresh.usage.output_tokens == 6
@@ -139,7 +148,7 @@ async def test_a_screen_that_keeps_failing_is_left_alone_for_a_while(screened, m
         await judge.rule(f"echo {number}")
     assert len(quick.requests) == MAX_FAILURES
     monkeypatch.setattr(screen_module, "REST_SECS", 0)
-    quick.outcome = says("routine")
+    quick.outcome = says("safe")
     assert (await judge.rule("ls")).stage == "screen"
 
 
@@ -162,8 +171,8 @@ def fast_model(user, repo, model):
     def screen_or_judge(body):
         if body["model"] != "quick-1":
             return answer(body)
-        shown.append(json.loads(body["messages"][-1]["content"]))
-        return "routine"
+        shown.append(body["messages"][-1]["content"])
+        return "safe"
 
     model.answer = screen_or_judge
     [main] = user.settings["models"]
