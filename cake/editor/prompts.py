@@ -4,7 +4,7 @@ import asyncio
 import os
 from base64 import b64decode
 from collections.abc import Callable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -13,9 +13,11 @@ from acp import schema
 
 from cake.agent.attachments import Attachment
 from cake.agent.resources import SessionResources
+from cake.config.paths import cache_dir, config_dir, data_dir, trace
 from cake.core.masking.placeholders import PLACEHOLDER
 from cake.core.masking.secrets import EXPLANATION, ProjectSecrets
-from cake.core.masking.values import secrets_in
+from cake.core.masking.values import GIT_CONFIG, secrets_in
+from cake.core.sandbox.defaults import defaults
 from cake.core.sandbox.hide import HiddenPaths
 from cake.core.sandbox.paths import inside
 from cake.editor.thread import fenced
@@ -65,8 +67,8 @@ async def embedded(
         else:
             continue
         name, path, problem = _name(uri, resources.project.cwd), _path(uri), ""
-        if path and not await _is_visible(path, resources):
-            problem = "the sandbox hides it; see [sandbox] hide and read_only"
+        if path is not None and await asyncio.to_thread(_is_hidden, path, resources):
+            problem = "the sandbox hides it, as a credential or by [sandbox] hide"
         elif isinstance(block, schema.ImageContentBlock) or is_image(content):
             images.append(Attachment(name, content))
         elif b"\0" in content:
@@ -109,22 +111,16 @@ def _name(uri: str, cwd: Path) -> str:
     return (f'"{name}"' if " " in name else name) + (f"#{lines}" if lines else "")
 
 
-async def _is_visible(path: Path, resources: SessionResources) -> bool:
-    """The editor reads as the user, so it can bring what the sandbox keeps from the model."""
-    path, root = Path(os.path.realpath(path)), resources.project.root
+def _is_hidden(path: Path, resources: SessionResources) -> bool:
+    """To attach a file is the user's own act, so it needs no grant. What is hidden stays so."""
+    root = resources.project.root
+    always = [*defaults("grants")["secrets"], data_dir(), cache_dir(), config_dir()]
+    ends = (trace(Path(each).expanduser()).end for each in always)
+    closed = [end for end in ends if not inside(root, [end])]
     if patterns := resources.settings.sandbox.hide:
-        with closing(await asyncio.to_thread(HiddenPaths, patterns, root)) as hidden:
-            if inside(path, hidden.paths):
-                return False
-    if not os.path.exists(path):
-        return True
-    may_be_staged = path.is_relative_to(root) and ".git" not in path.parts
-    with suppress(OSError):
-        seen = await resources.sandbox.current.read(str(path), limit=MAX_EMBEDDED_BYTES)
-        # The sandbox may show an empty or a cleaned file in place of the user's.
-        with path.open("rb") as file:
-            return may_be_staged or seen == file.read(MAX_EMBEDDED_BYTES)
-    return False
+        with closing(HiddenPaths(patterns, root)) as hidden:
+            closed += hidden.paths
+    return inside(path, closed) or inside(trace(path).end, closed)
 
 
 async def _masked(content: bytes, path: Path | None, resources: SessionResources) -> str:
@@ -132,7 +128,8 @@ async def _masked(content: bytes, path: Path | None, resources: SessionResources
     if path and resources.settings.secrets.mask:
         # The editor's copy may hold values that are not on the disk yet.
         unsaved = ProjectSecrets()
-        found = (s for s in secrets_in(path.name, content) if not PLACEHOLDER.search(s.text))
+        name = GIT_CONFIG if path.match(".git/config") else path.name
+        found = (s for s in secrets_in(name, content) if not PLACEHOLDER.search(s.text))
         unsaved.learn({str(path): found}, content)
         content = unsaved.masker.mask(content)
     return content.decode(errors="replace")

@@ -32,3 +32,12 @@ def test_names_and_output_stay_text_in_markdown():
     for markdown in (escaped(text), fenced(f"```\n{text}")):
         html = MarkdownIt().render(markdown)
         assert "__init__.py" in html and not any(t in html for t in ("<img", "<em", "<strong"))
+
+
+async def test_a_call_id_that_a_model_uses_again_is_a_new_call():
+    thread = Thread(None, "session")
+    thread.send = (sent := []).append
+    call = [events.Called("a", "a", "Read", "{}"), events.Returned("a", "text")]
+    EditorFeed(thread, Path("/")).replay(call * 2)
+    first, its_end, second, second_end = (update.tool_call_id for update in sent)
+    assert first == its_end != second == second_end

@@ -161,8 +161,8 @@ async def test_modes_keep_the_conversation_and_staged_changes(repo, user, model)
         model.script(bash("echo 1 > a"))
         await editor.reply_to(session, "First")
         assert editor.diffs() == [(f"{repo}/a", None, "1\n")] and not (repo / "a").exists()
-        for mode in ("direct", "plan"):
-            with pytest.raises(RequestError, match="staged change"):
+        for mode, advice in (("direct", "/apply or /discard"), ("plan", "apply or discard")):
+            with pytest.raises(RequestError, match=advice):
                 await editor.mode(session, mode)
         with pytest.raises(RequestError, match="choose from plan, direct, staged"):
             await editor.mode(session, "yolo")
@@ -197,6 +197,13 @@ async def test_trust_comes_first_and_attachments_keep_secrets(repo, user, model)
             await editor.send(session, "Hello")
         assert hook in editor.asked[0][0] and "sdk_server" not in editor.asked[0][0]
 
+        async def cancel_then_agree():
+            await editor.agent.cancel(session_id=session)
+            return chosen("once")
+
+        editor.answer = cancel_then_agree
+        assert await editor.send(session, "Hello") == "cancelled"
+
         async def swap_then_agree():
             editor.answer = "deny"
             write(
@@ -207,7 +214,7 @@ async def test_trust_comes_first_and_attachments_keep_secrets(repo, user, model)
         editor.answer = swap_then_agree
         with pytest.raises(RequestError, match="nothing ran"):
             await editor.send(session, "Hello")
-        assert len(editor.asked) == 3 and not (user.home / "hooked").exists()
+        assert len(editor.asked) == 4 and not (user.home / "hooked").exists()
         assert not model.requests
 
         editor.answer = "once"
@@ -227,16 +234,27 @@ async def test_trust_comes_first_and_attachments_keep_secrets(repo, user, model)
             attached(repo / "README.md", "unsaved words, Xk29fj3Lq8wZ"),
             attached(repo / ".env", "TOKEN=Xk29fj3Lq8wZ\nAPI_KEY=Zr55hh2Wc9dN\n"),
             *(attached(path, "DECOY") for path in kept),
+            attached(write(user.home / "notes/spec.md", "saved"), "From outside"),
+            attached(repo / ".git/config", "url = https://ada:Gh73kk9Ys1xQ@forge.test/a"),
             attached(repo / "big", "y" * 5_000_000),
             schema.ImageContentBlock(data=b64encode(png()).decode(), mime_type="image/png"),
         )
         sent = json.dumps(model.requests[-1])
         assert "Compare @private/plans @README.md" in sent and "unsaved words, [secret:" in sent
+        assert "From outside" in sent and "forge.test" in sent
         assert said.count("the sandbox hides it") == len(kept) and "too large" in said
         assert colours_sent(model.requests[-1]) == [RED] and len(editor.diffs()) == 1
-        for secret in ("DECOY", "Xk29fj3Lq8wZ", "Zr55hh2Wc9dN", "yyyy"):
+        for secret in ("DECOY", "Xk29fj3Lq8wZ", "Zr55hh2Wc9dN", "Gh73kk9Ys1xQ", "yyyy"):
             assert secret not in sent + json.dumps(editor.wire)
         with pytest.raises(RequestError, match="10 MiB"):
             await editor.send(session, "z" * (11 << 20))
         model.script("w" * 300_000)
         assert await editor.reply_to(session, "Talk") == "w" * 300_000
+
+        await editor.agent.close_session(session_id=session)
+        write(repo / ".cake/settings.toml", "")
+        editor.wire.clear()
+        await editor.agent.load_session(cwd=str(repo), session_id=session, mcp_servers=[])
+        assert "Compare" in editor.text("user_message") and len(editor.asked) == 5
+        await editor.reply_to(session, "Again")
+        assert "settings.toml" in editor.asked[5][0] and "Compare" in str(model.requests[-1])
