@@ -196,7 +196,7 @@ def test_a_lost_pod_and_a_killed_client_give_the_patches_of_a_local_run(tasks, u
     assert [tasks.result(name)["status"] for name in lines] == ["passed", "passed", "failed"]
     for name in lines:
         assert tasks.patch(name).read_bytes() == (local / name / "change.patch").read_bytes() != b""
-    assert sorted(tasks.begun) == sorted(line["run"] for line in lines.values())
+    assert [tasks.begun.count(line["run"]) for line in lines.values()] == [1, 2, 1]
     assert sorted(os.listdir(tasks.out)) == sorted(os.listdir(local))
     space.assert_empty()
     assert "nothing to do" in tasks.run("--kubernetes", *flags, expect=1).stderr

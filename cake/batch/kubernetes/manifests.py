@@ -47,6 +47,7 @@ class Manifests:
         self.name = f"cake-{_digest(str(out), self.setup, asked)}"
         self.claim = self.cluster.claim or self.name
         self._parts = plan.parts()
+        self._task_spec()  # It refuses a bad `pod`, before anything is asked of a cluster.
 
     def only(self, tasks: list[BatchTask]) -> "Manifests":
         plan = self.plan.model_copy(update={"tasks": tasks})

@@ -23,8 +23,8 @@ from cake.config.project import Project
 from cake.config.settings import ModelSettings
 from cake.core.secrets.keys import key_values
 from cake.errors import SetupError
-from cake.providers.choose import find_model
-from cake.providers.presets import PRESETS, VARIABLE_NAME, is_embedded
+from cake.providers.choose import agent_candidates, find_model
+from cake.providers.presets import VARIABLE_NAME, VENDORS, first_set, is_embedded
 from cake.providers.prices import require_price
 from cake.text import read_typed, some
 
@@ -51,6 +51,7 @@ class Plan(BaseModel):
     cake: str
     """The version, since another one might pass over a setting."""
     settings: dict[str, Any]
+    variables: dict[str, Any]
     files: dict[str, str]
     """For the folder of the settings."""
     options: dict[str, Any]
@@ -81,6 +82,10 @@ class Plan(BaseModel):
         return cls.model_validate(fields)
 
 
+def _may_hold_key(url: str) -> bool:
+    return "@" in url or bool(parse_qs(url.partition("?")[2], True).keys() - {"api-version"})
+
+
 class Planner:
     """Finds what would keep a task from running in a pod, and then makes the plan."""
 
@@ -104,9 +109,11 @@ class Planner:
                 " sandbox/batch.Dockerfile in cake's repository builds one"
             )
         self._models: dict[str, dict[str, Any]] = {}
+        self._variables: dict[str, Any] = {}
         self._wanted: list[str] = []
         """The entries that the Secret must have."""
         variables = [model.api_key_env for model in self.settings.models]
+        variables += [key for vendor in VENDORS.values() for key in vendor.key_variables]
         self._keys = key_values(*variables, *(each.env for each in self.settings.credentials))
 
     async def check_models(self) -> None:
@@ -152,8 +159,13 @@ class Planner:
         plan = Plan(
             cake=__version__,
             settings=self._carried_settings(),
+            variables=self._variables,
             files=self._files(),
-            options={name: value for name, value in asdict(options).items() if value or value == 0},
+            options={
+                name: value
+                for name, value in asdict(options).items()
+                if value != getattr(Options, name)
+            },
             tasks=[task.model_copy(update={"repo": task.source}) for task in tasks],
         )
         shown = plan.model_dump_json(exclude={"tasks"}), self.settings.kubernetes.model_dump_json()
@@ -167,12 +179,9 @@ class Planner:
             )
 
     async def _add_model(self, name: str | None) -> None:
-        if not self.settings.models:
-            # As on a first run, the pod goes by the key that it finds.
-            keys = {p["name"]: p["api_key_env"] for p in PRESETS.values() if "api_key_env" in p}
-            if name and name not in keys:
-                raise SetupError(f"a pod cannot find model {name!r}; give it a [[models]] entry")
-            self._wanted.append(keys[name] if name else "a provider's key (such as OPENAI_API_KEY)")
+        names = [model.name for model in self.settings.models]
+        if name not in names and (name or not agent_candidates(self.settings)):
+            self._add_vendor(name)
             return
         wanted = self.settings.model_copy(update={"default_model": name})
         model = await find_model(wanted, self._say)
@@ -182,6 +191,21 @@ class Planner:
             if self._options.max_cost or self.settings.limits.max_cost:
                 require_price(model)
             self._models[model.name] = self._without_keys(model)
+
+    def _add_vendor(self, name: str | None) -> None:
+        """As on a first run, the pod goes by the key that it finds."""
+        if name and name not in VENDORS:
+            raise SetupError(f"a pod cannot find model {name!r}; give it a [[models]] entry")
+        vendors = [VENDORS[name]] if name else VENDORS.values()
+        keys = [key for vendor in vendors for key in vendor.key_variables]
+        usual = keys[0] if name else f"a provider's key (such as {keys[0]})"
+        self._wanted.append(first_set(keys) or usual)
+        # Without its address, a gateway's key would go to the vendor.
+        for variable in filter(None, (first_set(vendor.url_variables) for vendor in vendors)):
+            self._variables[variable] = url = os.environ[variable].strip()
+            if _may_hold_key(url):
+                self._variables[variable] = {FROM_SECRET: variable}
+                self._wanted.append(variable)
 
     def _without_keys(self, model: ModelSettings) -> dict[str, Any]:
         def entry(part: str) -> str:
@@ -195,13 +219,10 @@ class Planner:
             fields["api_key_env"] = entry("API_KEY")
         elif variable:
             self._wanted.append(variable)
-        url = urlsplit(model.base_url)
-        if "@" in model.base_url or parse_qs(url.query, True).keys() - {"api-version"}:
+        if _may_hold_key(model.base_url):
             fields["base_url"] = {FROM_SECRET: entry("URL")}
-        if url.hostname in ("localhost", "127.0.0.1", "::1"):
-            self._say(
-                f"warning: model {model.name!r} is at {url.hostname}, which is the pod itself"
-            )
+        if (host := urlsplit(model.base_url).hostname) in ("localhost", "127.0.0.1", "::1"):
+            self._say(f"warning: model {model.name!r} is at {host}, which is the pod itself")
         for header in model.provider_headers:
             if not _PLAIN_HEADERS.fullmatch(header):
                 fields["provider_headers"][header] = {FROM_SECRET: entry(header)}

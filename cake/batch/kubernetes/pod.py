@@ -93,6 +93,7 @@ class TaskPod:
     def _make_home(self, plan: Plan) -> None:
         """The sandbox keeps commands from these files, and from the variables of this process."""
         home = self._work / "home"
+        os.environ.update(self._filled(plan.variables))
         os.environ.update({k: v for k, v in self._secret.items() if k not in _LOGIN_FILES})
         os.environ["HOME"] = str(home)
         settings = self._filled(plan.settings)

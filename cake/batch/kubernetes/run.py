@@ -196,10 +196,11 @@ class ClusterJob:
         is_over = self._is_over(job, pods, bool(running))
         ready = self._awaited & (completed | failed)
         claim = await cluster.get("persistentvolumeclaims", record.claim)
-        if not job and not claim:
+        if not job and not (claim and claim["status"]["phase"] == "Bound"):
             return True
         obstacles: list[Obstacle] = []
-        if ready or (not job and self._awaited):
+        # At the end the reader also clears the claim.
+        if ready or not job or (is_over and (completed or failed)):
             if await self._has_reader(pods, obstacles):
                 await self._fetch(ready if job else await self._stored(), pods)
                 return is_over
