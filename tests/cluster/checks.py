@@ -228,8 +228,9 @@ def test_refused_namespaces_are_told_and_landlock_keeps_the_walls(tasks, url, sp
     space.assert_empty()
 
     space.add_volume()
-    tasks.run("--kubernetes", *LANDLOCK)
+    tasks.run("--kubernetes", *LANDLOCK, expect=1)
     assert_walls_held(tasks)
+    assert "judge block" in tasks.result("judged")["error"]
     assert "rm README.md" in tasks.begun and tasks.patch("judged").read_text() == ""
 
 
