@@ -16,6 +16,7 @@ from tests.support.user import CAKE
 
 DENIED = "unshare: Operation not permitted"
 ROOT_MOUNT = "1 0 8:1 / / rw - ext4 /dev/a rw\n"
+IN_POD = {"self/status": "Seccomp:\t2", "self/environ": "KUBERNETES_SERVICE_HOST=api.test"}
 APPARMOR = {"sys/kernel/apparmor_restrict_unprivileged_userns": "1"}
 
 
@@ -28,6 +29,7 @@ APPARMOR = {"sys/kernel/apparmor_restrict_unprivileged_userns": "1"}
         ("write uid_map: Operation not permitted", APPARMOR, "AppArmor", "apparmor_parser"),
         ("unshare: No space left on device", APPARMOR, "used up", "sysctl"),
         ("mount /: Permission denied", {"self/attr/current": "docker-default"}, "AppArmor", "=unc"),
+        (DENIED, IN_POD, "Kubernetes cluster", "--sandbox-backend native"),
         ("mount /: Invalid argument", {}, "Invalid argument", ""),
     ],
 )
