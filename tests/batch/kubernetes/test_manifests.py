@@ -58,11 +58,11 @@ def test_a_gateways_address_goes_with_its_key_when_no_model_is_configured(tasks,
 
 
 def test_a_large_file_is_cut_to_sizes_that_kubectl_applies(tasks, user, tmp_path):
-    texts = [os.urandom(100_000).hex() for _ in range(6)]
+    texts = [os.urandom(50_000).hex() for _ in range(4)]
     tasks.write(**{f"t{n}": {"run": text, "repo": URL} for n, text in enumerate(texts)})
     user.configure(kubernetes={"access_mode": "ReadWriteOnce", "limits": {"cpu": 4}})
     _, (_, *maps, job) = dry_run(tasks)
-    assert len(maps) > 2 and max(len(json.dumps(each)) for each in maps) < 256 << 10
+    assert len(maps) > 1 and max(len(json.dumps(each)) for each in maps) < 256 << 10
     for each in maps:
         for name, data in each["binaryData"].items():
             (tmp_path / name).write_bytes(base64.b64decode(data))

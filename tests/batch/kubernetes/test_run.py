@@ -85,5 +85,5 @@ async def test_a_job_out_of_reach_is_kept_and_not_started_again_elsewhere(user, 
     with pytest.raises(Unreachable):
         await run_batch(user, server, start_timeout_secs=1)
     assert server.has_job and "stays in the cluster" in server.said[-1]
-    with pytest.raises(SetupError, match="waits for the Job cake-.* in the namespace own"):
+    with pytest.raises(SetupError, match=r"waits for the Job cake-.* in the namespace own"):
         await run_batch(user, server, namespace="other")
