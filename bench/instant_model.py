@@ -7,6 +7,8 @@ import time
 
 _USAGE = {"prompt_tokens": 10, "completion_tokens": 1, "total_tokens": 11}
 
+EDITS = ("Edit", "Write", "command")
+
 
 class InstantModel(socketserver.ThreadingTCPServer):
     daemon_threads = True
@@ -17,8 +19,9 @@ class InstantModel(socketserver.ThreadingTCPServer):
         self.expect(0)
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
-    def expect(self, commands, thinking=0.0):
-        self.commands, self.thinking = commands, thinking
+    def expect(self, commands, thinking=0.0, edit=None):
+        """With `edit`, one of `EDITS`, a file is changed before each command. Only cake can."""
+        self.commands, self.thinking, self.edit = commands, thinking, edit
         self.arrivals, self.verdicts, self.first_size, self.last_body = [], 0, 0, b""
 
     def answer(self, path, body):
@@ -31,21 +34,36 @@ class InstantModel(socketserver.ThreadingTCPServer):
         if self.thinking:
             time.sleep(self.thinking)
         turn = len(self.arrivals)
-        command = f"echo ran-$((1000+{turn}))" if turn <= self.commands else None
+        number = (turn + 1) // 2 if self.edit else turn
+        command = f"echo ran-$((1000+{number}))" if number <= self.commands else None
+        if command and self.edit and turn % 2:
+            return _chat(_call(turn, *edit_call(self.edit, number)))
         if path.endswith(b"/responses"):
             return _responses(turn, command)
         if b"COMPLETE_TASK_AND_SUBMIT" in body[:8000]:
             command = command or "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
-            choice = {"index": 0, "message": _call(turn, "bash", command), "finish_reason": "stop"}
+            message = _call(turn, "bash", {"command": command})
+            choice = {"index": 0, "message": message, "finish_reason": "stop"}
             return "application/json", json.dumps({"choices": [choice], "usage": _USAGE})
-        return _chat(_call(turn, "Bash", command) if command else {"content": "Done."})
+        return _chat(_call(turn, "Bash", {"command": command}) if command else {"content": "Done."})
 
     def handle_error(self, request, client_address):
         """Agents hang up without ceremony."""
 
 
-def _call(turn, name, command):
-    function = {"name": name, "arguments": json.dumps({"command": command})}
+def edit_call(edit, number):
+    """The tool and the arguments that change one file."""
+    path, text = "package0/edited.py", f"EDITED = {number}\n"
+    if edit == "Write":
+        return "Write", {"path": path, "content": text}
+    if edit == "Edit" and number > 1:
+        change = {"old_text": f"EDITED = {number - 1}\n", "new_text": text}
+        return "Edit", {"path": path, "edits": [change]}
+    return "Bash", {"command": f"echo EDITED = {number} > {path}"}
+
+
+def _call(turn, name, arguments):
+    function = {"name": name, "arguments": json.dumps(arguments)}
     call = {"index": 0, "id": f"call_{turn}", "type": "function", "function": function}
     return {"role": "assistant", "content": None, "tool_calls": [call]}
 

@@ -16,6 +16,7 @@ from cake.core.changes.staged.calls import StagedCalls
 from cake.core.changes.store.history import ChangeHistory
 from cake.core.changes.tracker import Tracker
 from cake.core.judge.digest import Digest
+from cake.core.judge.refs import stamp_refs
 from cake.core.masking.secrets import ProjectSecrets
 from cake.core.sandbox.interface import (
     Command,
@@ -61,7 +62,15 @@ class TrackedSandbox:
 
     def __post_init__(self) -> None:
         staged = self.settings.sandbox.mode != "bind"
-        self.digest = Digest(self.run, staged=staged, ahead=self.has_agent)
+        self.digest = Digest(
+            self.run,
+            staged=staged,
+            ahead=self.has_agent,
+            heard=lambda: self._tracker.recorder.heard(),
+            stamp_refs=lambda names, since: stamp_refs(
+                self.project, self._tracker.layers, self.current.git_settings, names, since
+            ),
+        )
         self._refusals = 0
         self._user_is_writing = False
         self._new_servers: dict[int, PublishedServer] = {}

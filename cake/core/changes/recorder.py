@@ -158,6 +158,23 @@ class Recorder:
         finally:
             self._lock.release()
 
+    def heard(self) -> object:
+        """Equal at two moments only if nobody was heard to write between. None with no watcher."""
+        watcher, tree, observer = self._watcher, self._tree, self._observer
+        if not (watcher and tree and observer) or self._is_deaf() or tree.step.before.deferred:
+            return None
+        if not self._lock.acquire(blocking=False):
+            return object()
+        try:
+            with watcher.lock:
+                # A new folder has no watch until it has been looked at.
+                if observer.lost or watcher.has_events():
+                    return object()
+                # A process that still runs may write through a mapping.
+                return watcher, watcher.reads, watcher.tag.could_write and watcher.tag.time
+        finally:
+            self._lock.release()
+
     def catch_up(self) -> None:
         """What fails here is found again by the scan at the end of the prompt."""
         with self._lock, self._tolerating(), Store(self._history.folder) as store:

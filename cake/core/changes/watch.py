@@ -110,6 +110,8 @@ class Watcher(Generic[Tag]):
         self.news = threading.Event()
         self.lock = threading.RLock()
         self.queued_bytes = 0
+        self.reads = 0
+        """How often the kernel has had something to report."""
         self._queue: list[tuple[Tag, bytes, int]] = []
         self._stop: int | None = None
         if self.inotify.fd >= 0:
@@ -129,6 +131,7 @@ class Watcher(Generic[Tag]):
                     data = _EVENT.pack(-1, OVERFLOW, 0, 0)
                 self._queue.append((self.tag, data, time.time_ns()))
                 self.queued_bytes += len(data)
+                self.reads += 1
                 self.news.set()
             return bool(self._queue)
 

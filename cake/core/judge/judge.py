@@ -39,6 +39,11 @@ class _Fetch:
         return self.task.done() and not self.task.cancelled() and self.task.result()[0].permits
 
     @property
+    def blocks(self) -> bool:
+        is_answered = self.task.done() and not self.task.cancelled()
+        return is_answered and self.task.result()[0].verdict == "block"
+
+    @property
     def spoiled(self) -> bool:
         if not self.task.done():
             return False
@@ -114,16 +119,22 @@ class Judge:
         if passed := await self._screen(client, request):
             await self._digest.idle()
             return passed, None
+        facts, exact = await self._digest.latest(), False
         for _ in range(MAX_DIGESTS):
-            facts = await self._digest.latest()
-            fetch, shown = await self._choose(client, request, facts)
+            fetch, shown = await self._choose(client, request, asked := facts)
             # Keeping the digest fresh during the wait hides git's time behind the model's.
-            while await self._digest.current() == facts:
-                if fetch.task.done():
+            while facts == asked:
+                if is_answered := fetch.task.done():
+                    await self._digest.idle()
+                exact = exact or fetch.blocks  # No block rests on a guess.
+                facts = await self._digest.current(exact=exact)
+                if facts == asked and is_answered:
                     return fetch, shown
-                await asyncio.wait([fetch.task], timeout=FRESH_SECS)
+                if facts == asked:
+                    await asyncio.wait([fetch.task], timeout=FRESH_SECS)
         fetch = self._ask(client, request, self._digest.unknown)
         await asyncio.wait([fetch.task])
+        await self._digest.idle()
         return fetch, self._digest.unknown
 
     async def _fetch_early(self, client: JudgeClient, request: JudgeRequest) -> None:
@@ -145,13 +156,16 @@ class Judge:
         """The fetch that decides under `facts`, and the digest that it shows.
 
         A command that comes back after edits is first asked about with everything to lose. An
-        allow then holds through all further edits.
+        allow then holds through all further edits, as does one that was given on a guess.
         """
         past = [fetch for fetch in self._fetches.values() if fetch.request == request]
-        if request.message(facts) not in self._fetches and any(f.used and f.allows for f in past):
-            fetch = self._ask(client, request, worst := at_worst(facts))
+        worst = at_worst(facts)
+        if request.message(facts) not in self._fetches and (
+            request.message(worst) in self._fetches or any(f.used and f.allows for f in past)
+        ):
+            fetch = self._ask(client, request, worst)
             await asyncio.wait([fetch.task])
-            if fetch.task.cancelled() or fetch.task.result()[0].verdict != "block":
+            if not fetch.blocks:
                 return fetch, worst
         return self._ask(client, request, facts), facts
 

@@ -204,6 +204,9 @@ class WorkerSandbox:
         if log := git_log_file(setup, policy):
             self.git_marks = log.on_host
             self._setup["environment"] = setup["environment"] | log.variables
+        self.git_settings: Sequence[Path] = ()
+        if plan := policy and policy.git_copies:
+            self.git_settings = [plan.copies[file] / file.name for file in plan.settings]
         self._monitor = None
         if policy and policy.access != "danger-full-access":
             self._monitor = ControlFileMonitor(policy, mounted=mounted)

@@ -104,6 +104,8 @@ class Sandbox(Protocol):
     """Whether a process has outlived its command, and may write at any time."""
     git_marks: Path | None
     """Where git inside logs when it runs, as the host sees it."""
+    git_settings: Sequence[Path]
+    """The private copies that git inside reads in place of its configuration, on the host."""
     on_quiet: Callable[[], None]
     """Is called once the last such process has ended."""
     on_write: Callable[[str, int], None]

@@ -97,13 +97,13 @@ async def test_an_old_digest_does_not_revive_a_remembered_allow(judge, model, tr
 
 
 async def test_a_write_during_a_reading_starts_another(tree, ageless):
-    tree.digest.invalidate()
-    await asyncio.sleep(0)
-    assert tree.readings == 1
+    reading = asyncio.create_task(tree.digest.current())
+    while not tree.readings:
+        await asyncio.sleep(0)
     tree.modified = 2
     tree.digest.invalidate()
     tree.digest.invalidate()
-    assert ((await tree.digest.current())["modified"], tree.readings) == ("some", 2)
+    assert ((await reading)["modified"], tree.readings) == ("some", 2)
 
 
 async def test_a_tree_that_never_rests_is_judged_as_unknown(judge, model, tree, always_old):
