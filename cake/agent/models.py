@@ -88,12 +88,14 @@ class ProviderCache:
             if rules.fast_model:
                 self._say("fast_model is not used: the main judge applies your rubric_file")
         elif sandboxed and trusted.settings.access != "danger-full-access":
-            quick = await self.get(rules.fast_model) if rules.fast_model else self._partner(main)
+            quick = await (self.get(rules.fast_model) if rules.fast_model else self._partner(main))
             if quick:
-                screen = Screen(JudgeProvider(quick, self.ledger), rules.timeout_secs / 3)
+                screen = Screen(
+                    JudgeProvider(quick, self.ledger), rules.timeout_secs / 3, self._say
+                )
         return JudgeClient(rules, JudgeProvider(main, self.ledger), rubric, screen)
 
-    def _partner(self, main: Provider) -> Provider | None:
+    async def _partner(self, main: Provider) -> Provider | None:
         """The screen for a model that cake found, and that no [[models]] entry describes."""
         if any(entry.name == main.model.name for entry in self.settings.models):
             return None
@@ -107,7 +109,7 @@ class ProviderCache:
             except SetupError:
                 return None
         if (key := f"{main.model.name} as screen") not in self._providers:
-            self._providers[key] = open_provider(small)
+            self._providers[key] = await self._open(small)
         return self._providers[key]
 
     @property

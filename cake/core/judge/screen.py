@@ -1,10 +1,12 @@
 """The quick first stage, which answers one word and can only let a command through."""
 
+from collections.abc import Callable
+from math import inf
 from time import monotonic
 
 from cake.core.judge.asking import CONTROL_TOKEN, complete_within, examples, rubric_text
 from cake.core.judge.verdict import MAX_REPLY_CHARS, Ruling
-from cake.providers.conversation import Message, Provider, Reply, Request
+from cake.providers.conversation import Message, Provider, Reply, Request, UnknownModel
 from cake.providers.presets import is_embedded
 
 SAFE = "safe"
@@ -21,21 +23,25 @@ REST_SECS = 60.0
 class Screen:
     """Sees the command alone, so it passes only what is harmless in any repository."""
 
-    def __init__(self, provider: Provider, timeout_secs: float) -> None:
+    def __init__(
+        self, provider: Provider, timeout_secs: float, say: Callable[[str], object] = len
+    ) -> None:
+        self._say = say
         self.model = provider.model
         self._provider = provider
         self._timeout_secs = timeout_secs
         self._system = rubric_text("screen.md")
         self._examples = examples("screen")
         self._failures = 0
-        self._failed_at = 0.0
+        self._rests_until = -inf
 
     def takes(self, command: str) -> bool:
-        resting = self._failures >= MAX_FAILURES and monotonic() - self._failed_at < REST_SECS
+        if monotonic() < self._rests_until:
+            return False
         # The command is shown as it is, so it must have nothing that needs spelling out.
         is_plain = command.isascii() and command.replace("\n", "").isprintable()
         fits = len(command) <= MAX_COMMAND_CHARS and bool(command.strip())
-        return fits and is_plain and CONTROL_TOKEN not in command and not resting
+        return fits and is_plain and CONTROL_TOKEN not in command
 
     def request(self, command: str) -> Request:
         return Request(
@@ -53,11 +59,21 @@ class Screen:
         try:
             reply = await complete_within(self._timeout_secs, self._provider, self.request(command))
         except Exception as error:
-            self._failures, self._failed_at = self._failures + 1, monotonic()
+            self._note_failure(error)
             return Ruling("unavailable", "transport", str(error) or repr(error), stage="screen")
         self._failures = 0
         verdict = Ruling("allow" if self._is_sure(reply) else "block", stage="screen")
         return verdict._replace(usage=reply.usage, reply=reply.text[:MAX_REPLY_CHARS])
+
+    def _note_failure(self, error: Exception) -> None:
+        self._failures += 1
+        if self._rests_until == inf:
+            return
+        if isinstance(error, UnknownModel):
+            self._rests_until = inf
+            self._say(f"the judge goes on without its screen: {error}")
+        elif self._failures >= MAX_FAILURES:
+            self._rests_until = monotonic() + REST_SECS
 
     def _is_sure(self, reply: Reply) -> bool:
         is_whole = reply.stop == "end" or (reply.stop == "cut_off" and is_embedded(self.model))

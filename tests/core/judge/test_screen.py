@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from time import monotonic
 
 import pytest
 
@@ -12,8 +13,8 @@ from cake.config.options import Options
 from cake.config.project import find_project
 from cake.config.settings import ModelSettings
 from cake.core.judge import screen as screen_module
-from cake.core.judge.screen import MAX_COMMAND_CHARS, MAX_FAILURES, Screen
-from cake.providers.conversation import Message, ProviderError, Reply, ToolCall, Usage
+from cake.core.judge.screen import MAX_COMMAND_CHARS, MAX_FAILURES, REST_SECS, Screen
+from cake.providers.conversation import Message, ProviderError, Reply, ToolCall, UnknownModel, Usage
 from cake.providers.presets import PRESETS, VENDORS
 from tests.support.model import ALLOW, block
 
@@ -143,13 +144,20 @@ async def test_both_stages_are_paid_for(screened, tree):
 
 
 async def test_a_screen_that_keeps_failing_is_left_alone_for_a_while(screened, monkeypatch):
-    judge, quick = screened(ProviderError("no such model"))
+    judge, quick = screened(ProviderError("down"))
     for number in range(MAX_FAILURES + 2):
         await judge.rule(f"echo {number}")
     assert len(quick.requests) == MAX_FAILURES
-    monkeypatch.setattr(screen_module, "REST_SECS", 0)
+    monkeypatch.setattr(screen_module, "monotonic", lambda: monotonic() + REST_SECS)
     quick.outcome = says("safe")
     assert (await judge.rule("ls")).stage == "screen"
+
+
+async def test_a_screen_that_the_server_lacks_is_named_and_asked_no_more(make_judge):
+    quick, said = Quick(UnknownModel("it offers: big")), []
+    judge = make_judge(screen=Screen(quick, 60, said.append))
+    assert [(await judge.rule(command)).permits for command in ("ls", "pwd")] == [True, True]
+    assert (len(quick.requests), len(said), said[0].endswith("it offers: big")) == (1, 1, True)
 
 
 async def test_closing_the_judge_blocks_what_waits_for_the_screen(make_judge, model, until):
