@@ -13,6 +13,7 @@ from cake.store.records import Stored
 
 RESULT, PATCH, TRANSCRIPT = "result.json", "change.patch", "transcript.jsonl"
 WORK = ".cake-work"
+_LOCK = ".cake-lock"
 _SUBAGENTS = "subagent-*.jsonl"
 
 Status = Literal["passed", "failed", "error"]
@@ -64,6 +65,7 @@ def check_place(out: Path, task: BatchTask) -> None:
     folder = out / task.id
     if not task.is_url and folder.resolve() == Path(task.repo):
         raise SetupError(f"its results would go into its repo, {folder}; choose another --out")
+    _refuse_link(folder)
     if os.path.lexists(folder):
         with explained(f"put results in {folder}", SetupError):
             names = os.listdir(folder)
@@ -71,9 +73,18 @@ def check_place(out: Path, task: BatchTask) -> None:
             raise SetupError(f"{folder} holds other files than results; choose another --out or id")
 
 
+def _refuse_link(path: Path) -> None:
+    """The folder may lie in a project, where a commit or a command can have put one."""
+    if os.path.islink(path):
+        raise SetupError(
+            f"{path} is a link, which cake does not follow; remove it, or choose another --out"
+        )
+
+
 def publish(staged: Path, out: Path, task_id: str) -> None:
     """Moves a whole result into place. `staged` is on the file system of `out`."""
     folder = out / task_id
+    _refuse_link(folder)
     with explained(f"write the results of {task_id}"):
         if not folder.exists():
             staged.rename(folder)
@@ -89,9 +100,11 @@ def publish(staged: Path, out: Path, task_id: str) -> None:
 @contextmanager
 def locked(out: Path) -> Iterator[None]:
     """Makes the folder, and keeps other runs out of it. The kernel drops the lock after a kill."""
+    for name in (WORK, _LOCK):
+        _refuse_link(out / name)
     with explained(f"use {out} for results", SetupError):
         out.mkdir(parents=True, exist_ok=True)
-        lock = (out / ".cake-lock").open("a")
+        lock = (out / _LOCK).open("a")
     with lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

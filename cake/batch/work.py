@@ -18,10 +18,12 @@ from cake.batch.results import PATCH, RESULT, TRANSCRIPT, WORK, Status, TaskResu
 from cake.batch.source import Clone, clone
 from cake.batch.tasks import BatchTask
 from cake.config.options import Options
+from cake.config.paths import trace
 from cake.config.project import Project
 from cake.core.changes.changeset import is_under
 from cake.core.changes.review import Review
 from cake.core.concurrency import to_the_end
+from cake.core.disk import Disk
 from cake.core.sandbox.backends.landlock_only import NamespacesRefused
 from cake.core.secrets.keys import key_values, redact
 from cake.core.trust.record import pending_changes
@@ -77,16 +79,20 @@ async def do_task(
 
 def clear_work(out: Path) -> None:
     """Removes what a killed run left. Only for the holder of the folder's lock."""
-    for place in (out / WORK).resolve().glob("*"):
-        _forget(place)
-    with suppress(OSError):
-        (out / WORK).rmdir()
+    work = out.resolve() / WORK
+    with suppress(OSError), Disk() as disk:
+        for name in disk.listing(str(work)):
+            _forget(work / name)
+        work.rmdir()
 
 
 def _forget(place: Path) -> None:
-    with suppress(OSError):  # The next run tries again.
-        forget_project(Project(place / "repo", place / "repo"))
-        remove_trees(place)
+    """It follows no link, which could lead to a project of the user's."""
+    root = place / "repo"
+    with suppress(OSError), Disk() as disk:  # The next run tries again.
+        if not trace(root).links:
+            forget_project(Project(root, root))
+        disk.remove_tree(str(place))
 
 
 @contextmanager
