@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from urllib.parse import unquote, urlsplit
 
 from cake.batch.tasks import SCHEMES, BatchTask
 from cake.config.project import find_project
+from cake.core.control_files.git_config import OFFLINE
 from cake.core.sandbox.network.remotes.programs import started
 from cake.core.sandbox.network.remotes.urls import without_login
 from cake.core.secrets.keys import redact
@@ -71,7 +73,11 @@ async def local_commit(repo: str, ref: str | None) -> str:
 async def has_uncommitted(repo: str) -> bool:
     if not os.path.exists(f"{repo}/.git"):
         return False
-    return bool(await _git("-C", repo, "status", "--porcelain", "--ignore-submodules"))
+    # It may have come in an archive, with filters that `git status` would run.
+    names = (await _git("-C", repo, "config", "--list", "--name-only", "-z")).split("\0")
+    no_filters = {name: "" for name in names if name.startswith("filter.")}
+    status = ("status", "--porcelain", "--ignore-submodules")
+    return bool(await _git("-C", repo, *status, settings=no_filters))
 
 
 async def clone(task: BatchTask, into: Path) -> Clone:
@@ -80,16 +86,16 @@ async def clone(task: BatchTask, into: Path) -> Clone:
     here, login = ("-C", str(into)), _login(task)
     # Not --local, whose hard links would let a command write the source's objects.
     flags = ("--quiet", "--no-local", "--no-checkout", "--template=", "--origin=origin")
-    await _git("clone", *flags, "--", task.source, str(into), login=login)
+    await _git("clone", *flags, "--", task.source, str(into), fetches=True, login=login)
     wanted = commit or task.ref
     names = [f"origin/{task.ref}", task.ref] if task.ref and task.is_url else [wanted or "HEAD"]
     if not (found := await _commit(str(into), *names)):
         if not wanted:
             raise SetupError(f"{task.source} has no default branch with a commit; give a ref")
         # Such as refs/pull/1/head, which a clone leaves out.
-        await _git(*here, "fetch", "--quiet", "--", "origin", wanted, login=login)
+        await _git(*here, "fetch", "--quiet", "--", "origin", wanted, fetches=True, login=login)
         found = (await _git(*here, "rev-parse", "FETCH_HEAD^{commit}")).strip()
-    await _git(*here, "checkout", "--quiet", "-B", BRANCH, found, login=login)
+    await _git(*here, "checkout", "--quiet", "-B", BRANCH, found, fetches=True, login=login)
     await _git(*here, "config", "--remove-section", "remote.origin")
     entries = (await _git(*here, "ls-files", "--stage", "-z")).split("\0")
     return Clone(found, [each.partition("\t")[2] for each in entries if each.startswith("160000")])
@@ -112,19 +118,27 @@ async def _commit(repo: str, *names: str) -> str | None:
     return None
 
 
-async def _git(*arguments: str, login: str | None = None) -> str:
+async def _git(
+    *arguments: str,
+    fetches: bool = False,
+    login: str | None = None,
+    settings: Mapping[str, str] | None = None,
+) -> str:
+    """Unless it `fetches`, git asks no remote, for which a source could name any program."""
     environment = {k: v for k, v in os.environ.items() if k not in _OTHER_REPOSITORY} | _NO_PROMPTS
     # Without optional locks, `git status` leaves the source's index alone.
-    environment |= {"GIT_ALLOW_PROTOCOL": ":".join(SCHEMES), "GIT_OPTIONAL_LOCKS": "0"}
-    secrets = []
+    environment["GIT_OPTIONAL_LOCKS"] = "0"
+    environment |= {"GIT_ALLOW_PROTOCOL": ":".join(SCHEMES)} if fetches else OFFLINE
+    secrets, settings = [], dict(settings or {})
     if login:
         # As a rewrite, which git does not store in the clone.
-        index = int(environment.get("GIT_CONFIG_COUNT") or 0)
-        environment["GIT_CONFIG_COUNT"] = str(index + 1)
-        environment[f"GIT_CONFIG_KEY_{index}"] = f"url.{login}.insteadOf"
-        environment[f"GIT_CONFIG_VALUE_{index}"] = without_login(login)
+        settings[f"url.{login}.insteadOf"] = without_login(login)
         secret = urlsplit(login).password or urlsplit(login).username or ""
         secrets = [secret, unquote(secret)]
+    first = int(environment.get("GIT_CONFIG_COUNT") or 0) if settings else 0
+    for index, (name, value) in enumerate(settings.items(), first):
+        environment |= {f"GIT_CONFIG_KEY_{index}": name, f"GIT_CONFIG_VALUE_{index}": value}
+        environment["GIT_CONFIG_COUNT"] = str(index + 1)
     argv = ["git", *(word for setting in _SETTINGS for word in ("-c", setting)), *arguments]
     try:
         async with started(argv, environment) as process, asyncio.timeout(GIT_SECONDS):

@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import threading
 from itertools import count
@@ -6,10 +7,12 @@ from itertools import count
 import pexpect
 import pytest
 
-from cake.batch.results import locked
+from cake.batch.results import check_place, locked
+from cake.batch.source import has_uncommitted, local_commit
 from cake.batch.tasks import BatchTask
-from cake.batch.work import do_task
+from cake.batch.work import clear_work, do_task
 from cake.config.options import Options
+from cake.errors import SetupError
 from tests.support.forge import PASSWORD, Forge
 from tests.support.model import call
 from tests.support.user import CAKE, git
@@ -254,3 +257,48 @@ async def test_work_left_on_another_branch_is_not_lost_in_silence(tasks, repo):
         BatchTask(id="a", repo=str(repo), task=f"RUN {command}"), tasks.out, Options()
     )
     assert "patch is empty" in result.warnings[0]
+
+
+def test_a_link_among_the_results_leads_nowhere(tasks, user, repo):
+    tasks.write(a="true")
+    tasks.out.mkdir()
+    (tasks.out / ".cake-work").symlink_to(repo)
+    before = state_of(repo)
+    assert ".cake-work is a link" in tasks.run(expect=None).stderr
+    clear_work(tasks.out)  # As if it had come while the batch ran.
+    assert state_of(repo) == before
+
+    (tasks.out / ".cake-work").unlink()
+    (tasks.out / ".cake-lock").unlink(missing_ok=True)
+    (tasks.out / ".cake-lock").symlink_to(user.home / ".bash_profile")
+    with pytest.raises(SetupError, match="cake-lock is a link"), locked(tasks.out):
+        pass
+    assert not (user.home / ".bash_profile").exists()
+
+    (elsewhere := user.home / "empty").mkdir()
+    (tasks.out / "a").symlink_to(elsewhere)
+    with pytest.raises(SetupError, match="a is a link"):
+        check_place(tasks.out, BatchTask(id="a", repo=str(repo), task="Work"))
+
+
+async def test_reading_a_source_runs_no_program_of_its_own(repo, tmp_path):
+    ran = tmp_path / "ran"
+    commit(repo, **{".gitattributes": "README.md filter=a=b.c\nb filter=long\n", "b": "b\n"})
+    for name, value in {
+        "filter.a=b.c.clean": f"touch {ran}; cat",
+        "filter.a=b.c.required": "true",
+        "filter.long.process": f"touch {ran}",
+        "remote.origin.url": str(repo),
+        "remote.origin.promisor": "true",
+        "remote.origin.uploadpack": f"touch {ran}; false",
+    }.items():
+        git(repo, "config", name, value)
+    for name in ("README.md", "b"):
+        os.utime(repo / name, (1, 1))
+    assert not await has_uncommitted(str(repo))
+    assert not ran.exists()
+    with pytest.raises(SetupError, match="no branch, tag or commit"):
+        await local_commit(str(repo), "1" * 40)
+    assert not ran.exists()
+    (repo / "README.md").write_text("# PROJECT\n")
+    assert await has_uncommitted(str(repo))

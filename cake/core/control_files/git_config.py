@@ -21,7 +21,7 @@ from cake.store.files import private_dir
 _TIME_LIMIT = 10
 _MAX_EDITS = 20
 # A partial clone would otherwise fetch an object that it is asked about.
-_OFFLINE = {"GIT_ALLOW_PROTOCOL": "", "GIT_NO_LAZY_FETCH": "1"}
+OFFLINE = {"GIT_ALLOW_PROTOCOL": "", "GIT_NO_LAZY_FETCH": "1"}
 _COMMAND_OPTIONS = (
     *("alias.*", "core.askpass", "core.editor", "core.fsmonitor", "core.pager", "core.sshcommand"),
     *("credential.*helper", "diff.*.textconv", "diff.external", "*.command", "filter.*", "pager.*"),
@@ -124,7 +124,7 @@ class HostGit:
             done = subprocess.run(
                 [self.program, *arguments],
                 cwd=folder,
-                env={name: os.environ[name] for name in kept if name in os.environ} | _OFFLINE,
+                env={name: os.environ[name] for name in kept if name in os.environ} | OFFLINE,
                 input=text,
                 capture_output=True,
                 timeout=_TIME_LIMIT,

@@ -12,7 +12,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from cake.config.paths import trace
-from cake.core.control_files.git_config import HostGit
+from cake.core.control_files.git_config import OFFLINE, HostGit
 from cake.core.gitignore import IgnoreRules
 from cake.core.sandbox.defaults import defaults
 from cake.core.sandbox.paths import inside, outermost
@@ -198,7 +198,7 @@ class HiddenPaths:
         git = HostGit(working).program
         if not git or not os.path.lexists(self._workspace / ".git"):
             return []
-        # Listing the index runs nothing of the repository's, once its monitor is switched off.
+        # Listing the index runs nothing of the repository's, without its monitor and its remotes.
         listing = subprocess.run(
             [
                 git,
@@ -211,7 +211,7 @@ class HiddenPaths:
                 "--recurse-submodules",
             ],
             cwd=self._workspace,
-            env={},
+            env=OFFLINE,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=_SECONDS_FOR_GIT,

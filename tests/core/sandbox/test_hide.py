@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from contextlib import closing, suppress
 
 import pytest
 
@@ -9,6 +10,7 @@ from cake.config.layers import parse_settings
 from cake.config.load import resolve
 from cake.config.options import Options
 from cake.config.project import find_project
+from cake.core.sandbox.hide import HiddenPaths
 from cake.errors import SandboxError, SetupError
 from tests.support.sandbox import write
 from tests.support.user import git
@@ -144,3 +146,19 @@ async def test_a_links_target_stays_hidden_when_the_link_goes(native, repo):
     await native.open(hide=["*.pem"])
     await native.ok("rm a.pem; touch b.pem")
     await native.fails(SEARCH)
+
+
+def test_asking_what_git_tracks_fetches_nothing(repo, tmp_path):
+    write(repo / "far/a")
+    git(repo, "add", "-A")
+    git(repo, "commit", "-qm", "More")
+    tree = git(repo, "rev-parse", "HEAD:far").strip()
+    git(repo, "sparse-checkout", "set", "--cone", "--sparse-index", "private")
+    (repo / ".git/objects" / tree[:2] / tree[2:]).unlink()
+    git(repo, "config", "remote.origin.url", str(repo))
+    git(repo, "config", "remote.origin.promisor", "true")
+    git(repo, "config", "remote.origin.uploadpack", f"touch {tmp_path}/ran; false")
+    write(repo / "private/a")
+    with closing(HiddenPaths(["private/"], repo)) as hidden, suppress(SandboxError):
+        hidden.check([repo])
+    assert not (tmp_path / "ran").exists()
