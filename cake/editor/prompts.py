@@ -68,7 +68,7 @@ async def embedded(
             continue
         name, path, problem = _name(uri, resources.project.cwd), _path(uri), ""
         if path is not None and await asyncio.to_thread(_is_hidden, path, resources):
-            problem = "the sandbox hides it, as a credential or by [sandbox] hide"
+            problem = "the sandbox hides it or a part of it, as a credential or by [sandbox] hide"
         elif isinstance(block, schema.ImageContentBlock) or is_image(content):
             images.append(Attachment(name, content))
         elif b"\0" in content:
@@ -120,7 +120,9 @@ def _is_hidden(path: Path, resources: SessionResources) -> bool:
     if patterns := resources.settings.sandbox.hide:
         with closing(HiddenPaths(patterns, root)) as hidden:
             closed += hidden.paths
-    return inside(path, closed) or inside(trace(path).end, closed)
+    places = path, trace(path).end
+    # For a folder, an editor may send the text of all its files.
+    return any(inside(p, closed) for p in places) or any(inside(p, places) for p in closed)
 
 
 async def _masked(content: bytes, path: Path | None, resources: SessionResources) -> str:

@@ -226,6 +226,7 @@ async def test_trust_comes_first_and_attachments_keep_secrets(repo, user, model)
         outside = write(user.home / ".ssh/id", "DECOY-2")
         (repo / "link").symlink_to(hidden)
         kept = hidden, outside, repo / "link", hidden.with_name("n"), write(repo / "a.notes", "x")
+        kept += (repo,)  # An editor may send the text of all the files in a folder.
         model.script(bash("echo OTHER_TOKEN=Pq81mm4Tz7vB >> .env"))
         said = await editor.reply_to(
             session,
