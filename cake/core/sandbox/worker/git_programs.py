@@ -35,7 +35,10 @@ def _make(folder: str, plan: Fields, environment: dict[str, str], workspace: str
     # No judge has seen this call, so it must not find a git that a command wrote.
     written = (f"{workspace}/", f"{environment['HOME']}/.installed/")
     folders = environment.get("PATH", os.defpath).split(":")
-    path = ":".join(f for f in folders if os.path.isabs(f) and not f"{f}/".startswith(written))
+    folders = [f for f in folders if os.path.isabs(f) and not f"{f}/".startswith(written)]
+    if _is_read_only("/"):  # A folder on PATH that the host lacks can be made in the private home.
+        folders = list(filter(_is_read_only, folders))
+    path = ":".join(folders) or os.defpath
     asked = subprocess.run(["git", "--exec-path"], env={"PATH": path}, capture_output=True)
     real = os.fsdecode(asked.stdout).strip()
     os.makedirs(folder, exist_ok=True)
@@ -47,3 +50,7 @@ def _make(folder: str, plan: Fields, environment: dict[str, str], workspace: str
     for file, text in ({client: plan["client"]} | files).items():
         with open(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o755), "w") as writer:
             writer.write(text)
+
+
+def _is_read_only(folder: str) -> bool:
+    return os.path.isdir(folder) and bool(os.statvfs(folder).f_flag & os.ST_RDONLY)

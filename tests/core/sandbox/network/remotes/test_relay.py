@@ -448,6 +448,16 @@ async def test_a_login_in_netrc_is_used(native, origin, user):
     await native.ok("git fetch")
 
 
+async def test_the_relay_is_set_up_with_no_git_of_a_commands(native, origin, user, monkeypatch):
+    monkeypatch.setenv("PATH", f"{user.home}/absent:{os.environ['PATH']}")
+    await origin.open_in(native)
+    await native.ok(
+        "mkdir ~/absent; printf '#!/bin/sh\\n: > /tmp/ran' > ~/absent/git; chmod +x ~/absent/git;"
+        " chmod -w ~/absent; rm -r /tmp/.cake-git"
+    )
+    await native.ok("test ! -e /tmp/ran && /usr/bin/git fetch")
+
+
 async def test_no_helper_runs_that_the_project_or_a_command_chose(native, origin, repo, tmp_path):
     ran = tmp_path / "ran"
     git(repo, "config", "--global", "--unset", "credential.helper")
