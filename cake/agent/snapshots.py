@@ -28,12 +28,14 @@ class Snapshots:
         self._one_scan_at_a_time = asyncio.Lock()
         self._taking: asyncio.Task[None] | None = None
         self._rest: asyncio.TimerHandle | None = None
+        self._rests_until = 0.0
+        """For an overlay, which has no scan to make when the rest ends."""
         self._settling: asyncio.Task[Summary] | None = None
 
     def start(self) -> None:
         """Begin this task's snapshot, behind other work."""
         if self._writable and self._taking is None:
-            label, is_resting = self.label, bool(self._rest)
+            label, is_resting = self.label, bool(self._rest) or time.monotonic() < self._rests_until
             self._wake()
             self._taking = self._scan(
                 lambda: self._tracker.begin(label, quick=True, may_skip_scan=is_resting)
@@ -88,6 +90,8 @@ class Snapshots:
             summary = await self._scan(lambda: self._tracker.finish(may_skip_scan=may_rest))
         if may_rest and self._tracker.recorder.is_watching:
             self._rest = asyncio.get_running_loop().call_later(REST_SECS, self._end_rest)
+        elif may_rest and self._tracker.layers:
+            self._rests_until = time.monotonic() + REST_SECS
         return summary
 
     async def settle(self) -> None:

@@ -112,3 +112,23 @@ async def test_an_edit_after_a_background_process_has_ended_is_not_the_runs(repo
         await session.prompt("Go.")
     Review(find_project()).undo()
     assert (repo / "README.md").read_text() == "mine" and not (repo / "late").exists()
+
+
+async def test_calls_in_an_overlay_scan_only_after_the_user_has_saved(repo, model, scans):
+    async with api.open_workspace(options=api.Options(sandbox_mode="overlay")) as workspace:
+        for number in range(5):
+            await workspace.run(f"echo {number} > new")
+        assert len(scans) == 2
+        (repo / "README.md").write_text("mine\n")
+        await workspace.run("echo staged >> README.md")
+        assert b"\n mine\n+staged\n" in await workspace.patch()
+        assert len(scans) == 3
+
+
+async def test_an_overlay_that_has_rested_is_scanned_again(repo, model, scans, monkeypatch):
+    async with api.open_workspace(options=api.Options(sandbox_mode="overlay")) as workspace:
+        await workspace.run("ls")
+        monkeypatch.setattr(snapshots, "REST_SECS", 0)
+        await workspace.run("ls")
+        await workspace.run("ls")
+        assert len(scans) == 3

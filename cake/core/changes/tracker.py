@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from cake.config.options import Mode
@@ -30,6 +30,7 @@ from cake.core.changes.store.records import Damaged, changes_dir
 from cake.core.changes.store.snapshot import EMPTY, View
 from cake.core.changes.store.steps import CallStep
 from cake.core.changes.summary import account_of, summarize
+from cake.core.changes.watch import Inotify
 from cake.core.entries import within
 from cake.errors import CakeError, SetupError, describe, explained
 from cake.text import one_line
@@ -62,6 +63,8 @@ class Tracker:
         self._overlay: Overlay | None = None
         self.recorder = Recorder(self._history, self._session, self._roots, progress, lingers)
         self._pending: int | None = None
+        self._below_overlay: Inotify | None = None
+        """Hears of writes to the host, once calls have come in a quick run."""
         with explained("prepare to track changes", SetupError):
             if mode != "bind" and sys.platform != "linux":
                 raise SetupError(
@@ -86,14 +89,10 @@ class Tracker:
         """
         if not self._roots.paths or (self._overlay and self._overlay.ephemeral):
             return
-        history, label = self._history, one_line(prompt, 60)
+        label = one_line(prompt, 60)
         with explained(_SNAPSHOT, SetupError):
             if self._overlay:
-                with history.lock, Store(history.folder) as store:
-                    settle_killed(history, store, self._progress)
-                    before = history.snapshot(store, self._roots, self._progress)
-                    self._overlay = overlay.rebased(store, self._overlay, before)
-                    self._overlay.save()
+                self._overlay = self._rebased(self._overlay, may_skip_scan)
             elif self.is_untouched():
                 self.recorder.relabel(label)
             else:
@@ -198,6 +197,8 @@ class Tracker:
 
     def close(self) -> None:
         """Call this once the overlay is unmounted."""
+        if self._below_overlay:
+            self._below_overlay.close()
         if self.recorder.is_watching:
             self.finish()
             self.recorder.close()
@@ -214,6 +215,24 @@ class Tracker:
                     session.marker.unlink(missing_ok=True)
             session.lock.release()
             prune_if_due(history)
+
+    def _rebased(self, staging: Overlay, may_skip_scan: bool) -> Overlay:
+        history, listener = self._history, self._below_overlay
+        if listener and listener.heard() == {} and may_skip_scan:
+            return staging
+        # Set again only once every folder has its watch.
+        self._below_overlay, listener = None, listener or (Inotify() if may_skip_scan else None)
+        with ExitStack() as on_failure, history.lock, Store(history.folder) as store:
+            if listener:
+                on_failure.callback(listener.close)
+            settle_killed(history, store, self._progress)
+            watch = listener.watch if listener else None
+            before = history.snapshot(store, self._roots, self._progress, watch=watch)
+            staging = overlay.rebased(store, staging, before)
+            staging.save()
+            on_failure.pop_all()
+        self._below_overlay = listener
+        return staging
 
     def _open_overlay(self, ephemeral: bool, fork_of: str | None) -> None:
         history, session = self._history, self._session
