@@ -14,6 +14,7 @@ from cake.batch.kubernetes.status import Obstacle
 from cake.batch.run import Batch
 from cake.batch.tasks import BatchTask
 from cake.batch.work import clear_work
+from cake.core.masking.placeholders import Placeholders
 from cake.errors import CakeError, SetupError
 from cake.store.records import Stored
 from cake.text import plural
@@ -43,6 +44,11 @@ class JobRecord(Stored):
     reader: Json
     tasks: list[BatchTask]
     """By index. The cluster is never asked, since an id becomes a path."""
+    signature: str = ""
+    """The folder may lie in a project, and the record says what to start and what to delete."""
+
+    def due_signature(self) -> str:
+        return Placeholders().hash(b"job " + self.model_dump_json(exclude={"signature"}).encode())
 
 
 class Stalled(SetupError):
@@ -53,6 +59,11 @@ async def run_on_cluster(batch: Batch, manifests: Manifests, cluster: Cluster, s
     """The caller holds the folder's lock."""
     try:
         if record := JobRecord.load(batch.out / RECORD):
+            if record.signature != record.due_signature():
+                raise SetupError(
+                    f"{batch.out / RECORD} was not written by cake for this user and machine;"
+                    f" {record.WHEN_DAMAGED}"
+                )
             if (record.context, record.namespace) != (cluster.context, cluster.namespace):
                 raise SetupError(
                     f"{batch.out} waits for the Job {record.name} in the namespace"
@@ -134,6 +145,7 @@ class ClusterJob:
         await self._follow()
 
     def _save(self) -> None:
+        self._record.signature = self._record.due_signature()
         self._record.save(self._batch.out / RECORD)
 
     async def _check_admission(self) -> None:

@@ -87,3 +87,20 @@ async def test_a_job_out_of_reach_is_kept_and_not_started_again_elsewhere(user, 
     assert server.has_job and "stays in the cluster" in server.said[-1]
     with pytest.raises(SetupError, match=r"waits for the Job cake-.* in the namespace own"):
         await run_batch(user, server, namespace="other")
+
+
+async def test_a_record_that_someone_else_wrote_is_not_obeyed(user, server):
+    server.outages = 10**9
+    with pytest.raises(Unreachable):
+        await run_batch(user, server, start_timeout_secs=1)
+    server.outages, file = 0, user.home / "out" / run.RECORD
+    genuine = file.read_text()
+    file.write_text(json.dumps(json.loads(genuine) | {"name": "another", "uid": None}))
+    with pytest.raises(SetupError, match="was not written by cake"):
+        await run_batch(user, server)
+    assert server.has_job
+
+    file.write_text(genuine)
+    with pytest.raises(SetupError, match="was removed"):
+        await run_batch(user, server)
+    assert any("going on with the Job" in line for line in server.said)
