@@ -11,7 +11,7 @@ from typing import Literal
 from cake.agent.attachments import Attachment
 from cake.agent.cost import Ledger
 from cake.agent.events import Changed, Event, Said, TaskComplete
-from cake.agent.ranking import Work, measure
+from cake.agent.ranking import AttemptChange, measure
 from cake.agent.resources import Operator
 from cake.agent.session import Session
 from cake.agent.start import ask_trust, start_session
@@ -52,7 +52,7 @@ class TaskAttempt:
     transcript: Path | None = None
     done: TaskComplete | None = None
     changed: Changed | None = None
-    work: Work | None = None
+    work: AttemptChange | None = None
     error: CakeError | None = None
     """What kept it from starting, or from being measured."""
     standing: Standing = "not_started"
@@ -162,14 +162,14 @@ class Attempts:
         session.stream.emit(Said("developer", _RULES))
         task = session.start(prompt, last=True, images=images)
 
-        async def finish() -> Work:
+        async def finish() -> AttemptChange:
             async with aclosing(session):
                 each.done = await task
             check = str(self._options.until)
             return await asyncio.to_thread(measure, self.project, session.id, check)
 
         async def see_through() -> None:
-            if isinstance(work := await caught(finish()), Work):
+            if isinstance(work := await caught(finish()), AttemptChange):
                 each.work = work
             elif isinstance(work, CakeError):
                 each.error = work

@@ -27,7 +27,7 @@ _USUAL_OUTPUT = re.compile(
 )
 
 
-class Work(NamedTuple):
+class AttemptChange(NamedTuple):
     """What an attempt staged, without caches and build output."""
 
     files: int = 0
@@ -42,11 +42,11 @@ class Work(NamedTuple):
         return self.added + self.removed, self.files
 
 
-def measure(project: Project, session_id: str, check: str) -> Work:
+def measure(project: Project, session_id: str, check: str) -> AttemptChange:
     history = ChangeHistory.of(project)
     with explained("read the changes"), Store(history.folder) as store:
         if (staging := history.session(session_id).overlay()) is None:
-            return Work()
+            return AttemptChange()
         changes = ChangeSet.staged_in(store, session_id, staging)
         by_check = _written_by(check, session_id, staging)
         files = list(_without_output(changes, by_check))
@@ -66,7 +66,7 @@ def measure(project: Project, session_id: str, check: str) -> Work:
             and is_text(store.read(old, MAX_TEXT_BYTES))
         )
         edited = map(changes.roots.shown, [*scripts, *(change.path for change in files)])
-        return Work(
+        return AttemptChange(
             len(files),
             added,
             removed,

@@ -15,7 +15,7 @@ from cake.agent import events
 from cake.core.gate.events import FileEdit
 from cake.core.gate.permissions import Permissions
 from cake.editor.diffs import as_diff
-from cake.editor.thread import Speaker, Thread, decision_of, escaped, fenced, text_content
+from cake.editor.thread import EditorThread, Speaker, decision_of, escaped, fenced, text_content
 from cake.errors import CakeError
 from cake.presentation.closing import closing_lines
 from cake.presentation.events import (
@@ -93,7 +93,7 @@ def _clipped(text: str) -> str:
 
 
 class EditorFeed:
-    def __init__(self, thread: Thread, cwd: Path) -> None:
+    def __init__(self, thread: EditorThread, cwd: Path) -> None:
         self.thread = thread
         self.has_changes = False
         """Whether a task has changed files since `show_new_changes`."""

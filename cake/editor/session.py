@@ -23,7 +23,7 @@ from cake.editor import prompts
 from cake.editor.commands import COMMANDS, EditorCommands
 from cake.editor.diffs import changed_files
 from cake.editor.feed import EditorFeed
-from cake.editor.thread import Thread
+from cake.editor.thread import EditorThread
 from cake.errors import CakeError
 from cake.presentation.events import missing_walls
 from cake.presentation.trust import trust_question
@@ -62,7 +62,7 @@ class EditorSession:
         self, connection: AgentSideConnection, session_id: str, project: Project, options: Options
     ) -> None:
         self.id, self.project = session_id, project
-        self.thread = Thread(connection, session_id)
+        self.thread = EditorThread(connection, session_id)
         self._options = options
         self._feed = EditorFeed(self.thread, project.cwd)
         self._commands = EditorCommands(self._feed)

@@ -50,7 +50,7 @@ def decision_of(asked: asyncio.Task[Decision]) -> Decision:
     return "deny" if asked.cancelled() or asked.exception() else asked.result()
 
 
-class Thread:
+class EditorThread:
     """Nothing here waits for the editor, except `flush` and `confirm`."""
 
     def __init__(self, connection: AgentSideConnection, session_id: str) -> None:

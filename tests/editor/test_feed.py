@@ -4,7 +4,7 @@ from markdown_it import MarkdownIt
 
 from cake.agent import events
 from cake.editor.feed import EditorFeed
-from cake.editor.thread import Thread, escaped, fenced
+from cake.editor.thread import EditorThread, escaped, fenced
 
 
 class Listener:
@@ -16,7 +16,7 @@ class Listener:
 
 
 async def test_thinking_and_text_are_shown_once_whether_streamed_or_not():
-    thread = Thread(editor := Listener(), "session")
+    thread = EditorThread(editor := Listener(), "session")
     feed = EditorFeed(thread, Path("/"))
     streamed = [events.Streamed("thinking", "Hm"), *(events.Streamed("text", t) for t in "Yes")]
     whole = [events.Reasoned("r", [{"text": "Hm"}]), events.Said("assistant", "Yes")]
@@ -35,7 +35,7 @@ def test_names_and_output_stay_text_in_markdown():
 
 
 async def test_a_call_id_that_a_model_uses_again_is_a_new_call():
-    thread = Thread(None, "session")
+    thread = EditorThread(None, "session")
     thread.send = (sent := []).append
     call = [events.Called("a", "a", "Read", "{}"), events.Returned("a", "text")]
     EditorFeed(thread, Path("/")).replay(call * 2)

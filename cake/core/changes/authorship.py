@@ -26,7 +26,7 @@ from cake.core.changes.store.content import Store
 from cake.core.changes.store.snapshot import View
 from cake.core.changes.store.steps import Author
 from cake.core.changes.store.writers import open_for_writing
-from cake.core.changes.usage import Usage, counts_dirty_pages
+from cake.core.changes.usage import UsageSample, counts_dirty_pages
 from cake.core.entries import Change, ancestors, basename, is_dir, is_file, parent, within
 
 CLEAN_AFTER_NS = 120 * 10**9
@@ -54,14 +54,14 @@ class Writers(Protocol):
     def wrote_for_git(self, path: str, ctime: int | None) -> bool: ...
 
 
-class Moment(NamedTuple):
+class WriteMoment(NamedTuple):
     """What could write when an event happened."""
 
     calls: tuple[WritingCall, ...] = ()
     lingers: bool = False
-    usage: Mapping[int, Usage] = {}
+    usage: Mapping[int, UsageSample] = {}
     """Of each sandbox in the project by its top process, from before the event."""
-    earlier: Mapping[int, Usage] = {}
+    earlier: Mapping[int, UsageSample] = {}
     """The sample before that one."""
     time: int = 0
     """When this moment began."""
@@ -75,7 +75,7 @@ class Moment(NamedTuple):
 class Heard:
     """The events on one path since it was last looked at."""
 
-    moment: Moment
+    moment: WriteMoment
     mask: int = 0
     is_fresh: bool = False
     """The file was created, here or under the name that it was renamed from."""
@@ -107,14 +107,14 @@ class Authorship:
         self._others_wrote = 0
         self._evidence = WeakKeyDictionary[WritingCall, CommandEvidence]()
         self._latest: list[CommandEvidence] = []
-        self._samples: deque[tuple[int, Mapping[int, Usage]]] = deque(maxlen=1000)
+        self._samples: deque[tuple[int, Mapping[int, UsageSample]]] = deque(maxlen=1000)
 
     @property
     def top_pid(self) -> int | None:
         return self.sandbox.top_pid if self.sandbox else None
 
     def judge(
-        self, known: View, batch: Sequence[tuple[Change, Heard]], usage: Mapping[int, Usage]
+        self, known: View, batch: Sequence[tuple[Change, Heard]], usage: Mapping[int, UsageSample]
     ) -> dict[str, Author]:
         """`usage` was sampled after the new content was read."""
         self._peers.listen()
@@ -134,7 +134,7 @@ class Authorship:
         return authors
 
     def _judge_together(
-        self, known: View, batch: Sequence[tuple[Change, Heard]], usage: Mapping[int, Usage]
+        self, known: View, batch: Sequence[tuple[Change, Heard]], usage: Mapping[int, UsageSample]
     ) -> dict[str, Author]:
         authors = {c.path: self._author(known.store, c, heard, usage) for c, heard in batch}
         self._require_evidence(known, batch, authors, usage)
@@ -151,15 +151,15 @@ class Authorship:
             self._complete_saves(batch, authors, usage)
         return authors
 
-    def note_sample(self, began: int, usage: Mapping[int, Usage]) -> None:
+    def note_sample(self, began: int, usage: Mapping[int, UsageSample]) -> None:
         self._samples.append((began, usage))
 
-    def note_quiet(self, moment: Moment, usage: Mapping[int, Usage]) -> None:
+    def note_quiet(self, moment: WriteMoment, usage: Mapping[int, UsageSample]) -> None:
         """Nothing was written from the start of `moment` until `usage` was sampled."""
         for evidence in self._commands_at(moment):
             evidence.note_unrelated(self._window(moment, usage))
 
-    def _commands_at(self, moment: Moment) -> list[CommandEvidence]:
+    def _commands_at(self, moment: WriteMoment) -> list[CommandEvidence]:
         """Empty beside a hook or a tool, of which nothing is known."""
         if not moment.calls:
             return self._latest if moment.lingers else []
@@ -173,7 +173,7 @@ class Authorship:
         self._latest = found or self._latest
         return found
 
-    def _window(self, moment: Moment, usage: Mapping[int, Usage]) -> Window:
+    def _window(self, moment: WriteMoment, usage: Mapping[int, UsageSample]) -> Window:
         top = self.top_pid or 0
         return Window(moment.time, moment.usage.get(top), usage.get(top))
 
@@ -182,7 +182,7 @@ class Authorship:
         known: View,
         batch: Sequence[tuple[Change, Heard]],
         authors: dict[str, Author],
-        usage: Mapping[int, Usage],
+        usage: Mapping[int, UsageSample],
     ) -> None:
         """That a command was running does not make a write its own."""
         for moment, group in groupby(batch, lambda pair: pair[1].moment):
@@ -226,7 +226,7 @@ class Authorship:
         return bool(self._holders.get(path, (0, set()))[1])
 
     def _author(
-        self, store: Store, change: Change, heard: Heard, usage: Mapping[int, Usage]
+        self, store: Store, change: Change, heard: Heard, usage: Mapping[int, UsageSample]
     ) -> Author:
         path, moment = change.path, heard.moment
         ctime = change.new.ctime if change.new else None
@@ -272,7 +272,7 @@ class Authorship:
         )
 
     def _may_be_peers(
-        self, store: Store, change: Change, heard: Heard, usage: Mapping[int, Usage]
+        self, store: Store, change: Change, heard: Heard, usage: Mapping[int, UsageSample]
     ) -> bool:
         """Whether another session's sandbox may have made the write."""
         moment = heard.moment
@@ -298,7 +298,7 @@ class Authorship:
         return False
 
     def _is_others_save(
-        self, store: Store, change: Change, heard: Heard, then: Usage, now: Usage
+        self, store: Store, change: Change, heard: Heard, then: UsageSample, now: UsageSample
     ) -> bool:
         """Whether content arrived that a sandbox which dirtied no page cannot have written."""
         path, old, new = change
@@ -335,7 +335,7 @@ class Authorship:
         is_plain = has_grown and is_same_file and not self._roots.is_control(path)
         return is_plain and not heard.mask & watch.CLOSE_WRITE
 
-    def _holders_of(self, path: str, now: Usage) -> set[int]:
+    def _holders_of(self, path: str, now: UsageSample) -> set[int]:
         """The processes that hold the file open for writing. The search is slow, so it is rare."""
         if inside := {pid for pid in now.cpu if _holds(pid, path)}:
             return inside
@@ -356,7 +356,7 @@ class Authorship:
         self,
         batch: Sequence[tuple[Change, Heard]],
         authors: dict[str, Author],
-        usage: Mapping[int, Usage],
+        usage: Mapping[int, UsageSample],
     ) -> None:
         """A save brings folders, backups and renames with it, which alone would prove nothing."""
         saved = {c.path for c, _ in batch if c.new and authors[c.path] == "other"}
@@ -382,7 +382,7 @@ class Authorship:
                 authors[path] = "uncertain"
 
 
-def _is_about_to_be_filled(change: Change, now: Usage | None) -> bool:
+def _is_about_to_be_filled(change: Change, now: UsageSample | None) -> bool:
     is_empty = is_file(change.new) and not change.new.size
     return is_empty and now is not None and any(_holds(pid, change.path) for pid in now.cpu)
 

@@ -15,7 +15,7 @@ from cake.core.changes.ignored import Ignored
 from cake.core.changes.known_tree import WritingCall
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.snapshot import View
-from cake.core.changes.usage import Activity, Usage
+from cake.core.changes.usage import Activity, UsageSample
 from cake.core.entries import Change, ancestors, basename, is_dir, is_file, parent
 
 YOUNG_NS = 50 * 10**6
@@ -41,8 +41,8 @@ class Window(NamedTuple):
     """The time around a write. The samples are None where the sandbox cannot be measured."""
 
     start: int
-    then: Usage | None
-    now: Usage | None
+    then: UsageSample | None
+    now: UsageSample | None
 
     @property
     def activities(self) -> set[Activity]:

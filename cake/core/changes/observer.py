@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import groupby
 
 from cake.core.changes import watch
-from cake.core.changes.authorship import SAVE_NS, Authorship, Heard, Moment, joint
+from cake.core.changes.authorship import SAVE_NS, Authorship, Heard, WriteMoment, joint
 from cake.core.changes.git.authors import GitAuthors
 from cake.core.changes.git.files import is_object
 from cake.core.changes.known_tree import KnownTree, WritingCall
@@ -18,7 +18,7 @@ from cake.core.changes.store.records import changes_dir
 from cake.core.changes.store.scan import HUGE_BYTES
 from cake.core.changes.store.snapshot import View
 from cake.core.changes.store.steps import Author, PathWrite
-from cake.core.changes.usage import Usage
+from cake.core.changes.usage import UsageSample
 from cake.core.entries import Change, Entry, basename, is_dir, is_file, restorable
 
 MAX_READ_BYTES = 4 << 20
@@ -30,10 +30,10 @@ MAX_HELD_BYTES = 64 << 20
 class Observer:
     def __init__(
         self,
-        watcher: watch.Watcher[Moment],
+        watcher: watch.Watcher[WriteMoment],
         authorship: Authorship,
         git: GitAuthors,
-        sample: Callable[[], Mapping[int, Usage]],
+        sample: Callable[[], Mapping[int, UsageSample]],
     ) -> None:
         self.lost: Author | None = None
         """Set while events are lost, to the author of what a scan will find."""
@@ -113,7 +113,7 @@ class Observer:
             return "run" if store.same(tree.view(store).kept(path), change.new) else "uncertain"
         return author
 
-    def _call_of(self, moment: Moment) -> WritingCall:
+    def _call_of(self, moment: WriteMoment) -> WritingCall:
         if moment.calls:
             self._no_call = WritingCall("", "", "", 0)
             return moment.calls[-1]

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from cake.core.changes.authorship import Authorship, Moment, joint
+from cake.core.changes.authorship import Authorship, WriteMoment, joint
 from cake.core.changes.changeset import ChangeSet
 from cake.core.changes.ending import conclude, settle_killed
 from cake.core.changes.git.authors import GitAuthors
@@ -24,7 +24,7 @@ from cake.core.changes.store.snapshot import Snapshot, compose
 from cake.core.changes.store.steps import Author, PathWrite, Step
 from cake.core.changes.store.writers import open_for_writing
 from cake.core.changes.summary import summarize
-from cake.core.changes.usage import Usage, UsageMeter
+from cake.core.changes.usage import UsageMeter, UsageSample
 from cake.core.changes.watch import Watcher
 from cake.core.entries import Change, is_file
 from cake.errors import CakeError
@@ -62,7 +62,7 @@ class Recorder:
         self._lock = threading.RLock()
         self._meter = UsageMeter()
         self._calls: tuple[WritingCall, ...] = ()
-        self._watcher: Watcher[Moment] | None = None
+        self._watcher: Watcher[WriteMoment] | None = None
         self._observer: Observer | None = None
         self._tree: KnownTree | None = None
         self._ran = False
@@ -138,7 +138,9 @@ class Recorder:
                 call.files.add(path)
 
     def note_writers(self) -> None:
-        moment = Moment(self._calls, bool(self._lingers and self._lingers()), time=time.time_ns())
+        moment = WriteMoment(
+            self._calls, bool(self._lingers and self._lingers()), time=time.time_ns()
+        )
         self._could_write |= moment.could_write
         self._wrote_unscanned |= moment.could_write
         if watcher := self._watcher:
@@ -248,7 +250,7 @@ class Recorder:
                 if may_skip_scan and is_heard and pause.is_whole:
                     return pause.snapshot(store)
         elif self._lingers:
-            watcher = self._watcher = Watcher(Moment())
+            watcher = self._watcher = Watcher(WriteMoment())
             self._observer = Observer(watcher, self.authorship, self.git, self._sample)
             self._peers.join(self.authorship.top_pid)
             self.note_writers()
@@ -332,14 +334,14 @@ class Recorder:
         self._paused_busy = bool(self._watcher and self._watcher.tag.lingers)
         return step
 
-    def _sample(self) -> Mapping[int, Usage]:
+    def _sample(self) -> Mapping[int, UsageSample]:
         top = self.authorship.top_pid
         if not top or any(call.command is None for call in self._calls):
             return {}
         samples = {pid: self._meter.sample(pid) for pid in (top, *self._peers.sandboxes())}
         return {pid: usage for pid, usage in samples.items() if usage}
 
-    def _renew_sample(self, watcher: Watcher[Moment], *, is_quiet: bool = False) -> None:
+    def _renew_sample(self, watcher: Watcher[WriteMoment], *, is_quiet: bool = False) -> None:
         moment, began = watcher.tag, time.time_ns()
         usage = self._sample()
         with watcher.lock:
@@ -378,7 +380,7 @@ class Recorder:
             if watcher and watcher.tag.could_write and watcher.tag.time < due:
                 self._renew_sample(watcher)
 
-    def _look_soon(self, watcher: Watcher[Moment], stopped: threading.Event) -> None:
+    def _look_soon(self, watcher: Watcher[WriteMoment], stopped: threading.Event) -> None:
         for _ in range(MAX_SETTLES):
             watcher.news.clear()
             if not watcher.queued_bytes or stopped.wait(SETTLE_SECONDS):

@@ -14,7 +14,7 @@ _STATE, _PARENT, _CHILD_FAULTS, _IGNORED_SIGNALS = 0, 1, 8, 30
 Activity = Literal["ran", "spawned", "wrote", "dirtied"]
 
 
-class Usage(NamedTuple):
+class UsageSample(NamedTuple):
     time: int
     cpu: dict[int, int]
     is_running: bool
@@ -27,7 +27,7 @@ class Usage(NamedTuple):
     collected: int
     """Grows with each child that has ended, also one that no sample saw."""
 
-    def activities_since(self, earlier: "Usage") -> set[Activity]:
+    def activities_since(self, earlier: "UsageSample") -> set[Activity]:
         found: dict[Activity, bool] = {
             "ran": not self.is_idle_since(earlier),
             "spawned": self.cpu.keys() != earlier.cpu.keys() or self.collected != earlier.collected,
@@ -36,10 +36,10 @@ class Usage(NamedTuple):
         }
         return {activity for activity, happened in found.items() if happened}
 
-    def is_idle_since(self, earlier: "Usage") -> bool:
+    def is_idle_since(self, earlier: "UsageSample") -> bool:
         return not self.is_running and self.cpu == earlier.cpu
 
-    def dirtied_since(self, earlier: "Usage") -> int | None:
+    def dirtied_since(self, earlier: "UsageSample") -> int | None:
         """None if it is not known."""
         is_known = self.hidden is not None and self.hidden == earlier.hidden
         return (
@@ -51,7 +51,7 @@ class UsageMeter:
     def __init__(self) -> None:
         self._parents: dict[tuple[int, int], int] = {}
 
-    def sample(self, top: int) -> Usage | None:
+    def sample(self, top: int) -> UsageSample | None:
         """Of `top` and all below it. None if processes come and go too fast to be counted."""
         for _ in range(3):
             with suppress(OSError, IndexError):
@@ -80,7 +80,7 @@ class UsageMeter:
         return tree
 
 
-def _usage(pids: list[int]) -> Usage:
+def _usage(pids: list[int]) -> UsageSample:
     cpu, hidden, is_running, is_complete = {}, {}, False, True
     dirtied = written = collected = 0
     for pid in pids:
@@ -99,7 +99,7 @@ def _usage(pids: list[int]) -> Usage:
             # cake's own processes only pass output on, but they collect the commands.
             hidden[pid] = int(status[_CHILD_FAULTS]), 0 if name == b"cake-worker" else cpu[pid]
     unread = hidden if is_complete else None
-    return Usage(time.time_ns(), cpu, is_running, dirtied, written, unread, collected)
+    return UsageSample(time.time_ns(), cpu, is_running, dirtied, written, unread, collected)
 
 
 def _status(pid: int) -> tuple[bytes, list[bytes]]:

@@ -10,7 +10,7 @@ from typing import get_args
 from cake.core.changes import ending, overlay, results
 from cake.core.changes.apply.choose import (
     Choice,
-    Chooser,
+    UndoChooser,
     latest_undos,
     newest_first,
     own_calls,
@@ -105,7 +105,7 @@ class Actions:
     def undo(self, paths: list[str], commands: int | None, any_author: bool, skip: bool) -> Revised:
         if commands and (done := revise_staged(self._sessions, paths, commands)):
             return done
-        chooser = Chooser(self._store, self._sessions, any_author, skip)
+        chooser = UndoChooser(self._store, self._sessions, any_author, skip)
         choices = chooser.commands(commands, paths) if commands else chooser.prompt(paths)
         self._refuse_staged(choices[0].session if choices else None, paths)
         if not choices:

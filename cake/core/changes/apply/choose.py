@@ -38,7 +38,7 @@ class Choice(NamedTuple):
     label: str
 
 
-class Chooser:
+class UndoChooser:
     def __init__(
         self, store: Store, sessions: Sequence[SessionChanges], any_author: bool, skip: bool
     ) -> None:

@@ -14,7 +14,15 @@ from typing import Any
 import h11
 
 from cake.core.sandbox.network.addresses import is_local, split_authority
-from cake.core.sandbox.network.peer import CHUNK, Peer, Target, copy_body, end_to_end, join, upload
+from cake.core.sandbox.network.peer import (
+    CHUNK,
+    Destination,
+    Peer,
+    copy_body,
+    end_to_end,
+    join,
+    upload,
+)
 from cake.core.sandbox.network.rules import (
     AllowedHost,
     Grant,
@@ -34,7 +42,7 @@ CONNECT_SECONDS = 10
 _CLOSE = (b"Connection", b"close")
 
 
-def _parse_target(request: h11.Request) -> Target:
+def _parse_target(request: h11.Request) -> Destination:
     """Raises `ValueError` unless it is `CONNECT host:port` or a request for an http:// URL."""
     target, path = request.target.decode("ascii"), None
     if request.method != b"CONNECT":
@@ -45,7 +53,7 @@ def _parse_target(request: h11.Request) -> Target:
     host, port = split_authority(target)
     if port is None and path is None:
         raise ValueError(target)
-    return Target(host, port or 80, path, _login(request))
+    return Destination(host, port or 80, path, _login(request))
 
 
 def _login(request: h11.Request) -> str | None:
@@ -64,7 +72,9 @@ class Gateway:
         self._rules = rules
         self._grants = grants
         self._lender = lender
-        self.git: Callable[[Peer, h11.Request, Target, Grant | None], Awaitable[None]] | None = None
+        self.git: (
+            Callable[[Peer, h11.Request, Destination, Grant | None], Awaitable[None]] | None
+        ) = None
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         client = Peer(h11.SERVER, reader, writer)
@@ -85,13 +95,13 @@ class Gateway:
                 await self._carry(client, request, target)
 
     async def relay(
-        self, target: Target, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self, target: Destination, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         """Plain TCP, from a client that knows nothing of the proxy."""
         with suppress(OSError, h11.ProtocolError):
             await self._carry(Peer(h11.SERVER, reader, writer), None, target)
 
-    async def _carry(self, client: Peer, request: h11.Request | None, target: Target) -> None:
+    async def _carry(self, client: Peer, request: h11.Request | None, target: Destination) -> None:
         grant = self._grants.get(target.login or "")
         place = authority(target.host, target.port)
         task = asyncio.current_task()
@@ -132,7 +142,7 @@ class Gateway:
             await client.refuse(status, note)
 
 
-def explain(refusal: HostRefused, target: Target, grant: Grant | None) -> tuple[int, str]:
+def explain(refusal: HostRefused, target: Destination, grant: Grant | None) -> tuple[int, str]:
     place = authority(target.host, target.port)
     if not isinstance(refusal, NotGranted):
         status, why = 403, str(refusal)
@@ -146,7 +156,7 @@ def explain(refusal: HostRefused, target: Target, grant: Grant | None) -> tuple[
 
 
 @asynccontextmanager
-async def dial(route: AllowedHost, target: Target) -> AsyncIterator[Peer]:
+async def dial(route: AllowedHost, target: Destination) -> AsyncIterator[Peer]:
     """The server, or the user's proxy on the way to it. Raises `OSError`."""
     proxy = route.upstream
     hosts = [proxy.host] if proxy else [str(address) for address in route.addresses]
@@ -189,7 +199,7 @@ async def _ask_for_tunnel(proxy: Peer, place: str, headers: list[tuple[str, str]
 
 
 async def _forward(
-    client: Peer, server: Peer, request: h11.Request, target: Target, route: AllowedHost
+    client: Peer, server: Peer, request: h11.Request, target: Destination, route: AllowedHost
 ) -> None:
     """Pass on exactly one request, framed afresh, so that no second one can ride along."""
     place = authority(target.host, target.port).removesuffix(":80")

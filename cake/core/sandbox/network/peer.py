@@ -14,7 +14,7 @@ _THIS_HOP = {b"connection", b"keep-alive", b"te", b"upgrade", b"host"}
 Headers = list[tuple[bytes, bytes]]
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     host: str
     port: int
     path: str | None

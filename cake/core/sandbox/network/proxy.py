@@ -15,7 +15,7 @@ from cake.core.sandbox.network.rules import Grant, HostRules, Resolver
 if TYPE_CHECKING:
     import h11
 
-    from cake.core.sandbox.network.peer import Peer, Target
+    from cake.core.sandbox.network.peer import Destination, Peer
     from cake.core.sandbox.network.tokens.lender import Lender
 
 
@@ -74,7 +74,7 @@ class EgressProxy:
         `direct` holds the host, port and login of a client that speaks plain TCP.
         """
         from cake.core.sandbox.network.gateway import Gateway  # Most never need h11.
-        from cake.core.sandbox.network.peer import Target
+        from cake.core.sandbox.network.peer import Destination
 
         if self._closed:
             writer.close()
@@ -83,7 +83,7 @@ class EgressProxy:
         gateway.git = self._serve_git if self.remotes else None
         if direct:
             host, port, login = direct
-            work = gateway.relay(Target(host, port, None, login), reader, writer)
+            work = gateway.relay(Destination(host, port, None, login), reader, writer)
         else:
             work = gateway.serve(reader, writer)
         # A task of its own, so that the end of a grant does not cancel the caller.
@@ -102,7 +102,7 @@ class EgressProxy:
         return Grant(hosts)
 
     async def _serve_git(
-        self, client: "Peer", request: "h11.Request", target: "Target", grant: Grant | None
+        self, client: "Peer", request: "h11.Request", target: "Destination", grant: Grant | None
     ) -> None:
         # On the host's network and under Landlock alone, every user of the machine finds the port.
         if self.remotes and target.login in self._logins:

@@ -23,7 +23,7 @@ _SHIFT = 10_000
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-class _Listener(NamedTuple):
+class _PublishedPort(NamedTuple):
     socket: socket.socket
     task: asyncio.Task[None]
 
@@ -45,8 +45,8 @@ class Publisher:
         self.address = ".".join(map(str, [127, 128 + first % 127, *(1 + n % 254 for n in rest)]))
         self._on_server = on_server
         self._inside: dict[int, str] = {}
-        self._published: dict[int, tuple[PublishedServer, _Listener]] = {}
-        self._on_own_number: dict[int, tuple[_Listener, asyncio.TimerHandle]] = {}
+        self._published: dict[int, tuple[PublishedServer, _PublishedPort]] = {}
+        self._on_own_number: dict[int, tuple[_PublishedPort, asyncio.TimerHandle]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     def update(self, servers: Iterable[Endpoint], connect: Connect) -> None:
@@ -89,14 +89,14 @@ class Publisher:
             timer.cancel()
             listener.stop()
 
-    def _listen(self, port: int, number: int, connect: Connect) -> _Listener | None:
+    def _listen(self, port: int, number: int, connect: Connect) -> _PublishedPort | None:
         with suppress(OSError):  # The number may be taken, or privileged.
             opened = socket.create_server((self.address, number), backlog=128)
             task = asyncio.create_task(self._serve(opened, port, connect))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
             task.add_done_callback(lambda _: opened.close())
-            return _Listener(opened, task)
+            return _PublishedPort(opened, task)
         return None
 
     async def _serve(self, listener: socket.socket, port: int, connect: Connect) -> None:

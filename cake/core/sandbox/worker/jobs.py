@@ -105,7 +105,7 @@ class _Job:
         self.finished = False
 
 
-class Jobs:
+class CommandRunner:
     def __init__(
         self, loop: PollLoop, setup: Fields, loopback: Loopback | None, order: KillOrder
     ) -> None:

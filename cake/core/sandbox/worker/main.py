@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from . import files, kernel, mounts, wire
 from .copies import protect_control_files
-from .jobs import Jobs
+from .jobs import CommandRunner
 from .limits import KillOrder
 from .loopback import Loopback, prepare_namespace, replace_name_files
 from .relay import Relay
@@ -75,7 +75,7 @@ class _Server:
         kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
         kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
         files.write_home_files(setup["home_files"])
-        self._jobs = Jobs(loop, setup, self._loopback, order)
+        self._jobs = CommandRunner(loop, setup, self._loopback, order)
         loop.watch(incoming, self._serve)
         loop.watch(self._supervisor.fileno(), self._on_supervisor_gone)
 

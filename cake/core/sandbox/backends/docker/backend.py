@@ -18,7 +18,7 @@ from cake.config.settings import Settings
 from cake.core.control_files.repair import Repaired
 from cake.core.sandbox.backends.docker.container import USUAL_VARIABLES, Container
 from cake.core.sandbox.backends.docker.engine import Engine, limits, memory_bytes
-from cake.core.sandbox.backends.docker.image import Image, Progress, choose_image
+from cake.core.sandbox.backends.docker.image import DockerImage, Progress, choose_image
 from cake.core.sandbox.backends.native import NEWEST_ABI, home_files, planned_mounts
 from cake.core.sandbox.client import Channel, WorkerSandbox, WorkerStreams
 from cake.core.sandbox.defaults import defaults, matches
@@ -60,7 +60,7 @@ async def _open(
 ) -> "DockerSandbox":
     memory = None if settings.sandbox.memory is None else memory_bytes(settings.sandbox.memory)
 
-    def prepare() -> tuple[Container, Image, Policy]:
+    def prepare() -> tuple[Container, DockerImage, Policy]:
         engine = Engine()
         try:
             walls = _for_container(policy, engine.socket)
@@ -98,7 +98,7 @@ class DockerSandbox(WorkerSandbox):
     def __init__(
         self,
         container: Container,
-        image: Image,
+        image: DockerImage,
         policy: Policy,
         settings: Settings,
         proxy: EgressProxy | None,

@@ -15,7 +15,7 @@ from typing import Any, SupportsIndex
 from docker.errors import APIError, DockerException
 
 from cake.core.sandbox.backends.docker.engine import Engine, explained, labels_for, reason
-from cake.core.sandbox.backends.docker.image import Image
+from cake.core.sandbox.backends.docker.image import DockerImage
 from cake.core.sandbox.backends.docker.mounts import HOSTNAME, SUPPORT, Mounts, SupportFiles
 from cake.core.sandbox.backends.docker.staging import reclaim
 from cake.core.sandbox.client import WorkerStreams
@@ -73,7 +73,12 @@ async def _open_streams(line: socket.socket) -> tuple[ContainerOutput, asyncio.S
 
 class Container:
     def __init__(
-        self, engine: Engine, image: Image, policy: Policy, bounds: Bounds, limits: dict[str, int]
+        self,
+        engine: Engine,
+        image: DockerImage,
+        policy: Policy,
+        bounds: Bounds,
+        limits: dict[str, int],
     ):
         self._engine = engine
         self._image = image
@@ -178,7 +183,7 @@ class Container:
         own_network = self.policy.network != "host"
         shares_groups = sys.platform == "linux" and not self._engine.rootless
         return {
-            "Image": self._image.id,
+            "DockerImage": self._image.id,
             "Entrypoint": ["python3", "-I", "-S", "-B", "-X", "utf8", str(SUPPORT / "boot.py")],
             "Cmd": [json.dumps(plan)],
             "Env": _search_paths(self._image.environment, [*mounts.mounts, *mounts.tmpfs]),

@@ -19,14 +19,14 @@ _RECIPE, _BASE = "cake.recipe", "cake.base"
 Progress = Callable[[str], None]
 
 
-class Image(NamedTuple):
+class DockerImage(NamedTuple):
     name: str
     id: str
     environment: dict[str, str]
     labels: dict[str, str]
 
 
-def choose_image(engine: Engine, wanted: str | None, progress: Progress) -> Image:
+def choose_image(engine: Engine, wanted: str | None, progress: Progress) -> DockerImage:
     """A named image is never built or pulled."""
     image = _inspect(engine, DEFAULT_IMAGE if wanted is None else wanted)
     if wanted is not None:
@@ -42,7 +42,7 @@ def choose_image(engine: Engine, wanted: str | None, progress: Progress) -> Imag
     return build_image(engine, image.labels.get(_BASE) if image else None, progress)
 
 
-def build_image(engine: Engine, base: str | None, progress: Progress) -> Image:
+def build_image(engine: Engine, base: str | None, progress: Progress) -> DockerImage:
     text, digest = _recipe()
     if base is None:
         base = re.findall(r"^ARG BASE=(\S+)", text.decode(), re.MULTILINE)[0]
@@ -83,7 +83,7 @@ def _recipe() -> tuple[bytes, str]:
     return text, hashlib.sha256(text).hexdigest()
 
 
-def _inspect(engine: Engine, name: str) -> Image | None:
+def _inspect(engine: Engine, name: str) -> DockerImage | None:
     with explained(f"look up the image {one_line(name, 200)!r}"):
         try:
             found = engine.api.inspect_image(name)
@@ -94,4 +94,4 @@ def _inspect(engine: Engine, name: str) -> Image | None:
     config = found.get("Config") or {}
     pairs = (line.partition("=") for line in config.get("Env") or [])
     environment = {variable: value for variable, _, value in pairs}
-    return Image(name, found["Id"], environment, config.get("Labels") or {})
+    return DockerImage(name, found["Id"], environment, config.get("Labels") or {})

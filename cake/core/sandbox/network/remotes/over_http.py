@@ -15,7 +15,7 @@ from cake.config.proxy import basic
 from cake.core.control_files.git_config import Option
 from cake.core.sandbox.network.addresses import kind_of, plain_host
 from cake.core.sandbox.network.gateway import dial
-from cake.core.sandbox.network.peer import Peer, Target
+from cake.core.sandbox.network.peer import Destination, Peer
 from cake.core.sandbox.network.remotes.config import Remote, RepositoryGit
 from cake.core.sandbox.network.remotes.programs import output_of
 from cake.core.sandbox.network.remotes.push import RelayError
@@ -113,7 +113,7 @@ class HttpRemote:
     @asynccontextmanager
     async def _connect(self) -> AsyncIterator[Peer]:
         host = plain_host(self._url.host)
-        async with dial(self._route, Target(host, self._url.port or 0, None, None)) as server:
+        async with dial(self._route, Destination(host, self._url.port or 0, None, None)) as server:
             if self._tls:
                 await server.writer.start_tls(self._tls, server_hostname=host)
             yield server

@@ -16,7 +16,7 @@ import h11
 
 from cake.core.sandbox.network.addresses import is_local, plain_host
 from cake.core.sandbox.network.gateway import explain
-from cake.core.sandbox.network.peer import Peer, Target
+from cake.core.sandbox.network.peer import Destination, Peer
 from cake.core.sandbox.network.remotes import carry
 from cake.core.sandbox.network.remotes.config import Remote, host_environment
 from cake.core.sandbox.network.remotes.over_http import HttpRemote
@@ -41,7 +41,7 @@ _MAX_SHOWN = 20
 _MAX_SHOWN_LOSSES = 200
 
 
-class Operation:
+class GitOperation:
     """One run of git against one repository."""
 
     def __init__(self, line: Peer, grant: Grant, remotes: Sequence[Remote]) -> None:
@@ -136,11 +136,11 @@ def _describe(push: Push, losses: dict[RefUpdate, str]) -> str:
 class GitRelay:
     def __init__(self, known: KnownRemotes, rules: HostRules, pushable: Sequence[str]) -> None:
         self._known, self._rules, self._pushable = known, rules, pushable
-        self._operations: dict[str, Operation] = {}
+        self._operations: dict[str, GitOperation] = {}
         self._room = asyncio.Semaphore(_MAX_OPERATIONS)
 
     async def serve(
-        self, client: Peer, request: h11.Request, target: Target, grant: Grant | None
+        self, client: Peer, request: h11.Request, target: Destination, grant: Grant | None
     ) -> None:
         if target.path is not None:
             key, _, rest = target.path[1:].partition("/")
@@ -156,7 +156,7 @@ class GitRelay:
                     await self._operate(client, str(hello["url"]), grant or Grant(()))
 
     async def _operate(self, line: Peer, address: str, grant: Grant) -> None:
-        key, operation = os.urandom(16).hex(), Operation(line, grant, [])
+        key, operation = os.urandom(16).hex(), GitOperation(line, grant, [])
         operation.pushable = self._pushable
         with _within(grant.connections):
             try:
@@ -183,7 +183,7 @@ class GitRelay:
                 for task in operation.tasks:
                     task.cancel()
 
-    async def _confirmed(self, operation: Operation, address: str) -> list[Remote]:
+    async def _confirmed(self, operation: GitOperation, address: str) -> list[Remote]:
         """The user's remotes at this address. It asks about what may not be the user's."""
         known, url = self._known, parse_url(address)
         if not url:
@@ -213,7 +213,7 @@ class GitRelay:
                 )
         return [remote for remote in there if remote.mark in (None, *known.confirmed)]
 
-    async def _needs_no_login(self, operation: Operation, submodules: list[Remote]) -> bool:
+    async def _needs_no_login(self, operation: GitOperation, submodules: list[Remote]) -> bool:
         """Nobody is asked about a public submodule."""
         known, remote = self._known, submodules[0]
         if remote.url.scheme == "ssh" or any(r.mark in known.confirmed for r in submodules):
@@ -226,7 +226,7 @@ class GitRelay:
         end = await asyncio.to_thread(HttpRemote, remote, route, known.git, trust, environment)
         return await end.is_public()
 
-    async def _prepare(self, operation: Operation) -> bool:
+    async def _prepare(self, operation: GitOperation) -> bool:
         """Checks the host. True if the user's own list allows it."""
         known, listed = self._known, True
         access = known.config.access(known.confirmed, known.writable)
@@ -255,7 +255,9 @@ class GitRelay:
                 operation.over_http[remote] = end
         return listed
 
-    async def _route(self, operation: Operation, alias: str, host: str, port: int) -> AllowedHost:
+    async def _route(
+        self, operation: GitOperation, alias: str, host: str, port: int
+    ) -> AllowedHost:
         grant, alias, host = operation.grant, plain_host(alias), plain_host(host)
         hosts = grant.hosts
         try:
@@ -266,7 +268,7 @@ class GitRelay:
                 hosts = (*hosts, host)
             return await self._rules.route(host, port, hosts, tls=True)
         except HostRefused as refusal:
-            _, note = explain(refusal, Target(host, port, None, None), grant)
+            _, note = explain(refusal, Destination(host, port, None, None), grant)
             if is_local(host):
                 grant.proxied_ports.add((host, port))
             await operation.report(note, host if isinstance(refusal, NotGranted) else None)

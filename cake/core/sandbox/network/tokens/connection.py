@@ -9,7 +9,7 @@ from contextlib import suppress
 import h11
 
 from cake.core.sandbox.network.addresses import kind_of
-from cake.core.sandbox.network.peer import Headers, Peer, Target, end_to_end, join, upload
+from cake.core.sandbox.network.peer import Destination, Headers, Peer, end_to_end, join, upload
 from cake.core.sandbox.network.rules import AllowedHost, Grant
 from cake.core.sandbox.network.tokens.lender import Lender
 from cake.core.sandbox.network.tokens.loans import login_for, same_host
@@ -34,7 +34,7 @@ class LendingConnection:
         lender: Lender,
         client: Peer,
         server: Peer,
-        target: Target,
+        target: Destination,
         route: AllowedHost,
         grant: Grant | None,
     ) -> None:

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 import h11
 
 from cake.core.sandbox.network.addresses import split_authority
-from cake.core.sandbox.network.peer import Headers, Target, end_to_end
+from cake.core.sandbox.network.peer import Destination, Headers, end_to_end
 from cake.core.sandbox.network.tokens.loans import (
     REGISTRY_PLACEHOLDER,
     Loan,
@@ -52,7 +52,9 @@ class Outgoing(NamedTuple):
     """It has a login that is lent only for that."""
 
 
-def prepare(request: h11.Request, target: Target, loans: Sequence[Loan], *, tls: bool) -> Outgoing:
+def prepare(
+    request: h11.Request, target: Destination, loans: Sequence[Loan], *, tls: bool
+) -> Outgoing:
     """`loans` are those at `target`, the host that is really connected. Raises `NotLent`."""
     place = authority(target.host, target.port)
     path, named, host = _destination(request, target, tls=tls)
@@ -117,7 +119,7 @@ def holds_placeholder(headers: Headers, loans: Sequence[Loan]) -> bool:
 
 
 def _destination(
-    request: h11.Request, target: Target, *, tls: bool
+    request: h11.Request, target: Destination, *, tls: bool
 ) -> tuple[str, bytes, str | None]:
     """The path, the Host header and, if all that the request names is `target`, the host."""
     usual = 443 if tls else 80
