@@ -51,7 +51,9 @@ def diagnose(reason: str, root: Path = Path("/")) -> Refusal:
     mounts = [line.split()[4] for line in read("self/mountinfo").splitlines()]
     masked = any(path.startswith("/proc/") and "binfmt_misc" not in path for path in mounts)
     profiled = read("self/attr/current").startswith(("docker-default", "containers-", "cri-"))
-    options = [_UNMASK] * masked + ["--security-opt apparmor=unconfined"] * profiled
+    options = [_UNMASK] if masked else []
+    if profiled:
+        options.append("--security-opt apparmor=unconfined")
 
     def restart(cause: str, *more: str) -> Refusal:
         if in_pod:
