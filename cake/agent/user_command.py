@@ -20,7 +20,8 @@ from cake.extensions.runner import run_on_host
 from cake.tools.outputs import MAX_FILE_BYTES
 
 MAX_TOLD_BYTES = 30_000
-_SECRET_NAME = re.compile(r"(?i)(KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_|$)")
+_SECRET_VARIABLE = re.compile(r"(?i)(KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(_|$)")
+"""Looser than the rule for a project's files: such a word counts anywhere in the name."""
 
 
 async def run_as_user(
@@ -80,6 +81,6 @@ def _environment_masker(settings: Settings) -> Masker:
     values = key_values(
         *(model.api_key_env for model in settings.models),
         *(entry.env for entry in settings.credentials),
-        *filter(_SECRET_NAME.search, os.environ),
+        *filter(_SECRET_VARIABLE.search, os.environ),
     )
     return Masker(dict.fromkeys(map(os.fsencode, values), b"[key]"))

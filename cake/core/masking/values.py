@@ -30,7 +30,7 @@ _QUOTED = re.compile(r"""(?s)[^=]*=\s*(?:"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'
 _URL = re.compile(r"(?i)\b[a-z][a-z0-9+.:-]{0,30}://\S*")
 _REFERENCE = re.compile(r"\$\{[^}]{0,200}\}|^\$[A-Z_]+$")
 
-_SECRET_NAME = re.compile(
+_SECRET_ENDING = re.compile(
     r"(?i)(secret|pass(word|wd|phrase)?|pwd|pw|token|key|salt|pepper|auth|credentials?|pin)"
     r"(_?(base|id|\d+|dev|prod|test|live|old|new))?$"
 )
@@ -80,7 +80,9 @@ def secrets_in(file_name: str, data: bytes) -> list[Secret]:
             found += _in_value(name, value, written)
     elif file_name.endswith(".json"):
         for name, value, written in _json_fields(text):
-            if name in _GRANTS or (_SECRET_JSON.fullmatch(file_name) and _SECRET_NAME.search(name)):
+            if name in _GRANTS or (
+                _SECRET_JSON.fullmatch(file_name) and _SECRET_ENDING.search(name)
+            ):
                 found += _in_value(name, value, written)
     elif file_name == GIT_CONFIG:
         for login in re.findall(r'https?://[^/\s"]*@', text):
@@ -162,7 +164,7 @@ def _assignments(text: str) -> Iterator[tuple[str, str, str]]:
         # A key that was commented out, or that lacks a closing quote, still opens its door.
         for name, rest in _LOOSE_LINE.findall(source):
             value = re.split(r"\s#", rest)[0].strip().strip("'\"`")
-            if " " not in value or ("#" not in source and _SECRET_NAME.search(name)):
+            if " " not in value or ("#" not in source and _SECRET_ENDING.search(name)):
                 yield name, value, value
 
 
@@ -172,7 +174,7 @@ def _json_fields(text: str) -> Iterator[tuple[str, str, str]]:
 
 
 def _is_secret_name(name: str, value: str) -> bool:
-    if _SECRET_NAME.search(name):
+    if _SECRET_ENDING.search(name):
         return True
     is_setting = _DESCRIBES_ONE.fullmatch(name) or value.isdigit()
     return bool(_SECRET_WORD.search(name)) and not is_setting
@@ -194,7 +196,7 @@ def _in_value(name: str, value: str, written: str, *, is_secret: bool = False) -
         parts = re.split(r"[\s,;`]+(?:\w{1,20}=(?=[^=]))?", _REFERENCE.sub(" ", value))
         yield from (Secret(name, part) for part in parts if part != value and _is_random(part, 12))
         for field, text, _ in _json_fields(value):
-            if _SECRET_NAME.search(field) and not _is_common(text):
+            if _SECRET_ENDING.search(field) and not _is_common(text):
                 yield Secret(name, text)
         for url in _URL.findall(value):
             yield from _in_url(name, url)
@@ -213,7 +215,7 @@ def _in_url(name: str, url: str) -> Iterator[Secret]:
         found.append((user, "", ""))
     rest = rest[login.end() if login else 0 :]
     for key, value in re.findall(r"[?&;]([\w.-]+)=([^&;#]+)", rest):
-        if _SECRET_NAME.search(key) or key.lower() in ("sig", "signature"):
+        if _SECRET_ENDING.search(key) or key.lower() in ("sig", "signature"):
             found.append((value, f"{key}=", ""))
     # A webhook's token is a part of its path.
     found += [(part, "", "") for part in rest.split("?")[0].split("/")[1:] if _is_random(part, 20)]
