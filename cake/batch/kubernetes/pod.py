@@ -80,7 +80,6 @@ class TaskPod:
         if options.max_cost:
             share = options.max_cost / len(plan.tasks)
             options = replace(options, max_cost=min(share, check.settings.limits.max_cost or share))
-        self._say(f"{task.id} started")
         throttle = Throttle()
         result = await do_task(task, out, options, throttle, self._work / "clones")
         if throttle.stopped:

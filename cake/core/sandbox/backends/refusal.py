@@ -12,9 +12,7 @@ from cake.core.sandbox.paths import read_small
 _LIMITS = ("user", "mnt", "pid", "ipc", "net")
 _CONTAINER_MARKS = (".dockerenv", "run/.containerenv", "run/secrets/kubernetes.io")
 _UNMASK = "--security-opt systempaths=unconfined"
-_POD_REMEDY = (
-    "use a pod that may make namespaces, which `cake batch --sandbox-backend native` asks for"
-)
+_POD_REMEDY = "use a pod that may make them (`cake batch --sandbox-backend native` asks for one)"
 
 
 class Refusal(NamedTuple):
