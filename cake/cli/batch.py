@@ -20,7 +20,9 @@ from cake.errors import CakeError, SetupError
 from cake.text import one_line, some, visible
 
 if TYPE_CHECKING:
-    from cake.batch.run import Batch
+    from cake.batch.kubernetes.plan import Planner
+    from cake.batch.run import Batch, LocalCheck
+    from cake.batch.tasks import BatchTask
 
 LOG_SECONDS = 60
 """How often a log hears what is running."""
@@ -91,20 +93,25 @@ for _flag in batch_command.params:
         _flag.help = _HELP[_flag.name]
 
 
+async def _read(file: Path, out: Path, checker: "LocalCheck | Planner") -> "list[BatchTask]":
+    from cake.batch.results import check_place
+    from cake.batch.tasks import read_tasks
+
+    async def check(task: "BatchTask") -> None:
+        await checker(task)
+        check_place(out, task)
+
+    await checker.check_models()
+    return await read_tasks(file, check)
+
+
 async def _run(file: Path, out: Path, options: Options, jobs: int, retry_failed: bool) -> int:
-    from cake.batch.results import check_place, locked
+    from cake.batch.results import locked
     from cake.batch.run import Batch, LocalCheck, run_here
-    from cake.batch.tasks import BatchTask, read_tasks
     from cake.cli.progress import announce_gaps
 
     local = LocalCheck(out, options, say)
-    await local.check_models()
-
-    async def check(task: BatchTask) -> None:
-        await local(task)
-        check_place(out, task)
-
-    tasks = await read_tasks(file, check)
+    tasks = await _read(file, out, local)
     settings = local.settings
     announce_gaps({"access": "", "judge": settings.judge.enabled})
     if settings.access == "danger-full-access":
@@ -124,19 +131,12 @@ async def _run_job(
 ) -> int:
     from cake.batch.kubernetes.manifests import Manifests
     from cake.batch.kubernetes.plan import Planner
-    from cake.batch.results import check_place, locked
+    from cake.batch.results import locked
     from cake.batch.run import Batch
-    from cake.batch.tasks import BatchTask, read_tasks
     from cake.cli.progress import announce_gaps
 
     planner = Planner(options, say)
-    await planner.check_models()
-
-    async def check(task: BatchTask) -> None:
-        await planner(task)
-        check_place(out, task)
-
-    tasks = await read_tasks(file, check)
+    tasks = await _read(file, out, planner)
     settings = planner.settings
     announce_gaps({"access": settings.access, "judge": settings.judge.enabled})
     with nullcontext() if dry_run else locked(out):
