@@ -293,7 +293,8 @@ class Authorship:
     def _is_read_only(self, path: str) -> bool:
         for mount in map(os.fspath, self.sandbox.read_only_mounts if self.sandbox else ()):
             if within(path, mount) and mount not in self.replaced:
-                self.replaced.update({path} & {mount})
+                if path == mount:
+                    self.replaced.add(path)
                 return True
         return False
 
@@ -331,8 +332,8 @@ class Authorship:
         """Nobody closed the file, so whoever wrote still holds it. `truncate(2)` opens nothing."""
         path, old, new = change
         has_grown = is_file(new) and new.size >= max(1, old.size if old else 0)
-        is_same_file = not old or (new is not None and old.stamp[::3] == new.stamp[::3])
-        is_plain = has_grown and is_same_file and not self._roots.is_control(path)
+        is_same_file = not old or (new and (old.mode, old.inode) == (new.mode, new.inode))
+        is_plain = has_grown and bool(is_same_file) and not self._roots.is_control(path)
         return is_plain and not heard.mask & watch.CLOSE_WRITE
 
     def _holders_of(self, path: str, now: UsageSample) -> set[int]:

@@ -144,7 +144,7 @@ class PathStatus(NamedTuple):
     """How many it stands for."""
 
 
-class Attempt(NamedTuple):
+class RevisionAttempt(NamedTuple):
     action: Revision
     session: str
     label: str = ""
@@ -162,7 +162,7 @@ class Recovery(NamedTuple):
 
 
 class Revised(NamedTuple):
-    attempt: Attempt
+    attempt: RevisionAttempt
     counts: ChangeCounts | None
     """None for an overlay that was too damaged to read."""
     notes: Sequence[Note] = ()
@@ -185,7 +185,7 @@ class Conflict(CakeError):
     """Nothing was changed, because `paths` changed on both sides."""
 
     def __init__(
-        self, paths: Sequence[str], attempt: Attempt | None = None, advice: str = ""
+        self, paths: Sequence[str], attempt: RevisionAttempt | None = None, advice: str = ""
     ) -> None:
         self.paths, self.attempt = list(paths), attempt
         listed = [f"  {one_line(path)}" for path in paths[:_MAX_NAMED_CONFLICTS]]

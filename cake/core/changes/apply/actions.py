@@ -27,7 +27,7 @@ from cake.core.changes.changeset import (
 )
 from cake.core.changes.peers import announce, size_of
 from cake.core.changes.progress import Progress, Show
-from cake.core.changes.results import Attempt, Note, Revised, RewindPoint, note, note_about
+from cake.core.changes.results import Note, Revised, RevisionAttempt, RewindPoint, note, note_about
 from cake.core.changes.roots import Roots
 from cake.core.changes.staged.calls import revise_staged
 from cake.core.changes.store.content import Store
@@ -60,7 +60,7 @@ class Actions:
     def apply(self, paths: list[str]) -> Revised:
         session, staging, staged = self._pending("apply", paths)
         roots, paths = staging.roots, staged.with_renames(paths)
-        chosen, attempt = with_parents(staged.changes, paths), Attempt("apply", session.id)
+        chosen, attempt = with_parents(staged.changes, paths), RevisionAttempt("apply", session.id)
         overlay.refuse_replaced_parents(staged.changes, paths)
         work = {change.path: [change] for change in chosen}
         plan = make_plan(self._store, roots, work, staged.before, self._checking())
@@ -90,7 +90,7 @@ class Actions:
                 raise CakeError(f"{damage}; `cake discard SESSION` drops all of it") from damage
             overlay.remove(self._store, session.overlay_dir)
             self._tidy(session)
-            return Revised(Attempt("discard", session.id), None)
+            return Revised(RevisionAttempt("discard", session.id), None)
         paths = staged.with_renames(paths)
         overlay.refuse_replaced_parents(staged.changes, paths)
         chosen = under(staged.changes, paths)
@@ -100,7 +100,7 @@ class Actions:
         else:
             overlay.remove(self._store, staging.folder)
         self._tidy(session)
-        return Revised(Attempt("discard", session.id), counts)
+        return Revised(RevisionAttempt("discard", session.id), counts)
 
     def undo(self, paths: list[str], commands: int | None, any_author: bool, skip: bool) -> Revised:
         if commands and (done := revise_staged(self._sessions, paths, commands)):
@@ -135,7 +135,7 @@ class Actions:
                 break
         if not choices:
             nothing = results.ChangeCounts(added=0, modified=0, deleted=0, repositories={})
-            return Revised(Attempt("undo", "", point.label if point else ""), nothing)
+            return Revised(RevisionAttempt("undo", "", point.label if point else ""), nothing)
         return _together(self._undo(choice, []) for choice in choices)
 
     def redo(self, paths: list[str]) -> Revised:
@@ -184,7 +184,7 @@ class Actions:
         # Trying again and again must not grow the record.
         others = [u for u in step.undos if u.taken or u.effects or not u.left <= left]
         step = step._replace(undos=(*others, undo))
-        return self._run(Attempt("undo", session.id, label), plan, step, base), step
+        return self._run(RevisionAttempt("undo", session.id, label), plan, step, base), step
 
     def _undo(self, choice: Choice, paths: list[str]) -> Revised:
         try:
@@ -237,7 +237,7 @@ class Actions:
         rest = undo._replace(taken=undo.taken - step.places_of(back), effects=effects)
         undos = (rest if each.time == undo.time else each for each in step.undos)
         step = step._replace(undos=tuple(u for u in undos if u is not rest or effects))
-        return self._run(Attempt("redo", session.id, step.label), plan, step, base)
+        return self._run(RevisionAttempt("redo", session.id, step.label), plan, step, base)
 
     def _is_users(self, step: Step, change: Change) -> bool:
         """Whether undoing would put a control file back to how the user, not a model, left it."""
@@ -302,7 +302,7 @@ class Actions:
 
     def _run(
         self,
-        attempt: Attempt,
+        attempt: RevisionAttempt,
         plan: Plan,
         step: Step,
         base: View,

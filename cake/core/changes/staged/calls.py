@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 from cake.core.changes import overlay
 from cake.core.changes.changeset import ChangeSet, under
 from cake.core.changes.git.files import matter
-from cake.core.changes.results import Attempt, CallAccount, Revised, note_about
+from cake.core.changes.results import CallAccount, Revised, RevisionAttempt, note_about
 from cake.core.changes.staged.upper import Upper, hides, same
 from cake.core.changes.store import records
 from cake.core.changes.store.content import Store
@@ -295,7 +295,7 @@ class StagedCalls:
         roots, done = self._staging.roots, self._change_set(store, seen)
         skipped = sorted({roots.shown(roots.git_dir(path) or path) for path in left})
         revised = Revised(
-            Attempt(action, self._session_id, label),
+            RevisionAttempt(action, self._session_id, label),
             count_changes(done),
             paths=path_statuses(done),
             left=note_about("conflict", skipped),
