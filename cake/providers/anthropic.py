@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 from cake.config.settings import ModelSettings
 from cake.errors import SetupError
 from cake.providers import history
-from cake.providers.adapter import Adapter, present
+from cake.providers.adapter import Adapter
 from cake.providers.conversation import (
     ContextOverflow,
     Item,
@@ -23,6 +23,7 @@ from cake.providers.conversation import (
 from cake.providers.draft import Draft, Stop, charged, string, tokens
 from cake.providers.history import NO_TEXT, Json
 from cake.providers.images import WireImage
+from cake.providers.request_writer import present
 from cake.providers.scaling import ANTHROPIC_BOUNDS
 from cake.providers.schemas import for_anthropic
 

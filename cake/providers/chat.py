@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from cake.config.settings import ModelSettings
 from cake.providers import history
-from cake.providers.adapter import ALTERNATIVES, Adapter, present
+from cake.providers.adapter import Adapter
 from cake.providers.conversation import (
     Item,
     Message,
@@ -24,6 +24,7 @@ from cake.providers.exchange import classify
 from cake.providers.history import NO_TEXT, Json
 from cake.providers.images import WireImage
 from cake.providers.presets import is_embedded
+from cake.providers.request_writer import ALTERNATIVES, present
 from cake.providers.schemas import for_openai
 
 _STOPS: dict[str, Stop] = {

@@ -4,7 +4,7 @@ from collections.abc import Container, Sequence
 
 from cake.config.settings import ModelSettings
 from cake.providers import history
-from cake.providers.adapter import ALTERNATIVES, Adapter, present
+from cake.providers.adapter import Adapter
 from cake.providers.conversation import (
     Item,
     Message,
@@ -20,6 +20,7 @@ from cake.providers.draft import Draft, openai_usage, string
 from cake.providers.exchange import classify
 from cake.providers.history import NO_TEXT, Json
 from cake.providers.images import WireImage
+from cake.providers.request_writer import ALTERNATIVES, present
 from cake.providers.schemas import for_openai
 
 
