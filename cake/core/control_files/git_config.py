@@ -27,6 +27,8 @@ _COMMAND_OPTIONS = (
     *("credential.*helper", "diff.*.textconv", "diff.external", "*.command", "filter.*", "pager.*"),
     *("gpg.*program", "merge.*.driver", "sequence.editor"),
 )
+# As in `uv run tools/strip.py`. Other late words are data, which commands must be able to edit.
+_SCRIPT = re.compile(r"(?<![\w./+-])[\w./+-]+\.(?:py|(?:ba|z)?sh|[cm]?[jt]s|rb|pl|php|awk|sed)\b")
 # A hook manager's hook runs whatever this file of the project says.
 _HOOK_MANAGERS = {
     b".pre-commit-config.yaml": (".pre-commit-config.yaml",),
@@ -181,7 +183,8 @@ def reached_by(options: Sequence[Option], worktree: Path) -> Iterator[Path]:
                 words = shlex.split(value.removeprefix("!"))
             except ValueError:
                 continue
-            yield from filter(os.path.isfile, (worktree / word for word in words[:2]))
+            named = (*words[:2], *_SCRIPT.findall(value))
+            yield from filter(os.path.isfile, (worktree / word for word in named))
 
 
 def reached_by_submodule(git_dir: Path, host_git: HostGit) -> Iterator[Path]:

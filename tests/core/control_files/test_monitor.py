@@ -116,6 +116,7 @@ def test_each_attack_works_without_the_sandbox(repo, user, name):
         ("include.path=../shared.config", "arm shared.config"),
         ("includeIf.onbranch:main.path=../later.config", "arm later.config"),
         ("core.fsmonitor=scripts/linked", "hook scripts/linked"),
+        ("core.fsmonitor=env -i sh scripts/late.sh", "hook scripts/late.sh"),
         ("core.abbrev=9", "hook scripts/linked"),
         ("core.abbrev=9", "mv scripts old; hook scripts/linked"),
     ],
@@ -124,6 +125,7 @@ async def test_what_the_configuration_names_is_protected(current_box, repo, user
     write(repo / ".husky/_/pre-commit", "#!/bin/sh\nsh .husky/pre-commit", 0o755)
     write(repo / ".husky/pre-commit", "true")
     write(repo / "shared.config", "")
+    write(repo / "scripts/late.sh", "")
     linked = write(repo / "scripts/linked", "#!/bin/sh\n", 0o755)
     if option == "core.abbrev=9":
         (repo / ".git/hooks/pre-commit").symlink_to(linked)
