@@ -5,11 +5,15 @@ import re
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
+from cake.config.options import Options
 from cake.config.project import Project
 from cake.core.changes.tracker import has_any_pending
+from cake.core.sandbox.hide import HiddenPaths
+from cake.core.sandbox.paths import inside
+from cake.core.trust.scan import TrustScan
 from cake.errors import SetupError
 from cake.text import read_typed
 
@@ -28,13 +32,13 @@ def enter_worktree(project: Project, name: str, say: Callable[[str], None]) -> I
         _git(origin, "worktree", "add", "--quiet", "-b", branch, str(root), "HEAD")
         _copy(included, origin, root)
     cwd = (root / project.cwd.relative_to(origin)).resolve()
-    inside = Project(cwd if cwd.is_dir() and cwd.is_relative_to(root) else root, root, origin)
+    place = Project(cwd if cwd.is_dir() and cwd.is_relative_to(root) else root, root, origin)
     start = _state(origin, root, branch) if created else None
     say(f"worktree: {root} (branch {branch})")
     try:
-        yield inside
+        yield place
     finally:
-        if created and not has_any_pending(inside) and _state(origin, root, branch) == start:
+        if created and not has_any_pending(place) and _state(origin, root, branch) == start:
             _git(origin, "worktree", "remove", "--force", str(root))
             _git(origin, "branch", "--quiet", "-D", branch)
             if not any(root.parent.iterdir()):
@@ -66,7 +70,17 @@ def _included(origin: Path) -> list[str]:
     lines = (line.strip() for line in read_typed(path).split("\n"))
     patterns = [f"--exclude={line}" for line in lines if line and not line.startswith("#")]
     listed = _git(origin, "ls-files", "-z", "--others", "--ignored", *patterns) if patterns else ""
-    return listed.split("\0")[:-1]
+    hidden = _hidden(origin)
+    return [name for name in listed.split("\0")[:-1] if not inside(origin / name, hidden)]
+
+
+def _hidden(origin: Path) -> list[Path]:
+    """The model can edit `.worktreeinclude`, and a copy of a hidden file may not be hidden."""
+    files = TrustScan(Project(origin, origin), Options()).settings_files
+    layers = (layer for file in files for layer in file.layers)
+    patterns = [each for layer in layers for each in layer.values.get("sandbox.hide", ())]
+    with closing(HiddenPaths(patterns, origin)) as hidden:
+        return hidden.paths
 
 
 def _copy(names: list[str], origin: Path, root: Path) -> None:

@@ -52,6 +52,14 @@ async def test_an_included_file_is_not_copied_through_a_committed_link(user, rep
     assert not any((user.home / "outside").iterdir())
 
 
+async def test_a_hidden_file_is_not_copied_whatever_the_include_file_says(user, repo, tree, model):
+    user.configure(sandbox={"hide": [f"~/{repo.relative_to(user.home)}/old.log"]})
+    (repo / ".worktreeinclude").write_text(".env\n*.log\n")
+    model.script(bash("ls -A"))
+    await run_task(worktree="try")
+    assert ".env" in model.results[0] and "old.log" not in model.results[0]
+
+
 async def test_a_name_cannot_be_a_path(repo, model):
     with pytest.raises(SetupError, match="worktree name"):
         await run_task(worktree="../elsewhere")
