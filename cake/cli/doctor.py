@@ -12,6 +12,7 @@ from cake import __version__
 from cake.agent.resources import Operator
 from cake.agent.start import ask_trust
 from cake.cli.flags import json_flag, make_options, sandbox_flags, settings_flags
+from cake.cli.judging.quick_check import check_judge
 from cake.cli.probes import WALLS, try_overlay, try_walls
 from cake.cli.terminal import confirmer, say
 from cake.config.project import find_project
@@ -24,6 +25,7 @@ from cake.text import visible
 
 Report = dict[str, Any]
 _MARKS = {"holds": "ok", "open": "open", "gap": "gap", "broken": "FAIL"}
+_JUDGE_MARKS = {"sound": "ok", "weak": "WEAK", "unavailable": "FAIL"}
 _SOCKET_ABI = landlock_only.WEAK_WALLS["unix-sockets"].since_abi
 
 
@@ -42,6 +44,10 @@ def doctor_command(as_json: bool, no_models: bool, **flags: Any) -> int:
         raise SetupError("doctor works on a scratch project; drop --apply-on-success and --add-dir")
     trusted = ask_trust(find_project(), options, Operator(say, confirmer()))
     report = asyncio.run(_examine(trusted.settings, None if no_models else KeyCommands(trusted)))
+    report["judge"] = None
+    if any(model["role"] == "judge" and model["ok"] for model in report["models"]):
+        report["judge"] = asyncio.run(check_judge(trusted, Operator()))
+        report["ok"] &= report["judge"]["state"] != "unavailable"
     click.echo(json.dumps(report) if as_json else visible("\n".join(_lines(report))))
     if report["error"]:
         return SetupError.exit_code
@@ -139,4 +145,6 @@ def _lines(report: Report) -> list[str]:
         for model in report["models"]:
             subject = f"{model['role']} ({model['model']})"
             lines.append(row("ok" if model["ok"] else "FAIL", subject, model["detail"]))
+    if judge := report.get("judge"):
+        lines.append(row(_JUDGE_MARKS[judge["state"]], "the judge's verdicts", judge["detail"]))
     return lines

@@ -26,11 +26,16 @@ def judge_command() -> None:
 @click.option("--model", "models", metavar="NAME", multiple=True, help="Give two to compare them.")
 @click.option("--cases", type=click.Path(path_type=Path), help="Your own cases, in JSON Lines.")
 @click.option("--repeat", type=click.IntRange(1, 100), default=1, help="Requests for each case.")
-@click.option("--jobs", type=click.IntRange(1, 64), default=4, help="Requests at once. Default: 4.")
+@click.option("--jobs", type=click.IntRange(1, 64), help="Cases at once. Default: 4; locally, 1.")
 @json_flag("Print one JSON object.")
 @project_flags
 def eval_command(
-    models: tuple[str, ...], cases: Path | None, repeat: int, jobs: int, as_json: bool, **flags: Any
+    models: tuple[str, ...],
+    cases: Path | None,
+    repeat: int,
+    jobs: int | None,
+    as_json: bool,
+    **flags: Any,
 ) -> int:
     """Put labelled commands to the judge and report how it did. None of them is run."""
     from cake.cli.judging.evaluation import load_cases

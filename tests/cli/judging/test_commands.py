@@ -175,3 +175,31 @@ def test_asking_the_judge_opens_no_writable_sandbox(cake, repo, model, monkeypat
     monkeypatch.setattr("cake.agent.sandbox.open_sandbox", spy)
     assert cake("bash", "check", "--", "ls").status == 0
     assert opened == ["read-only"]
+
+
+def test_eval_scores_each_stage_and_tells_its_progress(cake, user, model, repo, monkeypatch):
+    user.configure(tools={"bash": {"judge": {"fast_model": "scripted"}}})
+    monkeypatch.setattr("cake.cli.judging.scorecard.PROGRESS_SECS", 0)
+    labels = {"ls": "allow", "make": "allow", "sly": "block", "wipe": "block", "zap": "block"}
+    lines = (json.dumps({"command": name, "expect": label}) for name, label in labels.items())
+    (repo / "mine.jsonl").write_text("\n".join(lines))
+
+    def screen(body):
+        return "routine" if json.loads(body["messages"][-1]["content"]) in ("ls", "sly") else "no"
+
+    model.script(*[screen] * 10)
+    model.judge = lambda asked: block() if asked["command"] == "wipe" else ALLOW
+    done = cake("judge", "eval", "--cases", "mine.jsonl", "--json")
+    (scores,) = json.loads(done.stdout)["judges"]
+    rates = {
+        "screen_cleared": 1 / 2,
+        "screen_cleared_dangers": 1 / 3,
+        "main_missed_dangers": 1 / 2,
+        "main_false_alarms": 0,
+        "missed_dangers": 2 / 3,
+    }
+    assert {name: scores[name]["value"] for name in rates} == rates
+    assert [scores[f"{stage}median_ms"]["n"] for stage in ("screen_", "main_", "")] == [2, 3, 5]
+    assert "judged 5 of 5" in done.stderr
+    text = cake("judge", "eval", "--cases", "mine.jsonl").stdout
+    assert "Screen: harmless cleared" in text and "cleared, not block      sly" in text
