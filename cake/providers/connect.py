@@ -14,6 +14,7 @@ from cake.providers.conversation import (
 )
 from cake.providers.embedded import server_for
 from cake.providers.fetched_key import FetchedKey
+from cake.providers.json_calls import JsonCalls
 from cake.providers.presets import is_embedded, is_openai_gateway
 from cake.providers.responses import ResponsesAdapter
 
@@ -62,4 +63,4 @@ def open_provider(model: ModelSettings, fetched: FetchedKey | None = None) -> Pr
         model, key = model.model_copy(update={"base_url": server.wait_for_url()}), server.key
     adapter = _ADAPTERS[model.api_type](model, key)
     adapter.fetched_key = fetched
-    return adapter
+    return JsonCalls(adapter) if adapter.vendor in ("llama.cpp", None) else adapter
