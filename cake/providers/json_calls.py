@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
+from typing import Any
 
 from pydantic_core import from_json
 
@@ -44,18 +45,17 @@ Each reply is one JSON object. It is a call, whose result comes back in <tool_re
 or, once the work is done or if it needs no tool, your answer to the user:
 {{"plan": "I will answer.", "answer": "..."}}"""
 
-_EXAMPLE_TOOLS = {"Glob", "Bash", "Read", "Edit"}
-_EXAMPLE = """
+# A small model copies a sample call to the letter, so the only one given is right anywhere.
+_STEPS_TOOLS = {"Glob", "Read", "Edit"}
+_STEPS = """
 You know nothing of the project until a tool shows it, so never guess a file's name or content.
-Mend a fault in these steps, one in each reply, with the real words in place of the capitals:
-{"plan": "I will list the files.", "name": "Glob", "arguments": {"pattern": "*"}}
-{"plan": "I will run the check to see how it fails.", "name": "Bash", "arguments": \
-{"command": "CHECK"}}
-{"plan": "I will read the source file that the test calls.", "name": "Read", "arguments": \
-{"path": "SOURCE"}}
-{"plan": "The source does WRONG, but should do RIGHT.", "name": "Edit", "arguments": \
-{"path": "SOURCE", "edits": [{"old_text": "WRONG LINE", "new_text": "RIGHT LINE"}]}}
-{"plan": "I will answer.", "answer": "WHAT YOU CHANGED"}"""
+Mend a fault in these steps, one in each reply:
+1. {"plan": "I will list the files.", "name": "Glob", "arguments": {"pattern": "*"}}
+2. Read the test.
+3. Read the source file that the test imports. The fault is there, so never edit the test.
+4. Say in your plan what the faulty line does and what it should do. Edit that source file: \
+old_text is the whole line without its number, and new_text is the corrected line.
+5. Answer."""
 
 
 class JsonCalls:
@@ -104,20 +104,20 @@ def _as_text(request: Request) -> Request:
     tools = "\n".join(
         f"- {tool.name} {_outline(tool.parameters)}: {tool.description}" for tool in request.tools
     )
-    example = _EXAMPLE if _EXAMPLE_TOOLS.issubset(tool.name for tool in request.tools) else ""
+    steps = _STEPS if _STEPS_TOOLS.issubset(tool.name for tool in request.tools) else ""
     return request._replace(
-        system=f"{request.system}\n\n{_INSTRUCTIONS.format(tools=tools)}{example}",
+        system=f"{request.system}\n\n{_INSTRUCTIONS.format(tools=tools)}{steps}",
         items=list(_as_messages(request.items)),
         tools=(),
         schema=_reply_schema(request.tools),
     )
 
 
-def _outline(schema: object) -> str:
+def _outline(schema: Any) -> str:
     """Far shorter than the schema, which counts where a processor reads the prompt."""
     match schema:
-        case {"properties": dict(fields), **rest}:
-            required = rest.get("required") or ()
+        case {"properties": dict(fields)}:
+            required = schema.get("required") or ()
             named = (f"{n}{'' if n in required else '?'}: {_outline(f)}" for n, f in fields.items())
             return f"{{{', '.join(named)}}}"
         case {"items": items}:
