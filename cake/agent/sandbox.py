@@ -27,6 +27,7 @@ from cake.core.sandbox.interface import (
 )
 from cake.core.sandbox.launch import open_sandbox
 from cake.core.sandbox.policy import closed_git_folders, dropped_grants, writable_roots
+from cake.core.secrets.keys import key_values
 from cake.presentation.control_files import closed_git_folder_sentence, repair_sentence
 from cake.tools.builtin import builtin_tools
 from cake.tools.jobs import Job, Jobs
@@ -75,7 +76,8 @@ class TrackedSandbox:
         self._user_is_writing = False
         self._new_servers: dict[int, PublishedServer] = {}
         self._seen = SeenContent()
-        self.secrets = ProjectSecrets()
+        keys = key_values(*(model.api_key_env for model in self.settings.models))
+        self.secrets = ProjectSecrets(keys)
         self.jobs = Jobs(self.settings.limits, self.outputs, self.secrets, self.report_job)
 
     async def open(self, fork_of: str | None = None) -> Self:

@@ -531,7 +531,7 @@ class Session:
             )
             if resources.sandbox.planning:
                 context += f"\n\n{plan.INSTRUCTIONS}"
-            context = await resources.sandbox.secrets.mask_context(context)
+            context = await resources.sandbox.secrets.mask_context(context, resources.project.cwd)
             stream.set_context(task.budget.task_id, context)
             for addition in additions:
                 stream.emit(Said("developer", addition))

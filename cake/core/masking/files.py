@@ -186,6 +186,14 @@ class SecretFiles:
         return any(_stamp(path) != old for path, (old, _) in self._indexes.items())
 
 
+def named_for_secrets_in(folder: str) -> Iterator[FoundFile]:
+    """Without a walk. A link has no data, since only the sandbox may follow it."""
+    with suppress(OSError):
+        for name in filter(is_named_for_secrets, os.listdir(folder)):
+            path = f"{folder}/{name}"
+            yield FoundFile(path, name, _read(path, MAX_FILE_BYTES))
+
+
 def _stamp(path: str) -> Stamp:
     with suppress(OSError):
         found = os.lstat(path)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from cake.core.changes.store.content import Store
 from cake.core.entries import Change
-from cake.core.masking.files import MAX_FILE_BYTES, FoundFile, SecretFiles
+from cake.core.masking.files import MAX_FILE_BYTES, FoundFile, SecretFiles, named_for_secrets_in
 from cake.core.masking.placeholders import PLACEHOLDER, Placeholders
 from cake.core.masking.sources import SecretSources
 from cake.core.masking.values import (
@@ -51,8 +51,11 @@ _ARMOUR = re.compile(rb"-----[A-Z0-9 ]+-----")
 class ProjectSecrets:
     """Knows none until `watch` or `learn`. A value stays masked after its file has gone."""
 
-    def __init__(self) -> None:
+    def __init__(self, provider_keys: Sequence[str] = ()) -> None:
         self.masker = Masker({})
+        self._provider_keys = provider_keys
+        self._unreadable: set[bytes] | None = None
+        """The spellings of those keys, which commands may have no way to read."""
         self._placeholders = Placeholders()
         self._masked: dict[bytes, bytes] = {}
         self._values: dict[bytes, bytes] = {}
@@ -107,11 +110,24 @@ class ProjectSecrets:
                     self._linked[link] = data
         return self.masker
 
-    async def mask_context(self, text: str) -> str:
-        """A first request waits for the walk only if `text` reads like a file of secrets."""
-        data = encoded(text)
-        is_suspect = any(secrets_in(name, data) for name in (".env", "secrets.json"))
-        return (await self.refresh() if is_suspect else self.masker).mask_text(text)
+    async def mask_context(self, text: str, cwd: Path) -> str:
+        """A first request waits for the walk only if a quick look finds a secret in `text`."""
+        is_walking = self._starting and not self._starting.done()
+        if is_walking and not await self._seems_to_hold_one(text, cwd):
+            return self.masker.mask_text(text)
+        return (await self.refresh()).mask_text(text)
+
+    async def _seems_to_hold_one(self, text: str, cwd: Path) -> bool:
+        if any(secrets_in(name, encoded(text)) for name in (".env", "secrets.json")):
+            return True
+        values = list(self._provider_keys)
+        for folder in {self._workspace.resolve(), cwd.resolve()}:
+            for path, name, data in named_for_secrets_in(str(folder)):
+                if os.path.islink(path):
+                    with suppress(OSError, SandboxError):
+                        data = await self._sandbox.read(path, limit=MAX_FILE_BYTES)
+                values += [each.text for each in secrets_in(name, data) if not each.beside]
+        return any(value in text for value in values)
 
     def masker_now(self) -> Masker:
         """Like `refresh` without links, for output that streams: its command may just have
@@ -132,7 +148,7 @@ class ProjectSecrets:
                     pieces = self._add(secret, encoded(text))
                     held.update(_tag(self._named[piece]) for piece in pieces if piece in data)
         if len(self._masked) > known:
-            self.masker = Masker(self._masked)
+            self.masker = Masker(self._masked, self._unreadable or ())
 
     def refuse_placeholders(self, text: str) -> None:
         for found in PLACEHOLDER.finditer(text):
@@ -145,7 +161,7 @@ class ProjectSecrets:
     def restore(self, path: str, old: bytes, written: bytes) -> bytes:
         """What to put in place of `old`, given what the model wrote for its masked form."""
         shown = self.masker.mask(old)
-        allowed = self._tags_held(path, shown)
+        allowed = self._tags_held(path, old, shown)
 
         def value_of(found: re.Match[bytes]) -> bytes:
             name, tag = found["name"].decode(), found["tag"] or b""
@@ -170,12 +186,14 @@ class ProjectSecrets:
 
         Otherwise a model could pass code off as a secret, and write it where nobody reads it.
         """
-        tags = self._tags_held(path, self.masker.mask(old))
+        tags = self._tags_held(path, old, self.masker.mask(old))
         pairs = self._masked.items() if tags else ()
         return Masker({value: masked for value, masked in pairs if _tags_in(masked) <= tags})
 
-    def _tags_held(self, path: str, shown: bytes) -> set[bytes]:
-        return _tags_in(shown) | self._held.get(path, set())
+    def _tags_held(self, path: str, old: bytes, shown: bytes) -> set[bytes]:
+        # A placeholder that a command wrote into the file does not make it hold the value.
+        tags = {tag for tag in _tags_in(shown) if self._values.get(tag, b"") in old}
+        return tags | self._held.get(path, set())
 
     def _is_ours(self, name: str, tag: str) -> bool:
         return name in self._names or (bool(tag) and self._placeholders.is_genuine(tag))
@@ -229,6 +247,17 @@ class ProjectSecrets:
                 with suppress(SandboxError), closing(HiddenPaths(self._hide, self._workspace)) as h:
                     found = {path: found[path] for path in found if not inside(Path(path), h.paths)}
             self.learn(found, b"\n".join(file.data for file in holding))
+            if self._unreadable is None:
+                self._add_provider_keys()
+
+    def _add_provider_keys(self) -> None:
+        """After the project's files, so that a key in one of them keeps the name it has there."""
+        known = set(self._masked)
+        for secret in (Secret("PROVIDER_KEY", key) for key in self._provider_keys):
+            for text in (*spellings(secret.text), *base64_spellings(secret)):
+                self._add(secret, encoded(text))
+        self._unreadable = self._masked.keys() - known
+        self.masker = Masker(self._masked, self._unreadable)
 
 
 class MaskedProgress:

@@ -4,7 +4,7 @@ import base64
 import re
 import sys
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
 
 _OPENING_BYTES = 6
@@ -18,8 +18,14 @@ Match = tuple[int, int, int]
 
 
 class Masker:
-    def __init__(self, values: Mapping[bytes, bytes]) -> None:
-        """`values` maps each secret to its placeholder."""
+    def __init__(self, values: Mapping[bytes, bytes], whole: Collection[bytes] = ()) -> None:
+        """`values` maps each secret to its placeholder.
+
+        The start of one in `whole` is left alone, or a command could guess it letter by letter.
+        """
+        self._for_starts = self
+        if whole:
+            self._for_starts = Masker({each: values[each] for each in values.keys() - whole})
         self._secrets = sorted(filter(None, values))
         self._placeholders = [values[secret] for secret in self._secrets]
         self.longest = max(map(len, self._secrets), default=0)
@@ -40,10 +46,12 @@ class Masker:
 
     def mask_start(self, data: bytes) -> bytes:
         """For data whose rest was cut off: an end that may begin a secret is left out."""
-        return self.mask(data, 0, self._unfinished(data))
+        return self.mask(data, 0, self._for_starts._unfinished(data))
 
     def mask_shortened(self, masked: bytes) -> bytes:
         """Replaces a secret's start where a line ends or dots follow, as after `cut` or `head`."""
+        if self._for_starts is not self:
+            return self._for_starts.mask_shortened(masked)
         pieces, done = [], 0
         for start in sorted(start for _, start, _ in self._find_cuts(masked)):
             cut = _CUT.search(masked, start, start + self.longest + 3)
@@ -72,7 +80,7 @@ class Masker:
 
     def split(self, data: bytes) -> tuple[bytes, bytes]:
         """What no further byte can change, masked, and the rest as it is."""
-        end, matches = self._unfinished(data), self._matches(data)
+        end, matches = self._for_starts._unfinished(data), self._matches(data)
         for _, start, stop in reversed(matches):
             if start < end < stop:
                 end = start

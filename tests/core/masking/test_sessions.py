@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+import threading
 from contextlib import closing
 
 import pytest
@@ -12,13 +13,14 @@ from cake.agent import events
 from cake.api import open_workspace
 from cake.core.masking import files
 from cake.core.masking.placeholders import PLACEHOLDER
-from cake.errors import SetupError
+from cake.core.masking.secrets import ProjectSecrets
+from cake.errors import SetupError, ToolError
 from cake.tools import bash as bash_tool
 from tests.extensions.test_mcp_client import SERVER
 from tests.support.agent import heard, run_task, session_with
 from tests.support.model import bash, call
 from tests.support.sandbox import write
-from tests.support.user import git
+from tests.support.user import API_KEY, git
 
 KEY = "zq-7Hf3kLm9Qw2Xr8Tb5Vn1Yc4Jd6Ps0"
 PASSWORD = "Xk29fj3Lq8wZ"
@@ -225,7 +227,7 @@ async def test_the_tree_is_walked_once(user, repo, model, monkeypatch):
         for command in ("true", "touch src/b.py", "true"):
             await session.call("Bash", {"command": command})
     assert walked.count(str(repo)) == walked.count(str(repo / "src")) == 1
-    assert "placeholder-key.json" not in os.listdir(user.data)
+    assert "masked" not in os.listdir(user.data)
 
 
 async def test_everyday_ways_of_printing_show_no_value(user, repo, model, env):
@@ -318,3 +320,55 @@ async def test_instructions_that_link_to_secrets_or_hold_them_are_masked(user, r
         model.requests
     )
     assert_nothing_left(user, model, session, KEY, PASSWORD)
+
+
+@pytest.mark.parametrize("place", [".env", "app/.env", "linked", None])
+async def test_the_first_request_waits_for_the_walk_only_to_mask(repo, model, monkeypatch, place):
+    write(repo / "AGENTS.md", f"Log in with {KEY if place else 'your key'}.")
+    (repo / "app").mkdir()
+    monkeypatch.chdir(repo / "app")
+    write(repo / (place or ".env"), ENV)
+    (repo / ".env.local").symlink_to("linked")
+    may_end, update, refresh = threading.Event(), ProjectSecrets._update, ProjectSecrets.refresh
+    waited = []
+
+    def wait_for_walk(secrets):
+        waited.append(not model.requests)
+        may_end.set()
+        return refresh(secrets)
+
+    monkeypatch.setattr(ProjectSecrets, "_update", lambda s: may_end.wait(120) and update(s))
+    monkeypatch.setattr(ProjectSecrets, "refresh", wait_for_walk)
+    model.script(lambda _: may_end.set() or "Done.")
+    await run_task()
+    assert any(waited) == bool(place)
+    assert f"Log in with {'[secret:API_KEY:' if place else 'your key'}" in str(model.requests[0])
+
+
+async def test_a_providers_key_in_a_tracked_file_is_masked_and_kept(user, repo, model):
+    config = write(repo / "config.py", f"key = '{API_KEY}'\nport = 1\n")
+    git(repo, "add", "config.py")
+    user.configure(limits={"bash_output_max_bytes": 400})
+    model.script(
+        bash("cat config.py; seq 500"),
+        call("Read", path="config.py"),
+        lambda request: call(
+            "Write", path="config.py", content=f"k = '{placeholder(request, 'PROVIDER_KEY')}'\n"
+        ),
+    )
+    _, session = await run_task()
+    assert "key = '[secret:PROVIDER_KEY:" in model.results[0] and "left out" in model.results[0]
+    assert config.read_text() == f"k = '{API_KEY}'\n"
+    assert_nothing_left(user, model, session, API_KEY[-12:])
+
+
+def test_masking_gives_no_way_to_a_providers_key(user):
+    secrets, key = ProjectSecrets([KEY]), KEY.encode()
+    secrets._add_provider_keys()
+    masker = secrets.masker
+    assert masker.mask_start(key[:-1]) == masker.mask_shortened(key[:-1]) == key[:-1]
+    assert masker.stream().feed(key[:-1]) == key[:-1]
+    masked = masker.mask_start(key)
+    assert masked.startswith(b"[secret:PROVIDER_KEY:")
+    with pytest.raises(ToolError, match="not a value of this file"):
+        secrets.restore("planted", masked.replace(b"PROVIDER_KEY", b"X"), masked)
