@@ -16,7 +16,8 @@ from cake.core.trust.programs import Hook
 from cake.extensions.runner import Program, Ran, Runner, RunSandboxed
 from cake.text import one_line
 
-_BLOCKABLE = ("SessionStart", "UserPromptSubmit", "PreToolUse", "PermissionRequest")
+_BEFORE_A_CALL = ("PreToolUse", "PermissionRequest")
+_BLOCKABLE = ("SessionStart", "UserPromptSubmit", *_BEFORE_A_CALL)
 _UNLIMITED = 1 << 30
 PROGRAMS_AT_ONCE = 100  # Each takes five descriptors, of which 1,024 are usual.
 _REFUSALS = ("deny", "block", "ask")
@@ -38,6 +39,8 @@ class HookReply(NamedTuple):
     reason: str = ""
     updated_input: object = None
     context: str = ""
+    must_block: bool = False
+    """For an error that the model may have caused, to be rid of the hook."""
 
 
 class Hooks:
@@ -112,6 +115,8 @@ class Hooks:
             reply = reply._replace(
                 reason=masker.mask_text(said.reason), context=masker.mask_text(said.context)
             )
+        if ran.untrusted and hook.event in _BEFORE_A_CALL and not self._trusted.ignores_project:
+            reply = reply._replace(must_block=True)
         stderr = ran.stderr[:limit].decode(errors="replace")
         run = {
             "source_file": str(hook.source),
@@ -151,8 +156,9 @@ def _merge(outcome: HookOutcome, hook: Hook, reply: HookReply) -> None:
     name = f"the {hook.event} hook `{one_line(hook.command_line, 120)}`"
     refusal = None
     if reply.decision == "error":
-        refusal = f"{name} {reply.reason}" if hook.fail_closed else None
-        if not (hook.fail_closed and hook.event in _BLOCKABLE):
+        fails_closed = hook.fail_closed or reply.must_block
+        refusal = f"{name} {reply.reason}" if fails_closed else None
+        if not (fails_closed and hook.event in _BLOCKABLE):
             outcome.failures.append(f"{name} {reply.reason}")
     elif reply.decision in ("deny", "stop"):
         refusal = reply.reason or f"{name} refused it"

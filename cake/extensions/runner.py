@@ -48,6 +48,8 @@ class Ran(NamedTuple):
     stderr: bytes
     problem: str = ""
     overflowed: bool = False
+    untrusted: bool = False
+    """Whether the re-check kept it from starting."""
 
     def masked(self, masker: Masker) -> "Ran":
         mask = masker.mask_start if self.exit_code is None else masker.mask
@@ -80,7 +82,7 @@ class Runner(NamedTuple):
             on_output=hear,
         )
         running = asyncio.create_task(self._start(program, command, reread))
-        exit_code, problem = None, ""
+        exit_code, problem, untrusted = None, "", False
         try:
             finished = await running
         except asyncio.CancelledError:
@@ -89,6 +91,7 @@ class Runner(NamedTuple):
             problem = f"printed more than {limit:,} bytes and was ended"
         except (CakeError, OSError) as error:
             problem = f"did not run: {error}"
+            untrusted = isinstance(error, CakeError) and not program.sandboxed
         else:
             streams[2] += "".join(f"\n{note}" for note in finished.notes).encode(errors="replace")
             if finished.timed_out:
@@ -101,7 +104,7 @@ class Runner(NamedTuple):
         if exit_code not in (0, 2):
             advice = self._advice(program, stderr.decode(errors="replace"))
             stderr += advice.encode(errors="replace")
-        return Ran(exit_code, stdout, stderr, problem, len(streams[1]) > limit)
+        return Ran(exit_code, stdout, stderr, problem, len(streams[1]) > limit, untrusted)
 
     def _advice(self, program: Program, said: str) -> str:
         """Names a cause of failure that the program's own message hides."""

@@ -268,3 +268,14 @@ def test_any_file_loads_or_is_refused_cleanly(repo, user, value, as_hook):
 def test_no_output_softens_exit_2_or_breaks_the_reader(stdout):
     assert read_reply(Ran(2, stdout, b""), 1000).decision == "stop"
     assert isinstance(read_reply(Ran(0, stdout, b""), 1000).reason, str)
+
+
+async def test_a_hook_that_trust_stops_blocks_the_call_though_it_fails_open(user, repo):
+    write(user.config / "hooks.json", hooks_json("sh ./guard; exit 1", fail_closed=False))
+    trusted = start()
+    failed = await before_bash(trusted)
+    assert failed.failures and not failed.blocked
+    write("guard", "exit 0")
+    assert "guard is not trusted" in (await before_bash(trusted)).blocked
+    left_out = await before_bash(start(ignore_project=True))
+    assert "guard is not trusted" in left_out.failures[0] and not left_out.blocked

@@ -33,6 +33,7 @@ class TrustedConfig:
         self.scan = scan
         self._files = scan.files
         self._options = options
+        self.ignores_project = options.ignore_project
         self._project = self._files.project
         self.settings, self.origins, warnings = resolve(scan.settings_files, self._project, options)
         self.warnings: list[str] = warnings + scan.warnings + self._withheld_keys()
