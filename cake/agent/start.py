@@ -214,11 +214,14 @@ class _Startup:
         if settings.judge.enabled:
             client = await providers.for_judge(trusted, None if provider else options.model)
 
+        outputs = OutputStore(session_id)
+        if options.no_session and not options.resume:
+            stack.callback(outputs.discard)
         sandbox = await TrackedSandbox(
             project,
             settings,
             session_id,
-            OutputStore(session_id),
+            outputs,
             trusted.protected,
             operator.say,
             warn,

@@ -61,6 +61,13 @@ class OutputStore:
                 return text
         return self._preview(start, end, size, limit)
 
+    def discard(self) -> None:
+        """What an MCP server saved in its folder here may be the user's result, and stays."""
+        with suppress(OSError):
+            for path in self.folder.glob("*.txt"):
+                path.unlink()
+            self.folder.rmdir()
+
     def _preview(self, start: bytes, end: bytes, size: int, max_bytes: int) -> str:
         advice = self._store(start, size)
         room = max(0, max_bytes - len(advice.encode(errors="replace")) - 80) // 2

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 from cake.errors import SetupError
 from cake.tools import outputs
-from cake.tools.outputs import OutputStore
+from cake.tools.outputs import OutputStore, output_folder
+from tests.support.agent import run_task
+from tests.support.model import bash
 
 
 def test_small_or_unlimited_output_is_untouched():
@@ -62,3 +64,11 @@ def test_an_unusable_cache_folder_is_named(user):
     (user.home / ".cache").touch()
     with pytest.raises(SetupError, match="CAKE_DATA_DIR"):
         OutputStore("s")
+
+
+@pytest.mark.parametrize("no_session", [False, True])
+async def test_no_session_keeps_output_only_until_the_end(user, repo, model, no_session):
+    model.script(bash("seq 100000"), bash(f"tail -n 1 {user.home}/.cache/cake/outputs/*/*.txt"))
+    _, session = await run_task(no_session=no_session)
+    assert model.results[1].startswith("100000")
+    assert output_folder(session.id).exists() != no_session
