@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -78,6 +78,8 @@ class Policy:
     """The part of `hidden` that `[sandbox] hide` matches."""
     emptied: Sequence[Path] = ()
     """The part of `hidden` that a toolchain reads as it starts, so that it must stay readable."""
+    cleaned: Mapping[Path, bytes] = field(default_factory=dict)
+    """The texts to show in place of files in `system` that hold passwords."""
     caches: Sequence[WarmCache] = ()
     pythons: Sequence[ResolvedPath] = ()
     """What the project's `.venv` folders run on."""
@@ -118,11 +120,15 @@ class Policy:
         for path in set(self.git_settings) - self.copy_mounts.keys():
             text = b"" if inside(path, self.hidden) or trace(path).links else read_small(path)
             if (shown := without_secrets(text)) != text:
-                folder = private_dir(cache_dir().resolve() / "git-settings")
-                stand_ins[path] = file = folder / hashlib.sha256(shown).hexdigest()[:24]
-                if read_small(file) != shown:
-                    write_private(file, shown)
+                stand_ins[path] = _stand_in(shown)
         return stand_ins
+
+    def toolchain_stand_ins(self) -> dict[Path, Path]:
+        return {
+            path: _stand_in(text)
+            for path, text in self.cleaned.items()
+            if inside(path, [*self.system, *self.readable]) and not inside(path, self.hidden)
+        }
 
     def on(self, backend: str) -> "Policy":
         """Only the native backend can give git settings that it may write."""
@@ -152,6 +158,14 @@ class Policy:
             parent for path in (*self.read_only_mounts, *self.hidden) for parent in path.parents
         }
         return sorted(path for path in above if inside(path.parent, self.writable))
+
+
+def _stand_in(shown: bytes) -> Path:
+    folder = private_dir(cache_dir().resolve() / "git-settings")
+    file = folder / hashlib.sha256(shown).hexdigest()[:24]
+    if read_small(file) != shown:
+        write_private(file, shown)
+    return file
 
 
 def writable_roots(project: Project, settings: Settings) -> list[Path]:
@@ -272,6 +286,7 @@ def build_policy(
         links={link: text for route in routes for link, text in route.links.items()},
         hidden=outermost(hidden),
         emptied=emptied,
+        cleaned={path: text for path, text in tools.cleaned.items() if path not in named},
         caches=tools.caches,
         registries=tools.registries,
         certificates=tools.certificates,

@@ -61,7 +61,8 @@ def worker_setup(policy: Policy) -> Fields:
         elif plan and path in plan.settings:
             copies[path] = place.with_suffix(".link")
             mounts[copies[path]] = ("link", str(place / path.name))
-    for number, (path, stand_in) in enumerate(policy.settings_stand_ins().items()):
+    stand_ins = policy.settings_stand_ins() | policy.toolchain_stand_ins()
+    for number, (path, stand_in) in enumerate(stand_ins.items()):
         copies[path] = place = _COPIES / f"shown-{number}"
         mounts[place] = ("read", str(stand_in))
     environment = at_home(policy.guarded_environment(), policy.home)

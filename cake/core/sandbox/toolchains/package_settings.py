@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 from cake.config.paths import ResolvedPath
 from cake.core.sandbox.defaults import defaults, matches
 from cake.core.sandbox.paths import inside, read_small
-from cake.core.sandbox.toolchains import formats
+from cake.core.sandbox.toolchains import formats, maven
 from cake.core.sandbox.toolchains.formats import FileFormat, Table
 from cake.core.sandbox.toolchains.places import USUAL_PNPM_STORE, Places
 from cake.core.sandbox.toolchains.registries import (
@@ -88,12 +89,15 @@ class PackageSettings:
         self.variables: dict[str, str] = {}
         self.certificates: list[ResolvedPath] = []
         """The bundles that the settings name."""
+        self.cleaned: dict[Path, bytes] = {}
+        """What is to show in place of each of a toolchain's own files that holds a password."""
 
         for copy in _COPIES:
             self._copy(copy)
         self._copy_version_files(workspace)
         self._copy_variables()
         self._name_moved_pnpm_store()
+        self._clean_maven_installations()
 
     @property
     def registries(self) -> list[Registry]:
@@ -130,6 +134,23 @@ class PackageSettings:
             self.files[copy.inside] = copy.format.write(kept)
         for registry in logins(copy.tool, table):
             self._registries[registry.tool, registry.url] = registry
+
+    def _clean_maven_installations(self) -> None:
+        for path in maven.installed_settings(self._places):
+            route = self._places.trusted(path)
+            if not route or inside(route.end, self._closed):
+                continue
+            # Latin-1 gives every byte back, whichever encoding the file declares.
+            text = read_small(route.end, 1 << 20).decode("latin-1")
+            if (shown := maven.without_passwords(text)) is not None:
+                self.cleaned[route.end] = shown.encode("latin-1")
+                # A login in either file serves a mirror in the other, and the user's own wins.
+                both = map(self._text, (path, f"{self._places.home}/.m2/settings.xml"))
+                with suppress(ValueError, RecursionError):
+                    tables = [formats.MAVEN_XML.read(each) for each in both if each]
+                    self._harmless("maven", tables, "")  # It notes the logins in URLs.
+                    for registry in logins("maven", tables):
+                        self._registries[registry.tool, registry.url] = registry
 
     def _name_moved_pnpm_store(self) -> None:
         if (store := self._places.pnpm_store()) != USUAL_PNPM_STORE:

@@ -56,7 +56,7 @@ def with_variables(text: str) -> str:
     )
 
 
-def logins(tool: str, table: Table) -> Iterator[Registry]:
+def logins(tool: str, table: Any) -> Iterator[Registry]:
     """The credentials that a tool keeps beside a registry's URL, and not in it."""
     readers = {"npm": _npm, "yarn": _yarn, "cargo": _cargo, "maven": _maven, "uv": _uv}
     for url, authorization in readers[tool](table) if tool in readers else ():

@@ -19,6 +19,7 @@ class UserTools(NamedTuple):
     toolchains: list[ResolvedPath]
     credentials: list[Path]
     """What lies in `toolchains` and must be covered."""
+    cleaned: dict[Path, bytes]
     certificates: list[ResolvedPath]
     pythons: list[ResolvedPath]
     variables: dict[str, str]
@@ -51,6 +52,7 @@ def find_user_tools(
     return UserTools(
         toolchains=toolchains.routes,
         credentials=toolchains.credentials(),
+        cleaned=settings.cleaned,
         certificates=settings.certificates,
         pythons=toolchains.pythons,
         registries=[each for each in settings.registries if each.authorization],

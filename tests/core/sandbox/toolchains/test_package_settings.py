@@ -157,3 +157,24 @@ def test_a_go_proxy_without_a_scheme_loses_its_login(user, repo):
     )
     copied = read(user, repo).files[".config/go/env"]
     assert copied == "GOPROXY=https://a.example/go|https://b.example,off\n"
+
+
+async def test_a_maven_installation_keeps_its_mirror_and_lends_its_password(native, user, repo):
+    conf = user.home / ".sdkman/candidates/maven"
+    others = "<server><id>e</id><password>${env.E}</password></server><!-- hunter2 --></servers>"
+    secret = write(
+        conf / "3/conf/settings.xml", FILES[".m2/settings.xml"].replace("key>", "a.token>")
+    )
+    write(secret, secret.read_text().replace("</servers>", others))
+    plain = write(
+        conf / "4/conf/settings.xml", "<settings><!-- <password>a</password> --></settings>"
+    )
+    seen = await native.ok(f"cat {secret}")
+    assert "hunter2" not in seen and "https://maven.example/" in seen and "${env.E}" in seen
+    assert await native.ok(f"cat {plain}") == plain.read_text()
+    done = await native.run(f"{program('mvn')} -gs {secret} -Dmaven.repo.local=got -o validate")
+    assert b"no POM" in done.output
+    lent = Registry("maven", "https://maven.example/", "Basic bWU6aHVudGVyMg==")
+    assert lent in read(user, repo).registries
+    await native.open(read_only=[secret])
+    assert "hunter2" in await native.ok(f"cat {secret}")
