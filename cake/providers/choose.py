@@ -1,11 +1,13 @@
 """Chooses the model for a run, from the settings or from what this machine offers."""
 
 import os
+import pwd
 import re
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 from cake.config.settings import ModelSettings, Settings
+from cake.core.sandbox.worker.sockets import listeners_and_users
 from cake.errors import SetupError
 from cake.providers import embedded
 from cake.providers.draft import tokens
@@ -27,8 +29,12 @@ EMBEDDED_MODEL = "hf:unsloth/Qwen3.5-4B-GGUF/Qwen3.5-4B-Q4_K_M.gguf"
 Say = Callable[[str], None]
 
 FINDABLE = (*VENDORS, "ollama", "llama-cpp", EMBEDDED)
+OLLAMA_PORT = "11434"
 LLAMA_PORTS = ("9931", "8080")
 MAX_OLLAMA_MODELS = 50
+_FIRST_PERSON = 1000
+_SERVICE_USERS = range(61184, 65536)
+"""systemd's dynamic users, and nobody."""
 
 
 async def choose_model(settings: Settings, say: Say) -> ModelSettings:
@@ -89,7 +95,7 @@ async def _first_run(wanted: str | None, say: Say) -> tuple[ModelSettings, str] 
             return await _hosted(name)
     if wanted in (None, "ollama") and (model := await _find_ollama(say)):
         return model, "from Ollama"
-    if wanted in (None, "llama-cpp") and (model := await _find_llama()):
+    if wanted in (None, "llama-cpp") and (model := await _find_llama(say)):
         return model, f"from llama.cpp at {model.base_url}"
     if keyed:  # GOOGLE_API_KEY may be meant for maps, so it takes no code from a local server.
         return await _hosted(keyed[0])
@@ -125,6 +131,8 @@ async def _find_ollama(say: Say) -> ModelSettings | None:
         root = server.base_path.removesuffix("/v1")
         if (tags := await server.look_up(f"{root}/api/tags")) is None:
             return None
+        if _is_someone_elses(OLLAMA_PORT, "OLLAMA_HOST", f"127.0.0.1:{OLLAMA_PORT}", say):
+            return None
         loaded = [e.get("name") for e in listed(await server.look_up(f"{root}/api/ps"), "models")]
         entries = sorted(listed(tags, "models"), key=lambda entry: entry.get("name") not in loaded)
         for entry in entries[:MAX_OLLAMA_MODELS]:
@@ -138,7 +146,7 @@ async def _find_ollama(say: Say) -> ModelSettings | None:
     return None
 
 
-async def _find_llama() -> ModelSettings | None:
+async def _find_llama(say: Say) -> ModelSettings | None:
     """LLAMA_ARG_PORT is the variable that llama.cpp's own server reads."""
     named = os.environ.get("LLAMA_ARG_PORT", "").strip()
     for port in (named,) if named else LLAMA_PORTS:
@@ -146,10 +154,36 @@ async def _find_llama() -> ModelSettings | None:
         async with _server(found, "LLAMA_ARG_PORT") as server:
             # Anything may listen on such a port, so it has to show that it is llama.cpp.
             if tokens(await server.look_up("/props"), "default_generation_settings", "n_ctx"):
+                if _is_someone_elses(port, "LLAMA_ARG_PORT", port, say):
+                    continue
                 entries = listed(await server.look_up("/v1/models"), "data")
                 name = str(entries[0].get("id")) if entries else found.model
                 return found.model_copy(update={"model": name})
     return None
+
+
+def _is_someone_elses(port: str, variable: str, value: str, say: Say) -> bool:
+    """Its owner would get the code and give the verdicts. To set `variable` is to choose it."""
+    if os.environ.get(variable, "").strip():
+        return False
+    places = {(address, int(port)) for address in ("127.0.0.1", "0.0.0.0", "::")}
+    for place, user in listeners_and_users():
+        if place in places and _is_another_person(user):
+            say(
+                f"not using the model server on port {port}, since another user (uid {user}) "
+                f"runs it; if you trust it, set {variable}={value}"
+            )
+            return True
+    return False
+
+
+def _is_another_person(user: int) -> bool:
+    is_own = str(user) in (str(os.geteuid()), os.environ.get("SUDO_UID"))
+    if is_own or user < _FIRST_PERSON or user in _SERVICE_USERS:
+        return False
+    with suppress(KeyError):
+        return not pwd.getpwuid(user).pw_shell.endswith(("/nologin", "/false"))
+    return True
 
 
 def _server(model: ModelSettings, variable: str) -> aclosing[Endpoint]:
@@ -167,6 +201,6 @@ def _ollama_address() -> str:
     """OLLAMA_HOST may lack the scheme, the host or the port."""
     address = os.environ.get("OLLAMA_HOST", "").strip().rstrip("/")
     if "://" not in address:
-        host = address if re.search(r":\d+$", address) else f"{address}:11434"
+        host = address if re.search(r":\d+$", address) else f"{address}:{OLLAMA_PORT}"
         address = f"http://127.0.0.1{host}" if host.startswith(":") else f"http://{host}"
     return address.replace("//0.0.0.0", "//127.0.0.1")

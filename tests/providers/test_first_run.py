@@ -387,3 +387,34 @@ async def test_a_found_agent_stays_a_choice_beside_a_helper(wire, user, repo, mo
         agent = await providers.get()
         assert providers.names == ["openai", "openai-agent"]
         assert await providers.get("openai-agent") is agent
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a socket to another user")
+@pytest.mark.parametrize(
+    ("name", "variable"), [("ollama", "OLLAMA_HOST"), ("llama-cpp", "LLAMA_ARG_PORT")]
+)
+async def test_another_persons_server_is_used_only_when_named(wire, monkeypatch, name, variable):
+    wire.pages = {
+        "/api/tags": {"models": [{"name": "served"}]},
+        "/api/show": {"capabilities": ["tools"]},
+        "/props": {"default_generation_settings": {"n_ctx": 8}},
+        "/v1/models": {"data": [{"id": "served"}]},
+    }
+    monkeypatch.setattr("cake.providers.choose.OLLAMA_PORT", str(wire.port))
+    monkeypatch.setattr("cake.providers.choose.LLAMA_PORTS", [str(wire.port)])
+    monkeypatch.delenv(variable)
+    (listener,) = (
+        each.fd
+        for each in psutil.Process().net_connections()
+        if each.status == "LISTEN" and each.laddr.port == wire.port
+    )
+    for owner in (0, 998, 62000):
+        os.fchown(listener, owner, -1)
+        assert (await found(default_model=name))[0].model == "served"
+    os.fchown(listener, 54321, -1)
+    said = []
+    with pytest.raises(SetupError, match="found no"):
+        await find_model(Settings(default_model=name), said.append)
+    assert "another user (uid 54321)" in said[0]
+    monkeypatch.setenv(*said[0].rpartition(" ")[2].split("="))
+    assert (await found(default_model=name))[0].model == "served"

@@ -12,13 +12,15 @@ _LISTENING = "0A"
 
 
 def listeners() -> set[Endpoint]:
-    found = set()
+    return {place for place, _ in listeners_and_users()}
+
+
+def listeners_and_users() -> Iterator[tuple[Endpoint, int]]:
     for table in ("tcp", "tcp6"):
         for row in _rows(table):
             if row[3] != _LISTENING:
                 break  # Listeners come first.
-            found.add(_endpoint(row[1]))
-    return found
+            yield _endpoint(row[1]), int(row[7])
 
 
 def count_tcp() -> int:
