@@ -297,7 +297,8 @@ class WallNotes:
             if not (path := named_path(name, cwd, self._home)):
                 continue
             if name in written:
-                yield None if failed else self._written(path, name, lasting=program == "git")
+                if not failed or self._paths.changed_in_home(path, since):
+                    yield self._written(path, name, lasting=program == "git")
             elif partial := self._paths.in_part(path, name):
                 yield partial if program in _LISTERS else None
             elif inside(path, self._policy.hidden) or (

@@ -127,9 +127,13 @@ class PathNotes:
             return self.kept_private(name)
         if not self._policy.home_store:
             return None
-        if (status := self._in_private_home(path)) is None:
+        if self._in_private_home(path) is None:
             return self.not_shown(path, name)
-        return self.kept_private(name) if status.st_ctime_ns >= since else None
+        return self.kept_private(name) if self.changed_in_home(path, since) else None
+
+    def changed_in_home(self, path: Path, since: int) -> bool:
+        status = self._in_private_home(path) if inside(path, [self._home]) else None
+        return status is not None and status.st_ctime_ns >= since
 
     def in_part(self, path: Path, name: str) -> str | None:
         """For a folder that was listed or searched."""

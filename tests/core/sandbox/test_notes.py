@@ -160,3 +160,10 @@ async def test_sockets_sudo_and_processes(native, repo, user, monkeypatch):
             "pgrep nor-this-one": None,
         },
     )
+
+
+async def test_a_write_to_the_private_home_is_named_though_the_command_fails(mounted_box):
+    wrote = ["echo hi > ../notes; false", "echo again >> ../notes; false", "echo a > ~/.a; false"]
+    await expect(
+        mounted_box, dict.fromkeys(wrote, "private home") | {"false && echo hi > ../other": None}
+    )

@@ -14,6 +14,7 @@ from cake.core.sandbox.limits.processes import CommandTree
 _MOST_RESERVED = 1024 * MB
 _MOST_SPARE = 16 * MB
 _NEAR = 2048 * MB
+_FEW_INODES = 100
 _MATCHES_TO_BLAME = 3
 _CLOCK_LAG_NS = 20 * 10**6
 
@@ -52,6 +53,10 @@ class DiskGauge:
         self.room = self._free - self._floor
 
     def is_short(self) -> bool:
+        with suppress(OSError):
+            disk = os.statvfs(self.folder)
+            if disk.f_files and disk.f_favail < _FEW_INODES:  # Some file systems count none.
+                return True
         return self.free() < self._reserve // 4
 
     def culprit(self, trees: Sequence[CommandTree]) -> CommandTree | None:

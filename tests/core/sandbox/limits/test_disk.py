@@ -87,3 +87,11 @@ def test_undo_works_after_a_disk_was_filled(disk, user, repo, model, monkeypatch
     undone = user.cake("undo", cwd=project)
     after = {path.name: path.read_text() for path in project.iterdir() if path.is_file()}
     assert after == before, ran.stderr + undone.stdout + undone.stderr
+
+
+async def test_a_disk_without_inodes_is_named(disk, native):
+    subprocess.run(["mount", "-o", "remount,nr_inodes=300", disk], check=True)
+    await native.open(writable=[disk])
+    assert f"{disk} is full" in (await native.run(f"touch {disk}/{{1..400}}")).notes[0]
+    await native.ok(f"rm {disk}/*")
+    assert "is full" not in str((await native.run("echo a > /dev/full")).notes)
