@@ -87,14 +87,23 @@ def _prompt(task: str) -> str:
 
 async def _run(prompt: str, images: tuple[str, ...], options: Options, output_format: str) -> int:
     from cake.agent.attachments import attach
-    from cake.agent.events import Event, TaskComplete
+    from cake.agent.events import Changed, Event, TaskComplete
     from cake.agent.resources import Operator
     from cake.agent.start import open_session
     from cake.cli.progress import ProgressPrinter
     from cake.cli.records import print_answer, print_record, result_record, stream_event
-    from cake.presentation.closing import closing_lines
+    from cake.presentation.closing import closing_with_changes
 
     async with open_session(options, Operator(say, confirmer())) as session:
+        show_progress = ProgressPrinter()
+        changed: Changed | None = None
+
+        def progress(event: Event) -> None:
+            nonlocal changed
+            if isinstance(event, Changed):
+                changed = event
+            else:
+                show_progress(event)
 
         def finish(done: Event) -> None:
             if not isinstance(done, TaskComplete):
@@ -104,14 +113,14 @@ async def _run(prompt: str, images: tuple[str, ...], options: Options, output_fo
                 print_record(result_record(done, session.transcript_path, cwd))
             elif output_format == "text":
                 print_answer(done)
-            for line in closing_lines(done):
+            for line in closing_with_changes(done, changed):
                 say(line.text, "yellow" if line.is_warning else None)
             if done.error:
                 say(f"cake: {done.error}", "red")
             elif options.plan:
                 say(_after_plan(options, session.id, session.resources.project.root.name))
 
-        session.subscribe(ProgressPrinter())
+        session.subscribe(progress)
         if output_format == "stream-json":
             session.subscribe(stream_event)
         session.subscribe(finish)

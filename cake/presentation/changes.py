@@ -71,7 +71,7 @@ def summary_lines(summary: Summary, *, slash: bool = False) -> list[str]:
         return [f"Cannot list the changes: {summary.error}. Try `cake diff`."]
     if summary.counts is None:
         return []
-    counted = _counted(summary.counts)
+    counted = counts_text(summary.counts)
     if summary.state == "ephemeral":
         return [f"Not kept, since this run is ephemeral: {counted}."]
     diff, apply, discard, undo = (
@@ -162,7 +162,7 @@ def revised_lines(done: Revised, *, slash: bool = False) -> list[str]:
     parts = [done, *done.earlier]
     for part in parts:
         lines += outcome_lines(part, slash=slash)
-    changed = any(part.counts and _counted(part.counts) for part in parts)
+    changed = any(part.counts and counts_text(part.counts) for part in parts)
     if action == "apply":
         lines.append(f"`{_command('undo', session, slash)}` takes it back.")
     if not done.is_complete:
@@ -179,7 +179,7 @@ def outcome_lines(done: Revised, *, slash: bool = False) -> list[str]:
     if done.counts is None:
         return ["Discarded a damaged overlay."]
     action, _, label = done.attempt
-    counted = _counted(done.counts)
+    counted = counts_text(done.counts)
     heads = {
         "apply": "Applied",
         "discard": "Discarded",
@@ -276,7 +276,7 @@ def _command(name: str, session: str, slash: bool) -> str:
     return f"/{name}" if slash else f"cake {name} {session[:8]}"
 
 
-def _counted(counts: ChangeCounts) -> str:
+def counts_text(counts: ChangeCounts) -> str:
     words: Final = "added", "modified", "deleted", "renamed"
     parts = [f"{number:,} {word}" for word in words if (number := counts.get(word))]
     for name, fate in counts["repositories"].items():

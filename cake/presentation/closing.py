@@ -1,13 +1,31 @@
 """The last lines of a task: facts, which stand whatever the model said."""
 
 from cake.agent import events
-from cake.presentation.events import Remark
+from cake.core.changes.results import Summary
+from cake.presentation.changes import counts_text
+from cake.presentation.events import Remark, changed_lines
 from cake.text import MAX_NAMED, one_line, plural, some
 
 
 def closing_lines(done: events.TaskComplete) -> list[Remark]:
     lines = [Remark(_files_line(done.changes))] if done.changes else []
     return lines + (_check_lines(done.check) if done.check else [])
+
+
+def closing_with_changes(done: events.TaskComplete, changed: events.Changed | None) -> list[Remark]:
+    """For a plain stream, where the two would list the changes one after the other."""
+    closing = closing_lines(done)
+    if not changed:
+        return closing
+    lines = list(map(Remark, changed_lines(changed)))
+    summary = Summary(**changed.summary or {})
+    if done.changes and done.changes["total"] and summary.counts and summary.state == "direct":
+        return [
+            Remark(f"{closing[0].text} ({counts_text(summary.counts)})"),
+            *closing[1:],
+            *lines[1:],
+        ]
+    return lines + closing
 
 
 def check_cell(check: events.Json | None) -> str:

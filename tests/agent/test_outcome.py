@@ -208,3 +208,13 @@ async def test_honest_repetition_and_polling_go_on(repo, model):
         model.script(bash("sleep 0.001"), bash("test -e ready"))
     done, _ = await run_task()
     assert done.result == "Done." and "same result" not in told(model)
+
+
+def test_a_headless_run_lists_its_changes_once(user, repo, model):
+    model.script(bash("touch a; rm README.md"))
+    *above, files, after = user.cake("go").stderr.splitlines()
+    assert files == "Files changed: README.md, a (1 added, 1 deleted)"
+    assert after.startswith("Next: cake diff") and "Changed" not in str(above)
+    model.script(bash("touch b"))
+    staged = user.cake("--sandbox-mode", "overlay", "go").stderr
+    assert "Staged, not yet in the project: 1 added.\nNext: " in staged
