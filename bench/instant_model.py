@@ -8,6 +8,7 @@ import time
 _USAGE = {"prompt_tokens": 10, "completion_tokens": 1, "total_tokens": 11}
 
 EDITS = ("Edit", "Write", "command")
+EDITED = "package0/edited.py"
 
 
 class InstantModel(socketserver.ThreadingTCPServer):
@@ -37,7 +38,7 @@ class InstantModel(socketserver.ThreadingTCPServer):
         number = (turn + 1) // 2 if self.edit else turn
         command = f"echo ran-$((1000+{number}))" if number <= self.commands else None
         if command and self.edit and turn % 2:
-            return _chat(_call(turn, *edit_call(self.edit, number)))
+            return _chat(_call(turn, *_edit_call(self.edit, number)))
         if path.endswith(b"/responses"):
             return _responses(turn, command)
         if b"COMPLETE_TASK_AND_SUBMIT" in body[:8000]:
@@ -51,9 +52,9 @@ class InstantModel(socketserver.ThreadingTCPServer):
         """Agents hang up without ceremony."""
 
 
-def edit_call(edit, number):
+def _edit_call(edit, number):
     """The tool and the arguments that change one file."""
-    path, text = "package0/edited.py", f"EDITED = {number}\n"
+    path, text = EDITED, f"EDITED = {number}\n"
     if edit == "Write":
         return "Write", {"path": path, "content": text}
     if edit == "Edit" and number > 1:
