@@ -18,7 +18,7 @@ BUDGET_SECS = 2.0
 FRESH_SECS = 1.0
 """How long a "none" counts. No watcher hears of a write through a mapping or another name."""
 IDLE_SECS = 0.05
-"""How long after a call a reading that can wait begins, unless another command has come."""
+"""A reading that can wait begins this long after a call, unless another has come."""
 
 MAX_STATUS_BYTES = 4 << 20
 _MAX_BRANCH_CHARS = 100
@@ -90,7 +90,9 @@ class Digest:
     def invalidate(self) -> None:
         """Something may have been written."""
         self._invalidations += 1
-        if self._ahead and self._timer is None:
+        if self._timer:
+            self._timer.cancel()
+        if self._ahead:
             self._timer = asyncio.get_running_loop().call_later(IDLE_SECS, self._read_while_idle)
 
     async def idle(self) -> None:
@@ -100,7 +102,6 @@ class Digest:
         """
         if self._timer:
             self._timer.cancel()
-            self._timer = None
         if self._refresh and not self._is_awaited and not self._refresh.cancelling():
             self._refresh.cancel()
         while self._refresh and not self._refresh.done():
@@ -148,17 +149,21 @@ class Digest:
         return is_vouched_for or reading.invalidations == self._invalidations
 
     async def _read_anew(self) -> Facts:
-        last = self._reading
+        """One reading that began after this call is enough, since a user's writes may never end."""
+        earlier = self._refresh
         while refresh := self._start():
             self._is_awaited = True
             await asyncio.wait([refresh])
-            reading = self._reading
-            if reading is not last and reading.invalidations == self._invalidations:
-                return reading.facts
+            if refresh.cancelled():
+                continue
+            if refresh.exception():
+                break
+            is_latest = self._reading.invalidations == self._invalidations
+            if (is_latest and refresh is not earlier) or self._is_unwritten():
+                return self._reading.facts
         return self.unknown
 
     def _read_while_idle(self) -> None:
-        self._timer = None
         if not self._is_unwritten() or monotonic() - self._reading.time > FRESH_SECS / 2:
             self._start()
 

@@ -60,6 +60,7 @@ class Judge:
         self._digest = digest
         self._fetches: dict[str, _Fetch] = {}
         """By all that the model was shown."""
+        self._early: set[JudgeRequest] = set()
         self._tasks: set[asyncio.Task[Any]] = set()
         self.client = client if settings.enabled else None
         if self.client is None:
@@ -75,8 +76,11 @@ class Judge:
 
     def prefetch(self, command: str, reason: str | None = None, hosts: Sequence[str] = ()) -> None:
         request = self.request(command, reason, hosts)
-        if self.client and not request.too_long and self.fetching < MAX_EARLY:
-            self._start(self._fetch_early(self.client, request))
+        is_wanted = request not in self._early and not request.too_long
+        if self.client and is_wanted and self.fetching < MAX_EARLY:
+            self._early.add(request)
+            task = self._start(self._fetch_early(self.client, request))
+            task.add_done_callback(lambda _: self._early.discard(request))
 
     async def rule(
         self, command: str, reason: str | None = None, hosts: Sequence[str] = ()

@@ -25,7 +25,10 @@ class RefStamps(NamedTuple):
     is_large: bool
 
     def hold(self) -> bool:
-        return all(_stamp(path) == stamp for path, stamp in self.stamps.items())
+        return all(
+            _stamp(path) == stamp if stamp else not os.access(path, os.F_OK)
+            for path, stamp in self.stamps.items()
+        )
 
 
 def stamp_refs(

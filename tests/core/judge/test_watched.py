@@ -104,7 +104,8 @@ async def test_an_allow_on_a_guess_holds_for_the_true_reading(large, model):
         assert len(model.judged) == asked
 
 
-async def test_a_guess_is_put_right_while_the_model_thinks(large, until):
+async def test_a_guess_is_put_right_while_the_model_thinks(large, until, monkeypatch):
+    monkeypatch.setattr(digest_module, "IDLE_SECS", 0)
     async with watched() as tree:
         tree.digest._ahead = True
         await tree.bash("touch passing && rm passing")
@@ -147,6 +148,26 @@ async def test_a_file_in_a_folder_that_has_no_watch_yet_counts(any_size, repo):
             assert (await tree.digest.current(exact=True))["untracked"] == "none"
             (repo / "drafts/first").touch()
             assert (await tree.digest.current())["untracked"] == "some"
+
+
+async def test_a_save_during_a_reading_counts(repo):
+    async with watched() as tree:
+        has_read, is_saved = asyncio.Event(), asyncio.Event()
+
+        async def held_up(command):
+            finished = await tree.sandbox.run(command)
+            has_read.set()
+            await is_saved.wait()
+            return finished
+
+        tree.digest._run = held_up
+        (repo / "new").touch()
+        earlier = asyncio.create_task(tree.digest.current())
+        await has_read.wait()
+        (repo / "README.md").write_text("unsaved")
+        is_saved.set()
+        assert (await tree.digest.current())["modified"] == "some"
+        await earlier
 
 
 async def test_a_deaf_watcher_vouches_for_nothing(any_size):
