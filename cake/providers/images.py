@@ -14,6 +14,7 @@ from cake.providers.exchange import Rejected
 from cake.providers.scaling import MAX_IMAGES, Bounds, prepare
 from cake.store.images import Image
 
+_MAY_HAVE_IMAGES = (Message, ToolResult)
 _TAKES_NONE = re.compile(
     r"\b(support|accept)\w*.{0,30}\b(image|vision|multi.?modal)"
     r"|\b(image|vision|multi.?modal).{0,40}\b(not|only) (supported|allowed|enabled)"
@@ -37,7 +38,7 @@ def images_in(items: Iterable[Item]) -> list[Image]:
     return [
         image
         for item in items
-        if isinstance(item, Message | ToolResult)
+        if isinstance(item, _MAY_HAVE_IMAGES) and item.images
         for image in item.images
         if image.content
     ]

@@ -122,7 +122,9 @@ class ControlFileMonitor:
 
     def report(self) -> list[Repaired]:
         if self._baseline.done() and not self._closed:
-            self._check()
+            # Otherwise nothing has run since the check at the end of the last step.
+            if self._suspect or self._background:
+                self._check()
             if self._copies and (news := self._copies.take_news()):
                 self._repairs.append(Repaired("held", keys=news))
         repairs, self._repairs = self._repairs, []

@@ -146,6 +146,8 @@ class Gate:
             if (tool := self.tools.get(original.name)) and tool.masked:
                 await self.secrets.refresh()
             call = self._validate(original)
+            if not self.caller.hooks.matches("PreToolUse", call.tool.name):
+                return call
             outcome = await self.caller.hooks.fire("PreToolUse", **call.hook_fields)
             if outcome.blocked is not None:
                 cause = f"Hook blocked tool execution: {outcome.blocked}"
@@ -255,9 +257,11 @@ class Gate:
         may_have_written = call.tool.writes or call.tool.category == "shell"
         if may_have_written:
             call.notes += await self.sandbox.restore_control_files()
-        result = {"result_type": kind, "text_result_for_llm": output.text}
-        outcome = await self.caller.hooks.fire(event, **call.hook_fields, tool_result=result)
-        call.notes += [*_hook_notes(outcome.context), *self.sandbox.new_servers()]
+        if self.caller.hooks.matches(event, call.tool.name):
+            result = {"result_type": kind, "text_result_for_llm": output.text}
+            outcome = await self.caller.hooks.fire(event, **call.hook_fields, tool_result=result)
+            call.notes += _hook_notes(outcome.context)
+        call.notes += self.sandbox.new_servers()
         if may_have_written:
             self.sandbox.after_write()
 
