@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import Any
 
 from cake.agent import events
-from cake.agent.check_files import changed_check, changed_tests
 from cake.agent.loop import Loop
 from cake.agent.resources import TaskBuilder
 from cake.config.project import Project
@@ -127,6 +126,8 @@ class TaskOutcome:
             "refs": self._bounded(refs),
         }
         if changes and self._command:
+            from cake.agent.check_files import changed_check, changed_tests  # Only for `--until`.
+
             self._check["changed_tests"] = self._bounded(changed_tests(changes))
             self._check["changed_check"] = self._bounded(changed_check(changes, self._command))
 

@@ -117,10 +117,13 @@ def cake() -> None:
     cake "task"        do one task; `cake run --help` lists its flags
     cake               talk to the agent in the terminal
     """
-    from cake.presentation.changes import recover  # Not needed by `cake --help`.
+    from cake.core.changes.store.records import journal_names  # Not needed by `cake --help`.
 
-    for sentence in recover():
-        say(f"cake: {sentence}")
+    if journal_names():
+        from cake.presentation.changes import recover
+
+        for sentence in recover():
+            say(f"cake: {sentence}")
 
 
 @click.command("completion")

@@ -30,7 +30,6 @@ from cake.core.secrets.mask import Masker
 from cake.errors import SetupError, ToolError
 from cake.text import authority, one_line, visible
 from cake.tools.arguments import Arguments, TypedTool
-from cake.tools.html_text import html_to_text
 
 MAX_BODY_BYTES = 5 << 20
 MAX_REDIRECTS = 10
@@ -206,6 +205,8 @@ def _present(
         )
     text = text.removeprefix("\ufeff").replace("\r\n", "\n")
     if media in ("text/html", "application/xhtml+xml"):
+        from cake.tools.html_text import html_to_text  # Most tasks fetch no page.
+
         text = html_to_text(text, str(url))
     status = f"HTTP {response.status_code}"
     lines = [f"[{status} from {url}]"] if url != asked or not response.is_success else []

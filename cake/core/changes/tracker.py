@@ -13,7 +13,6 @@ from pathlib import Path
 from cake.config.options import Mode
 from cake.config.project import Project
 from cake.core.changes import overlay
-from cake.core.changes.apply import actions
 from cake.core.changes.changeset import ChangeSet
 from cake.core.changes.ending import settle_killed, tidy
 from cake.core.changes.known_tree import WritingCall
@@ -155,6 +154,8 @@ class Tracker:
 
     def take_back(self, caller: str, steps: int) -> Revised:
         """Undo the caller's latest calls in the running prompt."""
+        from cake.core.changes.apply import actions  # Most tasks undo nothing.
+
         history, session = self._history, self._session
         return self.recorder.take_back(
             lambda store, step: actions.take_back(history, store, session, step, caller, steps)

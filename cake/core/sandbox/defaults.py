@@ -1,6 +1,5 @@
 """The default grants and the environment pass-list, from the sandbox/ folder that cake ships."""
 
-import tomllib
 from fnmatch import fnmatchcase
 from functools import cache
 from typing import Any
@@ -10,6 +9,8 @@ from cake.config.paths import shipped
 
 @cache
 def defaults(name: str) -> dict[str, Any]:
+    import tomllib  # `cake diff` seldom needs it.
+
     return tomllib.loads(shipped(f"sandbox/{name}.toml").read_text(encoding="utf-8"))
 
 

@@ -24,6 +24,7 @@ from cake.core.changes.store.packs import LINK_PREFIX
 from cake.core.changes.store.records import (
     Damaged,
     changes_dir,
+    journal_names,
     names_in,
     read_record,
     write_record,
@@ -46,13 +47,8 @@ from cake.errors import CakeError, describe, explained
 
 def recover_all() -> list[Recovery | CakeError | OSError]:
     """Finish or roll back the interrupted revision of each project that has one."""
-    try:
-        journals = names_in(changes_dir() / "journals")
-    except OSError:
-        # Every command comes here, also those that need no data folder.
-        return []
     outcomes: list[Recovery | CakeError | OSError] = []
-    for key in {name.partition(".")[0] for name in journals}:
+    for key in {name.partition(".")[0] for name in journal_names()}:
         history = ChangeHistory(key)
         # If the lock is taken, the journal's owner is still at work. If the project has moved, the
         # journal waits until a command in the new place has rewritten its paths.

@@ -79,6 +79,15 @@ def names_in(folder: Path) -> list[str]:
         return []
 
 
+def journal_names() -> list[str]:
+    """Those of the revisions, in any project, that are under way or were cut short."""
+    try:
+        return names_in(changes_dir() / "journals")
+    except OSError:
+        # Every command comes here, also those that need no data folder.
+        return []
+
+
 def free_bytes(folder: Path) -> int:
     disk = os.statvfs(folder)
     return disk.f_bavail * disk.f_frsize
