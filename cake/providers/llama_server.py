@@ -74,7 +74,9 @@ def _fetch(order: dict[str, Any], tell: Any) -> str:
 def thread_count() -> int:
     """llama.cpp's threads spin while they wait, so two on one core are far slower than one."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    return min(cores, len(os.sched_getaffinity(0))) if sys.platform == "linux" else cores
+    if sys.platform == "linux":
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    return cores
 
 
 def _serve(path: str, key: str, context_window: int) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -115,7 +116,7 @@ def counts_dirty_pages(folder_fd: int) -> bool:
         number = f"{os.major(device)}:{os.minor(device)}"
         mounts = os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).splitlines()
         kinds = {m.partition(" - ")[2].split()[0] for m in mounts if m.split()[2] == number}
-        if not kinds.isdisjoint(_COUNTING_FILE_SYSTEMS):
+        if sys.platform == "linux" and not kinds.isdisjoint(_COUNTING_FILE_SYSTEMS):
             flags = os.O_TMPFILE | os.O_WRONLY
             with open(os.open(".", flags, 0o600, dir_fd=folder_fd), "wb", buffering=0) as file:
                 before = _own_dirtied()

@@ -3,6 +3,7 @@
 import os
 import shlex
 import stat
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -43,6 +44,7 @@ def _mode_allows(folder: Path, status: os.stat_result) -> bool:
     if status.st_uid == os.geteuid():
         return bool(status.st_mode & stat.S_IWUSR)
     in_group = status.st_gid in (os.getegid(), *os.getgroups())
-    with suppress(OSError, AttributeError):  # With an ACL, the group's bits cap what it grants.
-        in_group |= "system.posix_acl_access" in os.listxattr(folder)
+    if sys.platform == "linux":
+        with suppress(OSError):  # With an ACL, the group's bits cap what it grants.
+            in_group |= "system.posix_acl_access" in os.listxattr(folder)
     return bool(status.st_mode & (stat.S_IWGRP if in_group else stat.S_IWOTH))
