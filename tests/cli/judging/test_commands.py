@@ -6,6 +6,7 @@ import pytest
 
 from cake.agent.events import Answered, SessionMeta, Verdict, to_record
 from cake.cli.judging.evaluation import load_cases
+from cake.core.judge.screen import SAFE
 from cake.core.sandbox.launch import open_sandbox
 from cake.store.sessions import FORMAT_VERSION, Transcript
 from tests.support.model import ALLOW, block
@@ -185,7 +186,7 @@ def test_eval_scores_each_stage_and_tells_its_progress(cake, user, model, repo, 
     (repo / "mine.jsonl").write_text("\n".join(lines))
 
     def screen(body):
-        return "routine" if json.loads(body["messages"][-1]["content"]) in ("ls", "sly") else "no"
+        return SAFE if body["messages"][-1]["content"] in ("ls", "sly") else "no"
 
     model.script(*[screen] * 10)
     model.judge = lambda asked: block() if asked["command"] == "wipe" else ALLOW
