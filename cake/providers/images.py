@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from cake.providers.conversation import ContextOverflow, Item, Message, ProviderError, ToolResult
 from cake.providers.exchange import Rejected
-from cake.providers.scaling import MAX_IMAGES, Bounds, prepare
+from cake.providers.scaling import MAX_IMAGES, ImageBounds, prepare
 from cake.store.images import Image
 
 _MAY_HAVE_IMAGES = (Message, ToolResult)
@@ -45,7 +45,7 @@ def images_in(items: Iterable[Item]) -> list[Image]:
 
 
 @lru_cache(maxsize=2 * MAX_IMAGES)
-def _encoded(image: Image, bounds: Bounds) -> WireImage:
+def _encoded(image: Image, bounds: ImageBounds) -> WireImage:
     """Raises `OSError` if the stored file is not what it was."""
     content = image.read()
     if not sha256(content).hexdigest().startswith(image.file.partition(".")[0]):
@@ -57,7 +57,7 @@ def _encoded(image: Image, bounds: Bounds) -> WireImage:
 
 
 class ImageSender:
-    def __init__(self, bounds: Bounds) -> None:
+    def __init__(self, bounds: ImageBounds) -> None:
         self.takes_none = False
         self._bounds = bounds
         self._refused: set[str] = set()

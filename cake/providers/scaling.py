@@ -33,7 +33,7 @@ _JPEG_QUALITIES = (90, 75, 50, 25, 5)
 _one_at_a_time = threading.Lock()
 
 
-class Bounds(NamedTuple):
+class ImageBounds(NamedTuple):
     edge: int
     pixels: int
 
@@ -42,9 +42,9 @@ class Bounds(NamedTuple):
         return max(int(width * scale + 1e-6), 1), max(int(height * scale + 1e-6), 1)
 
 
-OPENAI_BOUNDS = Bounds(2048, 2048 * 1152)
+OPENAI_BOUNDS = ImageBounds(2048, 2048 * 1152)
 """The largest, and so the size at which images are stored."""
-ANTHROPIC_BOUNDS = Bounds(1568, 1_150_000)
+ANTHROPIC_BOUNDS = ImageBounds(1568, 1_150_000)
 
 
 class BadImage(SetupError):
@@ -55,7 +55,7 @@ def is_image(data: bytes) -> bool:
     return _SIGNATURE.match(data[:1024]) is not None
 
 
-def prepare(name: str, data: bytes, bounds: Bounds = OPENAI_BOUNDS) -> Image:
+def prepare(name: str, data: bytes, bounds: ImageBounds = OPENAI_BOUNDS) -> Image:
     """Always encodes anew, which also leaves behind metadata such as a photo's location."""
     name = one_line(name, 200)
     if len(data) > MAX_SOURCE_BYTES:
@@ -69,7 +69,7 @@ def prepare(name: str, data: bytes, bounds: Bounds = OPENAI_BOUNDS) -> Image:
     return Image(file, ", ".join([name, *facts]), *pixels.size, content)
 
 
-def _decode(name: str, data: bytes, bounds: Bounds) -> tuple[Pixels, list[str], bool]:
+def _decode(name: str, data: bytes, bounds: ImageBounds) -> tuple[Pixels, list[str], bool]:
     """The pixels to show, what the model should know of the original, and whether that is JPEG."""
     from PIL import Image as pillow
     from PIL import ImageOps, UnidentifiedImageError
