@@ -46,7 +46,9 @@ _RUNNERS = {
 }
 """The files that tell each program what to run."""
 _INTERPRETER = re.compile(r"(?:ba|z|da)?sh|python[\d.]*|node|ruby|perl|php|tsx|source|\.|run|env")
-_FILE_FLAGS = ("-f", "-c", "--file", "--config")
+_FILE_FLAGS = ("--file", "--config")
+_RUNNER_FILE_FLAGS = ("-f", "-c", *_FILE_FLAGS)
+"""To `cc`, `rm` and `test`, the short ones name what is worked on."""
 _WORD = re.compile(r"[\w./+-]+")
 _COMPARED = re.compile(r"\$\([^()]*\)|`[^`]*`|(?<![^;&|\n(])[^;&|\n(]+\| *(?:grep|diff|cmp)\b")
 """A command whose output is examined runs the program under test, unless its name says else."""
@@ -152,11 +154,10 @@ def _files_run_by(script: str) -> Iterator[str]:
     for command in re.split(r"[;&|\n(]", script):
         words = _WORD.findall(re.sub(r"\b[A-Z_]+=\S*", "", command))
         programs = {basename(word) for word in words}
-        # To `cc`, `rm` and `test`, the same flags name what is worked on.
-        flags: tuple[str, ...] = _FILE_FLAGS[2:]
+        flags: tuple[str, ...] = _FILE_FLAGS
         for runners, files in _RUNNERS.items():
             if programs.intersection(runners.split()):
-                flags = _FILE_FLAGS
+                flags = _RUNNER_FILE_FLAGS
                 yield from files.split()
         expects_program = True
         for previous, word in pairwise(["", *words]):

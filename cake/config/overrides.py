@@ -36,7 +36,8 @@ def _parse(assignment: str) -> Values:
     if equals and key and key.isprintable():
         # The shell has taken the quotes off a string, so what is not TOML is text.
         as_text = tomli_w.dumps({"text": value}).removeprefix("text")
-        for line in (f"{key} = {value}", f"{key}{as_text}")["\n" in value :]:
+        as_toml = [] if "\n" in value else [f"{key} = {value}"]
+        for line in (*as_toml, f"{key}{as_text}"):
             try:
                 line.encode()
                 return tomllib.loads(line)

@@ -103,7 +103,8 @@ def glob_to_regex(glob: str) -> str:
             members, at = _class_members(glob, at)
             if not members:
                 return _NOTHING
-            names[-1][-1] += f"(?!/)[{'^' * (len(part) > 1)}{members}]"
+            negation = "^" if len(part) > 1 else ""
+            names[-1][-1] += f"(?!/)[{negation}{members}]"
         elif part == "\\":
             return _NOTHING
         else:

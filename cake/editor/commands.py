@@ -142,7 +142,7 @@ async def _rewind(session: Session, argument: str) -> list[str]:
     if not (moments := await session.moments()):
         raise CakeError(slash.NO_MOMENT)
     if not argument:
-        rows = {str(n): f"{'>' * m.is_prompt} {m.text}" for n, m in enumerate(moments, 1)}
+        rows = {str(n): f"{'>' if m.is_prompt else ''} {m.text}" for n, m in enumerate(moments, 1)}
         return [*_table(rows)[1 - _MAX_LINES :], "/rewind N goes back to just before one."]
     found = re.fullmatch(r"([0-9]{1,9})(?:\s+(files|conversation))?", argument)
     if not found or not 0 < int(found[1]) <= len(moments):

@@ -159,8 +159,9 @@ class EditorFeed:
             f"{question_heading(question)}. {question_title(question)}",
             fenced("\n".join(map(spelled_out, question.command.split("\n"))), "sh"),
             escaped(one_line(question.reason)),
-            escaped(one_line(f"Hosts: {', '.join(question.hosts)}")) * bool(question.hosts),
         ]
+        if question.hosts:
+            lines.append(escaped(one_line(f"Hosts: {', '.join(question.hosts)}")))
         call.drop_refresh()
         request = schema.ToolCallUpdate(
             tool_call_id=call.id,

@@ -34,12 +34,13 @@ class _Words(NamedTuple):
 
 def fenced(text: str, language: str = "") -> str:
     """Editors render Markdown, and nothing in `text` can end this block."""
-    fence = "`" * max([2, *map(len, re.findall("`+", text))]) + "`"
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    fence = "`" * max(longest + 1, 3)
     return f"{fence}{language}\n{text}\n{fence}"
 
 
 def escaped(line: str) -> str:
-    return _MARKUP.sub(lambda found: "\\" * bool(found[1]) + found[0], line)
+    return _MARKUP.sub(lambda found: f"\\{found[1]}" if found[1] else found[0], line)
 
 
 def text_content(markdown: str) -> schema.ContentToolCallContent:
@@ -76,7 +77,8 @@ class EditorThread:
     def write(self, speaker: Speaker, text: str) -> None:
         text = visible(text.replace("\r", ""))
         # What piles up behind a slow editor goes as one message.
-        if self._waiting and isinstance(last := self._waiting[-1], _Words) and last[0] == speaker:
+        last = self._waiting[-1] if self._waiting else None
+        if isinstance(last, _Words) and last.speaker == speaker:
             text = self._waiting.pop().text + text
         for start in range(0, len(text), _CHUNK_CHARACTERS):
             self.send(_Words(speaker, text[start : start + _CHUNK_CHARACTERS]))

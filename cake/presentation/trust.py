@@ -75,7 +75,8 @@ def _role(name: str, scan: TrustScan) -> str:
     entry = scan.files.entries.get(path := project.root / name)
     if entry and entry.kind == "link":
         return f" -> {os.fsdecode(entry.data)}"
-    return "  <- replaces the model's instructions" * (path == project.cake_dir / "system.md")
+    is_system_prompt = path == project.cake_dir / "system.md"
+    return "  <- replaces the model's instructions" if is_system_prompt else ""
 
 
 def _settings(layer: SettingsLayer) -> Iterator[str]:

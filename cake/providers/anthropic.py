@@ -138,7 +138,8 @@ class AnthropicAdapter(Adapter):
     def __init__(self, model: ModelSettings, key: str = "") -> None:
         super().__init__(model, key)
         # The current version refuses sampling fields, and gateways may know only the first.
-        samples = _OLDER_CLAUDE.search(model.model) or not model.temperature is model.top_p is None
+        sets_sampling = model.temperature is not None or model.top_p is not None
+        samples = sets_sampling or _OLDER_CLAUDE.search(model.model)
         current = self.vendor == "anthropic" and not samples
         self.endpoint.headers["anthropic-version"] = "2026-10-21" if current else "2023-06-01"
         # Older gateways know only this header, and Bedrock refuses a request that has both.
@@ -274,9 +275,10 @@ class AnthropicAdapter(Adapter):
     def mend(self, complaint: str, request: Request) -> bool:
         limit = re.search(r"max_tokens: \d+ > (\d{1,9})", complaint)
         is_our_guess = not self.model.max_output_tokens
+        thinking = self.settings.get("thinking", {})
         if limit and is_our_guess and int(limit[1]) < (self.own_cap or self.settings["max_tokens"]):
             self.own_cap = int(limit[1])
-        elif "thinking.type.enabled" in complaint and "budget_tokens" in str(self.settings):
+        elif "thinking.type.enabled" in complaint and "budget_tokens" in thinking:
             self._takes_budget = False  # Current models choose how long to think.
             self.settings["thinking"] = self._thinking()
         else:

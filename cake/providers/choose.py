@@ -60,7 +60,7 @@ async def find_model(settings: Settings, say: Say) -> ModelSettings:
         return candidates[0]
     if found := await _first_run(wanted, say):
         model, why = found
-        lack = "no model is configured" + " for the agent" * bool(names)
+        lack = "no model is configured for the agent" if names else "no model is configured"
         say(f"{lack}; using {model.model} ({why}). `cake init --guided` sets your own")
         # Under a helper's name, a resumed session would go on with that helper.
         clash = model.name in names
@@ -69,11 +69,10 @@ async def find_model(settings: Settings, say: Say) -> ModelSettings:
         say(f"found no other model, so {names[0]!r} is the agent too; default_model settles that")
         return settings.models[0]
     variables = ", ".join(vendor.key_variables[0] for vendor in VENDORS.values())
+    or_own = "; or name one of your [[models]] in default_model" if names else ""
     raise SetupError(
         f"found no model. Set one of {variables}; or start Ollama or llama.cpp; "
-        f"or {embedded.INSTALL_ADVICE}; or run `cake init --guided`"
-        + "; or name one of your [[models]] in default_model"
-        * bool(names)
+        f"or {embedded.INSTALL_ADVICE}; or run `cake init --guided`{or_own}"
     )
 
 

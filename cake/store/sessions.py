@@ -244,7 +244,7 @@ class Transcript:
         self._torn = size > 0 and os.pread(fd, 1, size - 1) != b"\n"
 
     def append(self, record: Record) -> None:
-        line = "\n" * self._torn + record_line(record, self.secrets) + "\n"
+        line = ("\n" if self._torn else "") + record_line(record, self.secrets) + "\n"
         rest = memoryview(line.encode())
         try:
             while rest:

@@ -46,7 +46,8 @@ def _masked(done: Finished, masker: Masker, is_cut: bool) -> tuple[bytes, bytes,
     lost = max(done.size - len(done.output) - len(done.tail), 0)
     if lost:
         start = masker.mask_start(done.output)
-        end = masker.mask(done.tail, masker.longest, len(done.tail) - is_cut * masker.longest)
+        unsure = masker.longest if is_cut else 0
+        end = masker.mask(done.tail, masker.longest, len(done.tail) - unsure)
     else:
         start, end = (masker.mask_start if is_cut else masker.mask)(done.output + done.tail), b""
     start, end = masker.mask_shortened(start), masker.mask_shortened(end)

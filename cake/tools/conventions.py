@@ -46,7 +46,7 @@ def keep_conventions(old: bytes, new: bytes, *, was_read: bool) -> tuple[bytes, 
         return (_BOM + text).encode(encoding, errors="replace"), ["UTF-16 encoding", *kept]
     if marked and not new.startswith(codecs.BOM_UTF8):
         kept.append("BOM")
-    return (_BOM * marked + text).encode(errors="surrogateescape"), kept
+    return (_BOM + text if marked else text).encode(errors="surrogateescape"), kept
 
 
 def _with_stray_bytes(before: str, text: str) -> str:

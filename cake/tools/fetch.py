@@ -117,7 +117,8 @@ class Fetch(TypedTool[FetchArgs]):
             text = f"{url} was refused: {refusal}."
             wanted = [host_of(url)] if isinstance(refusal, NotGranted) else []
             if url != asked:
-                text = f"The redirect to {text}" + " Fetch that URL to ask for it." * bool(wanted)
+                advice = " Fetch that URL to ask for it." if wanted else ""
+                text = f"The redirect to {text}{advice}"
             elif self._means_another_localhost(url):
                 text = f"{_NOT_THE_SANDBOX} For one of the user's: {text}"
             return Output(text, "refused", is_error=True, refused_hosts=wanted)
@@ -233,7 +234,9 @@ def denial(policy: UrlPolicy, origin: str, path: str, kind: Kind) -> str | None:
     # Servers differ on what `%61`, `//` and `%2e%2e` mean, so both readings must pass.
     file, mark, query = path.partition("?")
     file = unquote(file).replace("\\", "/")
-    decoded = normpath("/" + file.lstrip("/")).rstrip("/") + "/" * file.endswith("/") or "/"
+    decoded = normpath("/" + file.lstrip("/"))
+    if file.endswith("/") and decoded != "/":
+        decoded += "/"
     for reading in (path, decoded + mark + unquote(query)):
         if rule := _denial(policy, origin, reading, kind):
             return f"the user's [url_policy] {rule}"

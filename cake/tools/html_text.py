@@ -73,7 +73,7 @@ class _Page(HTMLParser):
             self._gap = self._gap or " "
         if text.strip():
             self._add(text.strip())
-            self._gap = " " * text.endswith(" ")
+            self._gap = " " if text.endswith(" ") else ""
 
     def _separate(self, tag: str) -> None:
         if tag in _PARAGRAPHS or tag == "pre" or (tag in _MARKS and tag != "li"):

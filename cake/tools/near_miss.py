@@ -95,7 +95,8 @@ def _differences(actual: list[str], wanted: list[str], first: int) -> Iterator[s
 
 def _in_line(line: str, wanted: str, *, opens: bool, closes: bool) -> list[str]:
     """The first line of an edit may begin within the file's line, and the last may end there."""
-    if re.search("^" * (not opens) + re.escape(wanted) + r"\Z" * (not closes), line):
+    head, tail = "" if opens else "^", "" if closes else r"\Z"
+    if re.search(head + re.escape(wanted) + tail, line):
         return []
     skipped = max(line.find(wanted[:20]), 0) if opens and len(line) > _MAX_CHARS else 0
     ours, theirs = (

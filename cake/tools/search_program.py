@@ -114,7 +114,7 @@ def walk(
         for name in sorted(entries.keys() - NEVER_SEARCHED):
             entry = entries[name]
             is_folder = entry.is_dir(follow_symlinks=False)
-            path = folder + name + "/" * is_folder
+            path = folder + name + ("/" if is_folder else "")
             if not wanted(path):
                 if entry.is_symlink() and wanted(path + "/") and os.path.isdir(path):
                     skipped[LINK].append(path)
@@ -213,7 +213,8 @@ def excerpt(found: re.Match[str], margin: int) -> str:
     line = found.string
     start = max(0, min(found.start() - MAX_LINE_CHARS // 3, len(line) - MAX_LINE_CHARS))
     end = start + MAX_LINE_CHARS
-    before, after = "…" * (start > 0), "…" * (end < len(line))
+    before = "…" if start > 0 else ""
+    after = "…" if end < len(line) else ""
     if not (margin and (before or after)):
         return before + line[start:end] + after
     parts = line[max(start - margin, 0) : start], line[start:end], line[end : end + margin]

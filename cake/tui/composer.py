@@ -158,7 +158,8 @@ class PathFinder:
         with suppress(OSError, ValueError), os.scandir(os.path.join(self._root, folder)) as entries:
             for entry in entries:
                 if entry.name.isprintable():
-                    yield folder + entry.name + "/" * entry.is_dir(follow_symlinks=False)
+                    slash = "/" if entry.is_dir(follow_symlinks=False) else ""
+                    yield folder + entry.name + slash
 
 
 class PromptCompleter(Completer):

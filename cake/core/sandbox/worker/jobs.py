@@ -206,7 +206,10 @@ class CommandRunner:
 
     def _on_subreaper_gone(self, subreaper: _Subreaper) -> None:
         lingered = subreaper in self._lingering
-        self._lingering.remove(subreaper) if lingered else self._idle.remove(subreaper)
+        if lingered:
+            self._lingering.remove(subreaper)
+        else:
+            self._idle.remove(subreaper)
         self._end_tree(subreaper)
         if lingered and not self._lingering:
             self._loop.send(wire.QUIET, 0)

@@ -99,7 +99,10 @@ class Relay:
             self._loop.send(wire.CLOSED, number)
             return
         self._loop.forget(stream.client.fileno())
-        if events := select.POLLIN * stream.may_read | select.POLLOUT * (stream.unsent is not None):
+        events = select.POLLIN if stream.may_read else 0
+        if stream.unsent is not None:
+            events |= select.POLLOUT
+        if events:
             self._loop.watch(stream.client.fileno(), partial(self._pump, number), events)
 
     def _write(self, number: int, stream: _RelayedClient, data: bytes) -> None:
