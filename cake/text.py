@@ -38,10 +38,12 @@ def dollars(amount: float) -> str:
     return f"${amount:,.{4 if 0 < amount < 0.1 else 2}f}"
 
 
-def some(paths: Iterable[str]) -> str:
+def some(paths: Iterable[str], total: int = 0) -> str:
+    """The first few, and how many more there are. `total` is for a list that was cut short."""
     paths = list(paths)
-    named = ", ".join(one_line(path, 120) for path in paths[:MAX_NAMED])
-    return named + (f" and {len(paths) - MAX_NAMED:,} more" if len(paths) > MAX_NAMED else "")
+    named = [one_line(path, 120) for path in paths[:MAX_NAMED]]
+    more = max(total, len(paths)) - len(named)
+    return ", ".join(named) + (f" and {more:,} more" if more else "")
 
 
 def columns(rows: Sequence[Sequence[str]], gap: int) -> list[str]:

@@ -21,11 +21,17 @@ class SlashCommand(NamedTuple):
     argument: str = ""
     while_busy: bool = False
 
+    def check_use(self, name: str, argument: str, *, busy: bool, busy_advice: str = "") -> None:
+        if argument and not self.argument:
+            raise CakeError(f"/{name} takes no argument")
+        if busy and not self.while_busy:
+            raise CakeError(f"/{name} has to wait for the running task{busy_advice}")
+
 
 BUILT_IN = {
-    "help": SlashCommand("List commands and keys", "", True),
-    "diff": SlashCommand("Show what this session changed", "[PATH…]", True),
-    "overlay": SlashCommand("List the changed paths", "", True),
+    "help": SlashCommand("List commands and keys", while_busy=True),
+    "diff": SlashCommand("Show what this session changed", "[PATH…]", while_busy=True),
+    "overlay": SlashCommand("List the changed paths", while_busy=True),
     "apply": SlashCommand("Bring staged changes into the project", "[PATH…]"),
     "discard": SlashCommand("Drop staged changes", "[PATH…]"),
     "undo": SlashCommand("Revert the latest prompt, or N writing calls", "[--commands N] [PATH…]"),
@@ -37,16 +43,16 @@ BUILT_IN = {
     "sessions": SlashCommand("Move to another session", "[ID]"),
     "fork": SlashCommand("Go on in a copy of this session", "[PROMPT]"),
     "model": SlashCommand("Change the model", "[NAME]"),
-    "until": SlashCommand("Set a check for later tasks", "CMD | off", True),
+    "until": SlashCommand("Set a check for later tasks", "CMD | off", while_busy=True),
     "compact": SlashCommand("Summarise old turns to make room"),
-    "jobs": SlashCommand("List jobs, or show or stop one", "[stop] [ID]", True),
-    "cost": SlashCommand("Show what this session has cost", "", True),
+    "jobs": SlashCommand("List jobs, or show or stop one", "[stop] [ID]", while_busy=True),
+    "cost": SlashCommand("Show what this session has cost", while_busy=True),
     "rules": SlashCommand("List or revoke remembered approvals"),
-    "skills": SlashCommand("List the skills on offer", "", True),
-    "mcp": SlashCommand("List MCP and toolbox tools", "", True),
-    "thinking": SlashCommand("Show or hide the model's thinking", "", True),
-    "theme": SlashCommand("List themes, or choose one", "[NAME]", True),
-    "quit": SlashCommand("Leave", "", True),
+    "skills": SlashCommand("List the skills on offer", while_busy=True),
+    "mcp": SlashCommand("List MCP and toolbox tools", while_busy=True),
+    "thinking": SlashCommand("Show or hide the model's thinking", while_busy=True),
+    "theme": SlashCommand("List themes, or choose one", "[NAME]", while_busy=True),
+    "quit": SlashCommand("Leave", while_busy=True),
 }
 NO_PLAN = "there is no plan to accept; /plan PROMPT asks for one"
 NOTHING_TO_DISCARD = "nothing is staged; /undo reverts what is already in the project"
@@ -108,7 +114,9 @@ def until_check(command: str) -> tuple[str, str]:
         raise CakeError("/until needs a command, as in `/until make test`, or `off`")
     # As on the command line, it may come in quotes.
     quoted = re.fullmatch(r"'([^']*)'|\"([^\"]*)\"", command)
-    check = "" if command == "off" else command[1:-1] if quoted else command
+    check = command[1:-1] if quoted else command
+    if command == "off":
+        check = ""
     rule = f"go on until `{one_line(check)}` passes" if check else "have no check"
     return check, f"From the next prompt, tasks {rule}."
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from cake.batch.results import TaskResult
 from cake.batch.run import Batch
-from cake.presentation.closing import check_cell, size_cell
+from cake.presentation.closing import CHECK_CHANGES, check_cell, size_cell
 from cake.presentation.cost import amount
 from cake.text import columns, dollars, one_line, plural, some
 
@@ -85,6 +85,5 @@ def _time(seconds: float) -> str:
 def _note(result: TaskResult) -> str:
     check = result.check or {}
     notes = [result.error] if result.error else []
-    for key, what in (("changed_tests", "tests"), ("changed_check", "the check itself")):
-        notes += [f"changed {what}"] if check.get(key) else []
+    notes += [f"changed {what}" for key, what in CHECK_CHANGES.items() if check.get(key)]
     return one_line("; ".join([*notes, *result.warnings]), 100)

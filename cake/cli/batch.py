@@ -14,7 +14,7 @@ import click
 
 from cake.cli.flags import make_options, run_flags
 from cake.cli.launch import launch
-from cake.cli.terminal import say
+from cake.cli.terminal import print_text, say
 from cake.config.options import Options
 from cake.errors import CakeError, SetupError
 from cake.text import one_line, some, visible
@@ -196,8 +196,7 @@ async def _watch(batch: "Batch", jobs: int, work: Coroutine[Any, Any, None]) -> 
             await work
     finally:
         ticking.cancel()
-        table = visible("\n".join(display.table_lines(batch)))
-        click.echo(table.encode(sys.stdout.encoding, "backslashreplace"))
+        print_text("\n".join(display.table_lines(batch)))
         if batch.stopped and not batch.passed:
             say(f"cake: the batch stopped early: {batch.stopped}", "red")
         for line in display.advice_lines(batch):

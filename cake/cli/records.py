@@ -1,13 +1,12 @@
 """The output formats: the plain answer, and the two that machines read."""
 
 import json
-import sys
 from pathlib import Path
 
 import click
 
 from cake.agent import events
-from cake.text import visible
+from cake.cli.terminal import print_text
 
 STREAMED = (
     "task_start",
@@ -33,8 +32,7 @@ def stream_event(event: events.Event, **more: object) -> None:
 
 def print_answer(done: events.TaskComplete) -> None:
     if done.result:
-        answer = visible(done.result.replace("\r\n", "\n"))
-        click.echo(answer.encode(sys.stdout.encoding, "backslashreplace"))
+        print_text(done.result.replace("\r\n", "\n"))
 
 
 def result_record(done: events.TaskComplete, transcript: Path | None, cwd: Path) -> events.Json:

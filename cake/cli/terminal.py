@@ -69,6 +69,11 @@ def say(text: str, color: str | None = None) -> None:
         click.echo(coloured(visible(text), color), err=True)
 
 
+def print_text(text: str) -> None:
+    """To stdout, with what its encoding lacks spelled out."""
+    click.echo(visible(text).encode(sys.stdout.encoding, "backslashreplace"))
+
+
 def confirm(text: str) -> bool:
     # Keys typed before the question was shown must not answer it.
     termios.tcflush(sys.stdin, termios.TCIFLUSH)

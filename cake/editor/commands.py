@@ -47,10 +47,7 @@ class EditorCommands:
         """Returns the prompt that follows from it, if any."""
         name, argument = slash.parse(line)
         try:
-            if argument and not COMMANDS[name].argument:
-                raise CakeError(f"/{name} takes no argument")
-            if busy and not COMMANDS[name].while_busy:
-                raise CakeError(f"/{name} has to wait for the running task")
+            COMMANDS[name].check_use(name, argument, busy=busy)
             planning = session.resources.sandbox.planning
             if name == "plan":
                 await session.set_plan_mode(bool(argument) or not planning)

@@ -91,7 +91,7 @@ def note_lines(notes: Iterable[Note], *, slash: bool = False) -> list[str]:
     lines = []
     for note in notes:
         kind, paths, total = note["kind"], note["paths"], note["total"]
-        listed = some(paths) + (f" and {total - len(paths):,} more" if total > len(paths) else "")
+        listed = some(paths, total)
         fields = {"paths": listed, "files": plural(total, "file"), "redo": _redo_path(slash)}
         lines.append(_NOTES[kind].format(*map(one_line, paths), **fields))
     return lines

@@ -4,7 +4,10 @@ from cake.agent import events
 from cake.core.changes.results import Summary
 from cake.presentation.changes import counts_text
 from cake.presentation.events import Remark, changed_lines
-from cake.text import MAX_NAMED, one_line, plural, some
+from cake.text import one_line, plural, some
+
+CHECK_CHANGES = {"changed_tests": "tests", "changed_check": "the check itself"}
+"""By their key in a check's record, the changes that could make it pass without the work."""
 
 
 def closing_lines(done: events.TaskComplete) -> list[Remark]:
@@ -40,9 +43,8 @@ def size_cell(files: int, added: int, removed: int) -> str:
 
 
 def _files_line(changes: events.Json) -> str:
-    named, total = changes["paths"][:MAX_NAMED], changes["total"]
-    rest = f" and {total - len(named):,} more" if total > len(named) else ""
-    line = f"Files changed: {some(named)}{rest}" if total else "No files changed"
+    paths, total = changes["paths"], changes["total"]
+    line = f"Files changed: {some(paths, total)}" if total else "No files changed"
     return line + (f"; moved {some(changes['refs'])}" if changes["refs"] else "")
 
 
@@ -54,7 +56,7 @@ def _check_lines(check: events.Json) -> list[Remark]:
         lines = [Remark(f"Check did not pass: {command} ({check['result']})", True)]
     else:
         lines = [Remark(f"Check failed: {command} ({check['result']}; {runs})", True)]
-    for key, what in (("changed_tests", "tests"), ("changed_check", "the check itself")):
+    for key, what in CHECK_CHANGES.items():
         if check[key]:
             lines.append(Remark(f"The run changed {what}: {some(check[key])}", True))
     return lines

@@ -44,6 +44,10 @@ def first_set(variables: list[str]) -> str | None:
     return next((name for name in variables if os.environ.get(name, "").strip()), None)
 
 
+def _address_in(variable: str) -> str:
+    return os.environ[variable].strip().rstrip("/")
+
+
 def from_environment(name: str) -> dict[str, Any]:
     """The preset, at the address and with the key variable that the environment gives it."""
     preset = dict(PRESETS[name])
@@ -51,7 +55,7 @@ def from_environment(name: str) -> dict[str, Any]:
         return preset
     keys = VENDORS[name].key_variables
     if variable := first_set(VENDORS[name].url_variables):
-        address = os.environ[variable].strip().rstrip("/")
+        address = _address_in(variable)
         if not re.match(r"(?i)https?://[^\s/]", address):
             raise SetupError(f"{variable} must start with http:// or https://; correct or unset it")
         if name == "gemini" and not address.endswith("/openai"):
@@ -67,7 +71,7 @@ def from_environment(name: str) -> dict[str, Any]:
 def is_openai_gateway(model: ModelSettings) -> bool:
     """Whether its address came from a variable, which does not say what API is offered there."""
     variable = first_set(VENDORS["openai"].url_variables)
-    address = variable and os.environ[variable].strip().rstrip("/")
+    address = variable and _address_in(variable)
     is_found = model.name.partition("-")[0] == "openai" and model.api_type == "responses"
     return is_found and model.base_url == address
 

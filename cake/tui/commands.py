@@ -84,11 +84,8 @@ class Commands:
         return slash.prompt_for(line, self._view.status.commands, self.built_in)
 
     async def run(self, name: str, argument: str) -> None:
-        command = slash.BUILT_IN[name]
-        if argument and not command.argument:
-            raise CakeError(f"/{name} takes no argument")
-        if self._view.status.busy and not command.while_busy:
-            raise CakeError(f"/{name} has to wait for the running task; Esc interrupts it")
+        command, busy = slash.BUILT_IN[name], self._view.status.busy
+        command.check_use(name, argument, busy=busy, busy_advice="; Esc interrupts it")
         await self.built_in[name](argument)
 
     def _own(self) -> dict[str, str]:

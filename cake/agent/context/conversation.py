@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from cake.agent import events
 from cake.providers.conversation import Item, Message, Reasoning, ToolCall, ToolResult
+from cake.providers.history import from_model
 from cake.providers.images import images_in
 from cake.store.images import Image
 
@@ -25,12 +26,6 @@ def item_text(item: Item) -> str:
             return f"{item.name} {item.arguments}"
         case ToolResult():
             return item.output
-
-
-def from_model(item: Item) -> bool:
-    if isinstance(item, Message):
-        return item.role == "assistant"
-    return not isinstance(item, ToolResult)
 
 
 def estimate_tokens(text: str) -> int:

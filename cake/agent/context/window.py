@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from cake.agent.context.conversation import BYTES_PER_TOKEN, estimate_tokens, from_model, item_text
+from cake.agent.context.conversation import BYTES_PER_TOKEN, estimate_tokens, item_text
 from cake.agent.events import Compacted, ImagesDropped, Notice
 from cake.agent.models import ProviderCache
 from cake.agent.stream import Stream
@@ -25,6 +25,7 @@ from cake.providers.conversation import (
     ToolResult,
     ToolSpec,
 )
+from cake.providers.history import from_model
 from cake.providers.images import images_in
 from cake.providers.presets import vendor_of
 from cake.providers.scaling import MAX_IMAGES
