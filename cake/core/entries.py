@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeGuard
 Blob = tuple[str, int, int, bytes]
 """A pack, an offset in it, a length and a checksum."""
 Ref = Blob | tuple[str, int, int] | str | bytes | None
+FileStamp = tuple[int, int, int]
+"""An inode, a size and a time of change."""
 
 _RESTORABLE = frozenset({stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO})
 
@@ -59,6 +61,18 @@ def from_stat(found: os.stat_result, ref: Ref) -> Entry:
     return Entry(
         found.st_mode, found.st_size, *times, found.st_ino, found.st_uid, found.st_gid, ref
     )
+
+
+def file_stamp(path: str | os.PathLike[str], *, follow: bool = False) -> FileStamp | None:
+    """Changes when the file is written or replaced. None for one that cannot be reached."""
+    try:
+        return stamp_of(os.stat(path, follow_symlinks=follow))
+    except OSError:
+        return None
+
+
+def stamp_of(found: os.stat_result) -> FileStamp:
+    return found.st_ino, found.st_size, found.st_ctime_ns
 
 
 def is_dir(entry: Entry | None) -> TypeGuard[Entry]:

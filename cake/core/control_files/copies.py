@@ -20,6 +20,7 @@ from cake.core.control_files.layout import way_to_git_dir
 from cake.core.control_files.rules import MAX_BYTES
 from cake.core.control_files.settings import by_name, differences
 from cake.core.disk import Disk
+from cake.core.entries import stamp_of
 from cake.core.sandbox.defaults import matches
 from cake.core.sandbox.network.remotes.urls import without_secrets
 from cake.core.sandbox.paths import inside, read_small
@@ -295,7 +296,7 @@ def _stamps(place: Path, limit: int = 2000) -> list[object]:
     for path in pending:
         with suppress(OSError):
             status = os.lstat(path)
-            stamps.append((path, status.st_ino, status.st_size, status.st_ctime_ns))
+            stamps.append((path, stamp_of(status)))
             if stat.S_ISDIR(status.st_mode) and len(pending) < limit:
                 pending += (f"{path}/{n}" for n in os.listdir(path) if not n.endswith(".sample"))
     return stamps

@@ -17,7 +17,7 @@ from cake.core.changes.git.files import is_in_index
 from cake.core.changes.store.dependencies import CACHE_NAMES
 from cake.core.changes.watch import MOVED_FROM, MOVED_TO, FileEvent, Inotify
 from cake.core.disk import READ
-from cake.core.entries import ancestors, within
+from cake.core.entries import FileStamp, ancestors, file_stamp, within
 from cake.core.masking.values import GIT_CONFIG, is_named_for_secrets, may_be_a_key
 
 MAX_FILE_BYTES = 1 << 20
@@ -26,8 +26,6 @@ _MAX_GUESSES_IN_A_FOLDER = 200
 _SKIPPED = {".git", ".hg", ".jj", ".svn", "node_modules", "site-packages", *CACHE_NAMES}
 _MADE_BY_A_TOOL = {"pyvenv.cfg", "CACHEDIR.TAG"}
 _PASS = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
-
-Stamp = tuple[int, int, int] | None
 
 
 class FoundFile(NamedTuple):
@@ -46,12 +44,12 @@ class SecretFiles:
         self._roots = roots
         self._inotify: Inotify | None = None
         self._events = b""
-        self._stamps: dict[str, Stamp] = {}
+        self._stamps: dict[str, FileStamp | None] = {}
         """For what the kernel may not report: a write through an overlay or another name."""
         self._former_names: dict[str, str] = {}
         self._moving: dict[int, str] = {}
-        self._listed: dict[str, Stamp] = {}
-        self._indexes: dict[str, tuple[Stamp, bytes]] = {}
+        self._listed: dict[str, FileStamp | None] = {}
+        self._indexes: dict[str, tuple[FileStamp | None, bytes]] = {}
 
     def has_news(self) -> bool:
         if self._inotify is None or self._inotify.is_deaf:
@@ -79,7 +77,9 @@ class SecretFiles:
                     (folders if event.places_folder else paths).add(event.path)
                     self._follow_rename(event)
             if self._inotify.is_deaf:
-                folders.update(path for path, old in self._listed.items() if _stamp(path) != old)
+                folders.update(
+                    path for path, old in self._listed.items() if file_stamp(path) != old
+                )
         for folder in folders:
             with suppress(OSError, RecursionError):
                 yield from self._walk(folder, self._inotify)
@@ -105,7 +105,7 @@ class SecretFiles:
                     git_dir = os.path.normpath(os.path.join(top, pointer))
                 index = f"{git_dir}/index"
                 if index not in self._indexes:
-                    self._indexes[index] = _stamp(index), _read(index, gitindex.MAX_INDEX_BYTES)
+                    self._indexes[index] = file_stamp(index), _read(index, gitindex.MAX_INDEX_BYTES)
                 return self._indexes[index][1], os.fsencode(path[len(top) + 1 :])
         return b"", b""
 
@@ -121,7 +121,7 @@ class SecretFiles:
             listing = os.open(".", os.O_RDONLY, dir_fd=fd)
         try:
             inotify.watch(top, listing)
-            self._listed[top] = _stamp(top)
+            self._listed[top] = file_stamp(top)
             entries = list(os.scandir(listing))
             names = sorted(each.name for each in entries if not each.is_dir(follow_symlinks=False))
             below = sorted(each.name for each in entries if each.is_dir(follow_symlinks=False))
@@ -173,17 +173,17 @@ class SecretFiles:
             self.links.add(shown)
         elif stat.S_ISREG(found.st_mode) and (is_named or found.st_size <= _MAX_KEY_BYTES):
             if is_named:
-                self._stamps[path] = _stamp(path)
+                self._stamps[path] = file_stamp(path)
             yield FoundFile(shown, kind, _read_in(folder, name, MAX_FILE_BYTES))
 
     def _restamped(self) -> set[str]:
-        changed = {path for path, old in self._stamps.items() if _stamp(path) != old}
+        changed = {path for path, old in self._stamps.items() if file_stamp(path) != old}
         for path in [path for path in changed if not os.path.lexists(path)]:
             del self._stamps[path]
         return changed
 
     def _index_changed(self) -> bool:
-        return any(_stamp(path) != old for path, (old, _) in self._indexes.items())
+        return any(file_stamp(path) != old for path, (old, _) in self._indexes.items())
 
 
 def named_for_secrets_in(folder: str) -> Iterator[FoundFile]:
@@ -192,13 +192,6 @@ def named_for_secrets_in(folder: str) -> Iterator[FoundFile]:
         for name in filter(is_named_for_secrets, os.listdir(folder)):
             path = f"{folder}/{name}"
             yield FoundFile(path, name, _read(path, MAX_FILE_BYTES))
-
-
-def _stamp(path: str) -> Stamp:
-    with suppress(OSError):
-        found = os.lstat(path)
-        return found.st_ino, found.st_size, found.st_ctime_ns
-    return None
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from pydantic import Field
 from cake.config.paths import data_dir
 from cake.config.project import Project
 from cake.core.control_files import layout
+from cake.core.entries import file_stamp
 from cake.core.sandbox.network.remotes.config import Remote, RemoteConfig, RepositoryGit
 from cake.core.sandbox.paths import inside, read_small
 from cake.store.files import private_dir
@@ -117,12 +118,7 @@ class KnownRemotes:
             self.refresh()
 
     def _take_stamps(self) -> dict[Path, object]:
-        stamps: dict[Path, object] = {}
-        for file in self._files:
-            with suppress(OSError):
-                status = os.stat(file)
-                stamps[file] = status.st_ino, status.st_size, status.st_ctime_ns
-        return stamps
+        return {file: stamp for file in self._files if (stamp := file_stamp(file, follow=True))}
 
     def _common_dir(self) -> Path:
         return layout.named_git_dir(self._workspace)
