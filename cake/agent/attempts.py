@@ -16,7 +16,7 @@ from cake.agent.resources import Operator
 from cake.agent.session import Session
 from cake.agent.start import ask_trust, start_session
 from cake.agent.task import attempt as caught
-from cake.config.options import Options
+from cake.config.options import AttemptOptions, Options
 from cake.config.project import Project
 from cake.config.settings import Settings
 from cake.core.changes.store.history import ChangeHistory
@@ -72,8 +72,7 @@ class Attempts:
         self.ledger = Ledger()
         self.project = project
         self._options = replace(
-            options,
-            attempt=True,
+            AttemptOptions(**vars(options)),
             sandbox_mode="overlay",
             apply_on_success=False,
             fork=options.fork and find_session(project, options.fork),

@@ -229,7 +229,7 @@ class _Startup:
             emit=stream.emit,
             readable=outside_skill_folders(project, settings, options),
             has_agent=provider is not None,
-            publishes=self.kind != "unattended" and not options.attempt,
+            publishes=self.kind != "unattended" and not settings.attempt,
             planning=bool(options.plan),
         ).open(fork_of=self._earlier.session_id if self._earlier and options.fork else None)
         stack.push_async_callback(sandbox.lower)

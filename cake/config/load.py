@@ -14,7 +14,7 @@ from cake.config.layers import (
     absolute,
     parse_settings,
 )
-from cake.config.options import Options
+from cake.config.options import AttemptOptions, Options
 from cake.config.paths import config_dir, trace
 from cake.config.project import Project
 from cake.config.settings import ModelSettings, Settings
@@ -150,7 +150,7 @@ def _flags(project: Project, options: Options) -> Iterator[SettingsLayer]:
         ("--sandbox-memory", "sandbox.memory", options.sandbox_memory),
         ("--sandbox-cpus", "sandbox.cpus", options.sandbox_cpus),
         ("--sandbox-strict", "sandbox.strict", options.sandbox_strict or None),
-        ("--attempts", "attempt", options.attempt or None),
+        ("--attempts", "attempt", isinstance(options, AttemptOptions) or None),
         ("--max-cost", "limits.max_cost", options.max_cost),
         ("--add-dir", "sandbox.read_only", added or None),
         ("--no-skills", "skills.disabled", options.no_skills or None),

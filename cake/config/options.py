@@ -60,14 +60,10 @@ class Options:
 
     until: str | None = None
     """A command that must pass before a task counts as done."""
-    attempt: bool = False
-    """It is one of `--attempts`, so it leaves nothing that another session could see."""
 
     system_prompt: Path | None = None
     output_schema: Path | None = None
     toolbox: tuple[Path, ...] = ()
-    mcp_servers: tuple[tuple[str, dict[str, object]], ...] = field(default=(), repr=False)
-    """Names and entries as in mcp.json. They count as the user's own."""
     skills: str | None = None
     no_skills: bool = False
     no_tools: bool = False
@@ -83,8 +79,6 @@ class Options:
                 raise SetupError(f"{name}={value!r} must be True or False")
         if self.until is not None and not (isinstance(self.until, str) and self.until.strip()):
             raise SetupError('--until needs a command, as in --until "make test"')
-        if self.attempt and self.sandbox_mode != "overlay":
-            raise SetupError("an attempt needs sandbox_mode='overlay'")
         cost = self.max_cost
         if cost is not None and not (type(cost) in (int, float) and 0 < cost < math.inf):
             raise SetupError(f"--max-cost takes a number of US dollars above 0, not {cost!r}")
@@ -93,6 +87,17 @@ class Options:
         for name in ("add_dir", "toolbox"):
             if not isinstance(getattr(self, name), tuple | list):
                 raise SetupError(f"{name} takes a tuple of paths, even for one")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttemptOptions(Options):
+    """Those of one of `--attempts`, which leaves nothing that another session could see."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EditorOptions(Options):
+    mcp_servers: tuple[tuple[str, dict[str, object]], ...] = field(default=(), repr=False)
+    """Names and entries as in mcp.json. They count as the user's own."""
 
 
 LATEST = "latest"

@@ -6,7 +6,6 @@ import re
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
@@ -17,7 +16,7 @@ from acp.connection import StreamEvent
 from acp.core import AgentSideConnection
 
 from cake import __version__
-from cake.config.options import Options
+from cake.config.options import EditorOptions, Options
 from cake.config.project import Project, find_project
 from cake.editor.session import EditorSession
 from cake.errors import CakeError
@@ -179,7 +178,8 @@ class EditorAgent:
     async def _open(
         self, session_id: str, project: Project, servers: Sequence[Any] | None
     ) -> EditorSession:
-        options = replace(self._options, mcp_servers=tuple(map(_mcp_entry, servers or ())))
+        entries = tuple(map(_mcp_entry, servers or ()))
+        options = EditorOptions(**vars(self._options), mcp_servers=entries)
         session = EditorSession(self._connection, session_id, project, options)
         self._sessions[session_id] = session
         try:

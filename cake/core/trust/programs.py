@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from cake.config.layers import absolute
-from cake.config.options import Options
+from cake.config.options import EditorOptions, Options
 from cake.config.paths import cache_dir, config_dir
 from cake.core.trust.files import TrustedFiles
 from cake.errors import SetupError
@@ -326,7 +326,8 @@ def find_servers(
     over what an editor passed."""
     users: dict[str, McpServer | None] = {}
     passed = _JsonFile(Path("the editor"), False, None, warnings)
-    for name, value in options.mcp_servers[:MAX_SERVERS]:
+    from_editor = options.mcp_servers if isinstance(options, EditorOptions) else ()
+    for name, value in from_editor[:MAX_SERVERS]:
         try:
             users[name] = _server(passed, name, value, files.project.cake_dir.parent)
         except SetupError as error:
