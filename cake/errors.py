@@ -11,14 +11,23 @@ class CakeError(Exception):
 
     exit_code = 1
 
+    def __init__(self, *args: object, resume_advice: str = "") -> None:
+        """`resume_advice` continues the message, with `{}` for the flag that resumes a session."""
+        super().__init__(*args)
+        self.resume_advice = resume_advice
+
+    def with_advice(self, resume_flag: str | None) -> str:
+        """The message. With no flag, the session cannot be resumed."""
+        return str(self) + (self.resume_advice.format(resume_flag) if resume_flag else "")
+
 
 class LimitError(CakeError):
     """A limit ended the run."""
 
     exit_code = 2
 
-    def __init__(self, limit: str, message: str) -> None:
-        super().__init__(message)
+    def __init__(self, limit: str, message: str, resume_advice: str = "") -> None:
+        super().__init__(message, resume_advice=resume_advice)
         self.limit = limit
 
 

@@ -83,8 +83,8 @@ class Ledger:
         if cost["total"] >= limit:
             raise LimitError(
                 "max_cost",
-                f"spent {dollars(cost['total'])}, which reaches --max-cost {limit:g}; raise it, or"
-                " go on with cake --continue",
+                f"spent {dollars(cost['total'])}, which reaches --max-cost {limit:g}; raise it",
+                ", or go on with cake {}",
             )
 
 

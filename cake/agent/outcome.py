@@ -179,15 +179,16 @@ class TaskOutcome:
         )
 
     def _still_failing(self, command: str) -> CheckFailed:
-        advice = "; raise [limits] max_checks, or"
+        advice, joint = "; raise [limits] max_checks", "or"
         if self._refused_hosts:
             advice = (
                 f", and the sandbox refused it {some(self._refused_hosts)}; add what it needs to"
-                " [sandbox] allow_hosts, and"
+                " [sandbox] allow_hosts"
             )
+            joint = "and"
         return CheckFailed(
-            f"{_named(command)} still fails after {plural(self._check['runs'], 'run')}{advice}"
-            " go on with cake --continue and the same --until"
+            f"{_named(command)} still fails after {plural(self._check['runs'], 'run')}{advice}",
+            resume_advice=f", {joint} go on with cake {{}} and the same --until",
         )
 
 

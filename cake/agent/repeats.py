@@ -63,8 +63,8 @@ class Repeats:
             )
             if count >= tries.ended_at:
                 raise Stuck(
-                    f"the model is stuck: {fact}; give it a hint with cake --continue, or try"
-                    " another model"
+                    f"the model is stuck: {fact}",
+                    resume_advice="; give it a hint with cake {}, or try another model",
                 )
             if count == tries.warned_at:
                 warning = f"{fact}, and the task ends at {tries.ended_at}."

@@ -81,6 +81,8 @@ class Session:
         self.busy = False
         self.deadline: float | None = None
         """When the caller will interrupt, on the monotonic clock, so that the model is warned."""
+        self.is_kept = True
+        """False if the caller will delete it, so that no error advises to resume it."""
         self._state = state
         self._open_other = open_other
         self._closed = False
@@ -115,6 +117,13 @@ class Session:
     @property
     def transcript_path(self) -> Path | None:
         return self._state.transcript_path
+
+    @property
+    def _resume_flag(self) -> str | None:
+        if not (self.is_kept and self.transcript_path and self._state.provider):
+            return None
+        is_passed_over = self._state.unattended or self.resources.settings.attempt
+        return f"--resume {self.id[:8]}" if is_passed_over else "--continue"
 
     def subscribe(self, listener: Emit) -> None:
         """`listener` hears every event as it happens, so it must not block."""
@@ -489,7 +498,8 @@ class Session:
                 fault = await attempt(self._wind_up(last, succeeded and clean(), outcome))
             if outcome and isinstance(ending, str) and not fault:
                 ending = outcome.without_effect(task, ending) or ending
-            done = conclude(fault if fault and succeeded else ending, task.budget, self.id)
+            ending = fault if fault and succeeded else ending
+            done = conclude(ending, task.budget, self.id, self._resume_flag)
             if fault and not succeeded:
                 self.stream.emit(events.Notice(str(fault)))
             done = outcome.added_to(done) if outcome else done

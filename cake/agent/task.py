@@ -22,7 +22,9 @@ _NEARLY_SPENT = 0.8
 
 class CutOff(CakeError):
     def __init__(self, partial: str) -> None:
-        super().__init__("the reply hit the output limit; raise --max-tokens and use --continue")
+        super().__init__(
+            "the reply hit the output limit; raise --max-tokens", resume_advice=" and use {}"
+        )
         self.partial = partial
 
 
@@ -107,7 +109,7 @@ class TaskBudget:
 
 def _reached(name: str, limit: int) -> LimitError:
     return LimitError(
-        name, f"reached [limits] {name} = {limit}; raise it, or go on with cake --continue"
+        name, f"reached [limits] {name} = {limit}; raise it", ", or go on with cake {}"
     )
 
 
@@ -121,7 +123,9 @@ async def attempt(work: Awaitable[Result]) -> Result | CakeError | asyncio.Cance
         return logged(error)
 
 
-def conclude(ending: Ending, budget: TaskBudget, session_id: str) -> TaskComplete:
+def conclude(
+    ending: Ending, budget: TaskBudget, session_id: str, resume_flag: str | None
+) -> TaskComplete:
     done = TaskComplete(
         "success",
         False,
@@ -153,7 +157,7 @@ def conclude(ending: Ending, budget: TaskBudget, session_id: str) -> TaskComplet
     return done._replace(
         subtype=subtypes.get(type(ending), "error_during_execution"),
         is_error=True,
-        error=str(ending),
+        error=ending.with_advice(resume_flag),
         exit_code=ending.exit_code,
         limit=ending.limit if isinstance(ending, LimitError) else None,
         result=ending.partial or None if isinstance(ending, CutOff | NotDone) else None,

@@ -1,7 +1,6 @@
 """Does one task, from its clone to its folder of results. A pod runs this too."""
 
 import os
-import re
 import tempfile
 import time
 from collections.abc import Iterator
@@ -37,10 +36,6 @@ from cake.text import some, visible
 
 MAX_WARNINGS = 50
 
-_RESUME_ADVICE = re.compile(
-    r"[,;]? (?:\w+ (?:go on with|use)|give it a hint with) (?:cake )?--continue.*"
-)
-"""The session is deleted, so it cannot be continued."""
 _ON_A_CLONE = (
     "This is a fresh clone with no remote. What differs in its working tree when you stop,"
     " committed or not, goes to the user as a patch, so leave no scratch files there."
@@ -128,14 +123,14 @@ class _TaskRun:
         options = replace(options, ignore_project=not self._is_trusted(options))
         operator = Operator(on_warning=self._warnings.append)
         session = await start_session(project, options, operator, "unattended")
+        session.is_kept = False
         async with aclosing(session):
             keys = key_values(*(m.api_key_env for m in session.resources.settings.models))
             session.subscribe(self._hear)
             session.stream.emit(events.Said("developer", _ON_A_CLONE))
             done = await session.prompt(task.task, last=True)
         answer = done.result and redact(done.result, keys)
-        error = done.error and _RESUME_ADVICE.sub("", done.error)
-        self.facts |= {"error": error, "result": answer, "check": done.check}
+        self.facts |= {"error": done.error, "result": answer, "check": done.check}
         self.facts |= {"turns": done.turn_count, "usage": done.usage, "cost": done.cost}
         await to_the_end(lambda: self._write_patch(session.id, cloned))
         if not self.facts.get("files") and done.changes and done.changes["refs"]:

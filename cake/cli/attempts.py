@@ -131,7 +131,7 @@ class _Progress:
                 self._printer(each.number)(event)
         if isinstance(event, events.TaskComplete):
             self._ended += 1
-            ending = words.error_of(each, event.error) or "the check passed"
+            ending = event.error or "the check passed"
             tally = f"({self._ended} of {self._count} ended)"
             self._say(each.number, f"{ending} {tally}", "red" if event.is_error else "green")
 

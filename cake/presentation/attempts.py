@@ -45,12 +45,7 @@ def reason(each: TaskAttempt) -> str:
         return str(each.error)
     if each.done.subtype == "check_failed" and each.done.check:
         return f"the check: {each.done.check['result']}"
-    return f"reached {each.done.limit}" if each.done.limit else error_of(each, each.done.error)
-
-
-def error_of(each: TaskAttempt, error: str | None) -> str:
-    """`--continue` means the winner, so advice has to name the session."""
-    return (error or "").replace("--continue", f"--resume {(each.session_id or '')[:8]}")
+    return f"reached {each.done.limit}" if each.done.limit else each.done.error or ""
 
 
 def others_line(attempts: Attempts) -> str | None:

@@ -252,8 +252,8 @@ class Transcript:
                 self._torn = bool(rest)
         except OSError as error:
             raise CakeError(
-                f"cannot record the session in {self.path}: {error.strerror};"
-                " fix that, then go on with --continue"
+                f"cannot record the session in {self.path}: {error.strerror}; fix that",
+                resume_advice=", then go on with {}",
             ) from error
 
     def close(self) -> None:

@@ -36,11 +36,13 @@ _REFUSAL_LIMITS = {
         4,
         "stopped because the judge blocked the model's commands in {count} turns. Run the command"
         " yourself, or add it to [tools.bash.judge] allowlist. The last reason: {last}",
+        "",
     ),
     "unavailable": (
         3,
         "stopped because the judge was unavailable in {count} turns ({last}). Nothing ran"
-        " unjudged; check it with `cake doctor`, then go on with cake --continue",
+        " unjudged; check it with `cake doctor`",
+        ", then go on with cake {}",
     ),
 }
 
@@ -90,10 +92,11 @@ class TaskRulings:
         """`turn` has each judged call's refusal, or `None`. Too many of them end the task."""
         if turn:
             self._recent.append(turn)
-        for verdict, (limit, message) in _REFUSAL_LIMITS.items():
+        for verdict, (limit, message, advice) in _REFUSAL_LIMITS.items():
             turns = [[r for r in past if r and r.verdict == verdict] for past in self._recent]
             if len(refused := list(filter(None, turns))) >= limit:
-                raise CakeError(message.format(count=limit, last=refused[-1][-1].message))
+                text = message.format(count=limit, last=refused[-1][-1].message)
+                raise CakeError(text, resume_advice=advice)
 
     def as_record(self) -> Json:
         return {
