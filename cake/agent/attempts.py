@@ -15,7 +15,7 @@ from cake.agent.ranking import AttemptChange, measure
 from cake.agent.resources import Operator
 from cake.agent.session import Session
 from cake.agent.start import ask_trust, start_session
-from cake.agent.task import attempt as caught
+from cake.agent.task import result_or_error
 from cake.config.options import AttemptOptions, Options
 from cake.config.project import Project
 from cake.config.settings import Settings
@@ -116,7 +116,7 @@ class Attempts:
 
         async def open_one(each: TaskAttempt) -> None:
             options = replace(self._options, model=each.model)
-            session = await caught(start_session(self.project, options, operator))
+            session = await result_or_error(start_session(self.project, options, operator))
             if isinstance(session, Session):
                 self._sessions[each.number] = await stack.enter_async_context(aclosing(session))
             elif isinstance(session, CakeError):
@@ -168,7 +168,7 @@ class Attempts:
             return await asyncio.to_thread(measure, self.project, session.id, check)
 
         async def see_through() -> None:
-            if isinstance(work := await caught(finish()), AttemptChange):
+            if isinstance(work := await result_or_error(finish()), AttemptChange):
                 each.work = work
             elif isinstance(work, CakeError):
                 each.error = work

@@ -2,42 +2,38 @@
 
 import asyncio
 import json
-import os
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from cake.agent import events, plan
+from cake.agent.answer import answer_prompt
 from cake.agent.attachments import Attachment, load_attachments
-from cake.agent.context.prompt import prompt_context
 from cake.agent.events import Decision, Emit, Event, Json, Returned, Said, TaskComplete
 from cake.agent.handle import Status
 from cake.agent.inbox import Inbox, WaitingMessage
-from cake.agent.loop import Loop
 from cake.agent.outcome import TaskOutcome
-from cake.agent.resources import HookRunner, SessionResources, TaskBuilder
-from cake.agent.rewind import Moment, Target, WritingCall, events_for, targets
+from cake.agent.resources import SessionResources, TaskBuilder
+from cake.agent.revising import SessionReview
+from cake.agent.rewind import Moment
+from cake.agent.state import SessionState
 from cake.agent.stream import Stream
-from cake.agent.task import CutOff, TaskBudget, attempt, conclude
+from cake.agent.task import TaskBudget, conclude, result_or_error
 from cake.agent.user_command import run_as_user
-from cake.core.changes.results import Revised, Revision
+from cake.core.changes.results import Revision
 from cake.core.changes.review import Review
 from cake.core.gate.permissions import Permissions
 from cake.core.gate.tool import Output, Tool
 from cake.errors import CakeError
 from cake.presentation.changes import (
-    Incomplete,
     changes_json,
-    complete_lines,
     revise,
-    revised_lines,
     summary_lines,
 )
-from cake.providers.conversation import Provider, ToolCall
+from cake.providers.conversation import ToolCall
 from cake.store.images import Image
 from cake.store.sessions import SessionInfo, bring_forward, find_session, list_sessions
 from cake.tools.jobs import UserAction
@@ -49,24 +45,6 @@ Work = Callable[[TaskBuilder], Coroutine[Any, Any, str]]
 class Busy(CakeError):
     def __init__(self) -> None:
         super().__init__("a task is running; wait for it or interrupt it")
-
-
-@dataclass
-class SessionState:
-    """All that `Session.switch` replaces."""
-
-    resources: SessionResources
-    stream: Stream
-    provider: Provider | None
-    obtain_answer: Callable[[Loop], Awaitable[str]]
-    transcript_path: Path | None
-    past: list[Event] | None
-    """What `events` begins with. With `None`, nothing is kept and memory stays flat."""
-    source: Literal["startup", "resume", "fork"]
-    release: Callable[[], Awaitable[None]]
-    unattended: bool
-    started: bool = False
-    """Whether the SessionStart hooks have passed, so that SessionEnd is due."""
 
 
 class Session:
@@ -181,7 +159,7 @@ class Session:
         if self.resources.sandbox.planning:
             check = None  # A plan changes nothing, so it cannot make a check pass.
         outcome = TaskOutcome(check or None, unattended=self._state.unattended)
-        work = partial(self._answer_prompt, text, images, outcome)
+        work = partial(answer_prompt, self._state, self._inbox, text, images, outcome)
         if self._state.source == "resume":
             bring_forward(self.id)  # To go on with an attempt is to choose it.
         task = self._start(text, work, last, lambda: True, outcome)
@@ -288,7 +266,7 @@ class Session:
 
     async def _interruptible(self, work: Coroutine[Any, Any, Result]) -> Result:
         self._working = working = asyncio.create_task(work)
-        self._task = task = asyncio.create_task(attempt(working))
+        self._task = task = asyncio.create_task(result_or_error(working))
         ending = await self._wait(task)
         if isinstance(ending, CakeError | asyncio.CancelledError):
             raise ending if isinstance(ending, CakeError) else CakeError("interrupted")
@@ -296,8 +274,7 @@ class Session:
 
     async def inspect(self, reading: Callable[[Review], Result]) -> Result:
         """Read this session's changes, at any time. Use `revise` to change them."""
-        await self.resources.sandbox.snapshots.settle()
-        return await asyncio.to_thread(lambda: reading(Review(self.resources.project, self.id)))
+        return await self._review.inspect(reading)
 
     async def changes(self) -> Json:
         return await self.inspect(changes_json)
@@ -314,77 +291,19 @@ class Session:
         slash: bool = False,
         commands: int | None = None,
     ) -> list[str]:
-        by_call = action == "redo" or (action == "undo" and commands is not None and commands > 0)
-        count = commands if action == "undo" else None
-        staged = self.resources.sandbox.staged
-        if by_call and staged and await asyncio.to_thread(staged.calls.offers, count):
-            root = self.resources.project.root
-            chosen = [os.path.normpath(root / path) for path in paths]
-
-            async def in_place() -> list[str]:
-                done = await staged.unmounted(lambda: staged.calls.revise(chosen, count))
-                return complete_lines(done, slash=slash)
-
-            return await self._uninterrupted(partial(self._reviewed, in_place))
-        return await self.revise_with(
-            partial(revise, action=action, paths=paths, slash=slash, commands=commands)
-        )
-
-    async def revise_with(self, action: Callable[[Review], list[str]]) -> list[str]:
-        """Apply, discard or undo, and tell the model."""
-        if self.resources.settings.sandbox.mode == "ephemeral":
-            raise CakeError("ephemeral writes are dropped at the end; to keep any, use an overlay")
-
-        work = partial(self._with_sandbox_lowered, action)
-        return await self._uninterrupted(partial(self._reviewed, work))
-
-    async def moments(self) -> list[Moment]:
-        return [target.moment for target in await self._targets()]
-
-    async def rewind(self, moment: str, *, files: bool, conversation: bool) -> list[str]:
-        async def work() -> list[str]:
-            target = next((t for t in await self._targets() if t.moment.id == moment), None)
-            if target is None:
-                raise CakeError("that moment is no longer in this session; choose again")
-            done = await self._rewind_files(target.time) if files and target.later else None
-            for event in events_for(target, done, conversation=conversation):
-                self.stream.emit(event)
-            self.stream.check()
-            return revised_lines(done, slash=True) if done else []
-
+        work = partial(self._review.revise, action, paths, slash=slash, commands=commands)
         return await self._uninterrupted(work)
 
-    async def _targets(self) -> list[Target]:
-        calls: Sequence[WritingCall]
-        if staged := self.resources.sandbox.staged:
-            calls = await asyncio.to_thread(staged.calls.calls)
-        else:
-            points = await self.inspect(Review.points)
-            # A prompt stands for what it wrote without a call, as through a hook.
-            by_call = {point.step for point in points if point.call_id}
-            calls = [point for point in points if point.call_id or point.step not in by_call]
-        return targets(self.stream.history, calls)
+    async def moments(self) -> list[Moment]:
+        return [target.moment for target in await self._review.targets()]
 
-    async def _rewind_files(self, since: int) -> Revised:
-        if staged := self.resources.sandbox.staged:
-            return await staged.unmounted(lambda: staged.calls.undo_since(since))
-        return await self._with_sandbox_lowered(lambda review: review.rewind_to(since))
+    async def rewind(self, moment: str, *, files: bool, conversation: bool) -> list[str]:
+        work = partial(self._review.rewind, moment, files=files, conversation=conversation)
+        return await self._uninterrupted(work)
 
-    async def _with_sandbox_lowered(self, action: Callable[[Review], Result]) -> Result:
-        async with self._lowered():
-            return await self.inspect(action)
-
-    async def _reviewed(self, work: Callable[[], Awaitable[list[str]]]) -> list[str]:
-        def tell(report: object) -> None:
-            self.stream.emit(Said("developer", f"The user reviewed your changes:\n{report}"))
-
-        try:
-            lines = await work()
-        except Incomplete as partly:
-            tell(partly)
-            raise
-        tell("\n".join(lines))
-        return lines
+    @property
+    def _review(self) -> SessionReview:
+        return SessionReview(self.resources, self.stream, self._lowered)
 
     async def _uninterrupted(self, work: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
         # A thread cannot be cancelled, and the overlay must not be mounted while it works.
@@ -493,9 +412,9 @@ class Session:
 
         async def see_through() -> TaskComplete:
             with turn:
-                ending = await attempt(working)
+                ending = await result_or_error(working)
                 succeeded = isinstance(ending, str)
-                fault = await attempt(self._wind_up(last, succeeded and clean(), outcome))
+                fault = await result_or_error(self._wind_up(last, succeeded and clean(), outcome))
             if outcome and isinstance(ending, str) and not fault:
                 ending = outcome.without_effect(task, ending) or ending
             ending = fault if fault and succeeded else ending
@@ -523,55 +442,6 @@ class Session:
                     await asyncio.wait([task])
             raise
 
-    async def _answer_prompt(
-        self, prompt: str, images: Sequence[Image], outcome: TaskOutcome, task: TaskBuilder
-    ) -> str:
-        resources, stream = self.resources, self.stream
-        hooks, loop = task.hooks(), task.loop()
-        loop.take_messages = partial(self._inbox.deliver, hooks, stream)
-        try:
-            additions = await self._fire_opening_hooks(hooks, prompt)
-            stream.emit(task.task_start())
-            context = await prompt_context(
-                resources.project,
-                resources.sandbox.in_force,
-                resources.sandbox.current,
-                resources.skills,
-                resources.warn,
-            )
-            if resources.sandbox.planning:
-                context += f"\n\n{plan.INSTRUCTIONS}"
-            context = await resources.sandbox.secrets.mask_context(context, resources.project.cwd)
-            stream.set_context(task.budget.task_id, context)
-            for addition in additions:
-                stream.emit(Said("developer", addition))
-            stream.emit(Said("user", prompt, images=stream.keep(images)))
-            resources.sandbox.snapshots.start()  # It is taken while the model thinks.
-            answer = await outcome.obtain(task, loop, self._state.obtain_answer)
-        except CutOff as error:
-            await hooks.fire("Stop", result=error.partial)
-            raise
-        except CakeError as error:
-            await hooks.fire("ErrorOccurred", error={"message": str(error), "name": "Error"})
-            raise
-        await hooks.fire("Stop", result=answer)
-        return answer
-
-    async def _fire_opening_hooks(self, hooks: HookRunner, prompt: str) -> list[str]:
-        due: dict[str, dict[str, Any]] = {"UserPromptSubmit": {"prompt": prompt}}
-        if not self._state.started:
-            source = self._state.source
-            start = {"match": source, "source": source, "initial_prompt": prompt}
-            due = {"SessionStart": start, **due}
-        additions: list[str] = []
-        for event, fields in due.items():
-            outcome = await hooks.fire(event, **fields)
-            if outcome.blocked is not None:
-                raise CakeError(f"the run was stopped at {event}: {outcome.blocked}")
-            self._state.started = True
-            additions += outcome.context
-        return additions
-
     async def _wind_up(self, last: bool, apply: bool, outcome: TaskOutcome | None) -> None:
         for call_id in list(self.stream.history.open_calls):
             message = "Error: the task ended before this call did; it may have partly run."
@@ -591,8 +461,8 @@ class Session:
         lines, paths = summary_lines(summary), summary.changed
         facts: Json | None = json.loads(json.dumps(summary._asdict()))  # Events hold plain JSON.
         if apply and paths and self.resources.options.apply_on_success:
-            async with self._lowered():
-                lines, facts = await self.inspect(lambda review: revise(review, "apply")), None
+            lines = await self._review.with_sandbox_lowered(partial(revise, action="apply"))
+            facts = None
         if self._state.provider:
             for job in self.resources.sandbox.jobs.running:
                 self.resources.sandbox.report_job(job)

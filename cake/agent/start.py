@@ -17,7 +17,8 @@ from cake.agent.models import ProviderCache
 from cake.agent.repository import describe_repository
 from cake.agent.resources import Operator, SessionResources, TaskBuilder, check_tool_filters
 from cake.agent.sandbox import TrackedSandbox
-from cake.agent.session import Session, SessionState
+from cake.agent.session import Session
+from cake.agent.state import SessionState
 from cake.agent.stream import EarlierSession, Stream, open_transcript
 from cake.agent.task import TaskBudget
 from cake.agent.worktree import enter_worktree

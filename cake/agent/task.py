@@ -113,7 +113,7 @@ def _reached(name: str, limit: int) -> LimitError:
     )
 
 
-async def attempt(work: Awaitable[Result]) -> Result | CakeError | asyncio.CancelledError:
+async def result_or_error(work: Awaitable[Result]) -> Result | CakeError | asyncio.CancelledError:
     """Even a fault in cake ends as a value, so that every task gets its closing record."""
     try:
         return await work

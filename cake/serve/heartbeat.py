@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from cake.agent.task import attempt
+from cake.agent.task import result_or_error
 from cake.client.registry import server_dir
 from cake.errors import SetupError, explained
 from cake.serve.pool import Pool
@@ -142,7 +142,7 @@ class Heartbeat:
         # A restart keeps the rhythm; it does not add a beat.
         await asyncio.sleep(min(interval, last.time + interval - time.time()) if last else 0)
         while True:
-            problems.about(await attempt(self.beat()))
+            problems.about(await result_or_error(self.beat()))
             await asyncio.sleep(interval)
 
     async def beat(self) -> None:

@@ -13,7 +13,7 @@ from cake.agent.resources import Operator
 from cake.agent.session import Busy, Session
 from cake.agent.start import Kind, start_session
 from cake.agent.stream import EarlierSession
-from cake.agent.task import attempt
+from cake.agent.task import result_or_error
 from cake.client.registry import server_dir
 from cake.config.options import Mode, Options
 from cake.config.project import Project
@@ -300,7 +300,9 @@ class Pool:
                 self.open.discard(pooled)
                 if handle and keep:
                     handle.stream.disposable = False
-                if handle and isinstance(fault := await attempt(handle.aclose()), CakeError):
+                if handle and isinstance(
+                    fault := await result_or_error(handle.aclose()), CakeError
+                ):
                     self.say(f"session {pooled.id[:8]} did not close cleanly: {fault}")
                 pooled.feed.pause()
 

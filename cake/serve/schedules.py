@@ -12,7 +12,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from cronsim import CronSim, CronSimError
 from pydantic import BaseModel, Field
 
-from cake.agent.task import attempt
+from cake.agent.task import result_or_error
 from cake.client.registry import server_dir
 from cake.config.options import Mode, Options
 from cake.config.project import Project
@@ -160,7 +160,7 @@ class Scheduler:
         problems = WarnOnce(self._pool.say, "schedules")
         try:
             while True:
-                problems.about(await attempt(self.tick(time.time())))
+                problems.about(await result_or_error(self.tick(time.time())))
                 await asyncio.sleep(1)
         finally:
             for task in self.running.values():
@@ -188,7 +188,7 @@ class Scheduler:
 
     async def _run_and_report(self, schedule: Schedule) -> None:
         try:
-            if isinstance(fault := await attempt(self._run(schedule)), CakeError):
+            if isinstance(fault := await result_or_error(self._run(schedule)), CakeError):
                 self._pool.say(f"schedule {schedule.name}: {fault}")
                 self._note(schedule, None, f"could not run: {fault}")
         finally:

@@ -14,7 +14,7 @@ import uvicorn
 
 from cake.agent.resources import Operator
 from cake.agent.start import start_session
-from cake.agent.task import attempt
+from cake.agent.task import result_or_error
 from cake.client.registry import Instance, claim, publish
 from cake.config.options import Mode, Options
 from cake.config.project import Project, find_project
@@ -138,5 +138,5 @@ async def _serving(pool: Pool, token: str, listener: socket.socket) -> AsyncIter
 
 
 async def _watch(loop: Callable[[], Awaitable[None]], failure: asyncio.Future[CakeError]) -> None:
-    if isinstance(fault := await attempt(loop()), CakeError) and not failure.done():
+    if isinstance(fault := await result_or_error(loop()), CakeError) and not failure.done():
         failure.set_result(fault)

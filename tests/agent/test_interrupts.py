@@ -69,18 +69,21 @@ async def test_a_stalled_compaction_can_be_interrupted(repo, model, release):
 
 
 @pytest.mark.parametrize("closing", [False, True])
-async def test_an_apply_runs_to_its_end_with_the_sandbox_down(repo, model, release, closing):
+async def test_an_apply_runs_to_its_end_with_the_sandbox_down(
+    repo, model, release, closing, monkeypatch
+):
     begun = threading.Event()
 
-    def apply(review):
+    def slowly(review, **asked):
         begun.set()
         release.wait(60)
-        return revise(review, "apply")
+        return revise(review, **asked)
 
+    monkeypatch.setattr("cake.agent.revising.revise", slowly)
     model.script(bash("touch staged"))
     async with session_with(sandbox_mode="overlay") as session:
         await session.prompt("Go.")
-        applying = asyncio.create_task(session.revise_with(apply))
+        applying = asyncio.create_task(session.revise("apply"))
         await until(begun.is_set)
         applying.cancel()
         waiter = asyncio.create_task(session.aclose()) if closing else applying

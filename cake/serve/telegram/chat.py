@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from cake.agent.events import REMEMBERED, Answered, Changed, Event, Notice, Question, TaskComplete
 from cake.agent.session import Busy
-from cake.agent.task import attempt
+from cake.agent.task import result_or_error
 from cake.core.changes.tracker import has_pending
 from cake.core.secrets.keys import redact
 from cake.errors import CakeError
@@ -46,7 +46,7 @@ class JobQueue:
 
     async def _work(self) -> None:
         while self._jobs:
-            result = await attempt(self._jobs.popleft()())
+            result = await result_or_error(self._jobs.popleft()())
             if isinstance(result, asyncio.CancelledError):
                 self._jobs.clear()
             elif isinstance(result, CakeError):
