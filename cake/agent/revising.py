@@ -3,9 +3,7 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import (
-    AbstractAsyncContextManager,
-)
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -17,12 +15,7 @@ from cake.agent.stream import Stream
 from cake.core.changes.results import Revised, Revision
 from cake.core.changes.review import Review
 from cake.errors import CakeError
-from cake.presentation.changes import (
-    Incomplete,
-    complete_lines,
-    revise,
-    revised_lines,
-)
+from cake.presentation.changes import Incomplete, complete_lines, revise, revised_lines
 
 Result = TypeVar("Result")
 

@@ -28,11 +28,7 @@ from cake.core.changes.review import Review
 from cake.core.gate.permissions import Permissions
 from cake.core.gate.tool import Output, Tool
 from cake.errors import CakeError
-from cake.presentation.changes import (
-    changes_json,
-    revise,
-    summary_lines,
-)
+from cake.presentation.changes import changes_json, revise, summary_lines
 from cake.providers.conversation import ToolCall
 from cake.store.images import Image
 from cake.store.sessions import SessionInfo, bring_forward, find_session, list_sessions

@@ -21,10 +21,7 @@ from cake.providers.draft import Draft
 from cake.providers.endpoint import Endpoint
 from cake.providers.exchange import Rejected, exchange
 from cake.providers.fetched_key import FetchedKey
-from cake.providers.history import (
-    Json,
-    arrange,
-)
+from cake.providers.history import Json, arrange
 from cake.providers.lookups import advise_on_model, ollama_sampling
 from cake.providers.presets import known_window
 from cake.providers.request_writer import RequestWriter

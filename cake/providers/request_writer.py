@@ -19,14 +19,7 @@ from cake.providers.conversation import (
     ToolResult,
     ToolSpec,
 )
-from cake.providers.history import (
-    Encoded,
-    EncodedTurns,
-    Json,
-    encode,
-    from_model,
-    user_text,
-)
+from cake.providers.history import Encoded, EncodedTurns, Json, encode, from_model, user_text
 from cake.providers.images import ImageSender, WireImage
 from cake.providers.presets import least_reasoning, vendor_of
 from cake.providers.scaling import OPENAI_BOUNDS

@@ -102,8 +102,7 @@ class UndoTool(TypedTool[UndoArgs]):
         lines = [f'Took back "{done.attempt.label}": {_outcome(done.paths)}.']
         left = [note for note in (*done.left, *done.notes) if note["kind"] in _WHY_LEFT]
         for note in left:
-            more = note["total"] - len(note["paths"])
-            paths = some(note["paths"]) + (f" and {more:,} more" if more else "")
+            paths = some(note["paths"], note["total"])
             lines.append(f"Left as they are, since {_WHY_LEFT[note['kind']]}: {paths}")
         if ended_processes:
             lines.append("Background processes have ended; start them again if you need them.")
