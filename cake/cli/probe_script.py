@@ -17,7 +17,6 @@ from typing import Any
 
 def attempts(targets: dict[str, Any]) -> dict[str, Callable[[], object]]:
     """Each returns something true if it got through, or leaves a mark that the host can see."""
-    assert sys.platform == "linux"  # It runs inside the sandbox.
     outside, token, pid = Path(targets["file"]), targets["token"], targets["pid"]
 
     def reach(family: int, address: Any, kind: int = socket.SOCK_STREAM) -> None:

@@ -3,7 +3,6 @@
 import os
 import shutil
 import stat
-import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -205,13 +204,11 @@ def is_whiteout(entry: Entry | None) -> bool:
 
 
 def is_opaque(disk: Disk, path: str) -> bool:
-    assert sys.platform == "linux", "only Linux has overlays"
     with disk.reading_folder(path) as fd:
         return _OPAQUE in os.listxattr(fd) and os.getxattr(fd, _OPAQUE) == b"y"
 
 
 def set_opaque(disk: Disk, path: str, opaque: bool) -> None:
-    assert sys.platform == "linux", "only Linux has overlays"
     if opaque == is_opaque(disk, path):
         return
     disk.writable_at(f"{path}/.")

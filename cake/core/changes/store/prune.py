@@ -113,12 +113,11 @@ def _ranges_in_use(
 
 def _punch_holes(pack: Path, in_use: set[tuple[int, int]]) -> None:
     """Give back the blocks between the ranges, which stay where they are."""
-    assert sys.platform == "linux"
     with pack.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
         end, page = 0, mmap.PAGESIZE
         for start, next_end in [*sorted(in_use), (len(mapped), 0)]:
             first, last = end + -end % page, min(start, len(mapped)) // page * page
-            if first < last:
+            if sys.platform == "linux" and first < last:
                 mapped.madvise(mmap.MADV_REMOVE, first, last - first)
             end = max(end, next_end)
 

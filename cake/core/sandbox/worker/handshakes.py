@@ -3,7 +3,6 @@
 import ctypes
 import socket
 import struct
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -71,7 +70,6 @@ class HeldConnections:
 
 def _filtered(family: int, program: Sequence[tuple[int, int, int, int]]) -> socket.socket:
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
-    assert sys.platform == "linux"
     watcher = socket.socket(family, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.IPPROTO_TCP)
     attached = struct.pack("HP", len(program), ctypes.addressof(code))
     watcher.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, attached)

@@ -4,7 +4,6 @@ import fcntl
 import os
 import signal
 import socket
-import sys
 from contextlib import suppress
 from functools import partial
 
@@ -186,7 +185,6 @@ class CommandRunner:
         self._finish(job, code)
 
     def _finish(self, job: _Job, code: int) -> None:
-        assert sys.platform == "linux"
         # One read takes all that the command wrote; a background writer could go on for ever.
         for pipe in list(job.pipes):
             self._read(job, pipe, fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ))

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import struct
-import sys
 from functools import cache
 
 PR_SET_DUMPABLE = 4
@@ -54,7 +53,6 @@ def memory_file(name: str) -> int:
 
 def open_path(path: str, flags: int = 0) -> int:
     """A handle on `path`, refused if a link has been swapped in since the policy was made."""
-    assert sys.platform == "linux"
     how = struct.pack("QQQ", os.O_PATH | os.O_CLOEXEC | flags, 0, _RESOLVE_NO_SYMLINKS)
     return call("openat2", _AT_FDCWD, path, how, len(how), about=path)
 

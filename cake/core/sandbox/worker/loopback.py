@@ -83,8 +83,7 @@ class Loopback:
         with suppress(OSError):
             held = HeldConnections(self._open_port)
             loop.watch(held.socket.fileno(), held.answer)
-        self._names = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
-        self._names.setblocking(False)
+        self._names = socket.socket(socket.AF_INET, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         with suppress(PermissionError):
             self._names.bind(_NAME_SERVER)
             loop.watch(self._names.fileno(), self._on_query)

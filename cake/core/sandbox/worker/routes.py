@@ -3,7 +3,6 @@
 import os
 import socket
 import struct
-import sys
 
 from . import wire
 from .relay import family_of
@@ -53,7 +52,6 @@ def _request(kind: int, body: bytes, attributes: dict[int, bytes]) -> None:
     for name, value in attributes.items():
         body += struct.pack("HH", 4 + len(value), name) + value + bytes(-len(value) % 4)
     flags = _REQUEST | _ACKNOWLEDGE | (0 if kind == _DELETE_RULE else _CREATE)
-    assert sys.platform == "linux"
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as line:
         line.send(struct.pack("IHHII", 16 + len(body), kind, flags, 0, 0) + body)
         if code := -struct.unpack_from("i", line.recv(4096), 16)[0]:

@@ -4,7 +4,6 @@ import os
 import select
 import signal
 import socket
-import sys
 import time
 from collections.abc import Container
 from contextlib import suppress
@@ -36,7 +35,6 @@ def split_off_supervisor(incoming: int, root: Fields | None, scratch: str | None
         kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         watch = select.poll()
-        assert sys.platform == "linux"
         watch.register(incoming, select.POLLRDHUP)
         watch.register(ours, select.POLLIN)
         while incoming not in dict(watch.poll()) and ours.recv(1):
