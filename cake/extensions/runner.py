@@ -172,7 +172,10 @@ async def run_on_host(command: Command, cwd: Path, env: Mapping[str, str]) -> Fi
 @contextmanager
 def dying_with_cake(group: int) -> Iterator[None]:
     """Even after `kill -9`: whichever end of this pipe closes first, the other signals `group`."""
-    ends = os.pipe() if sys.platform == "linux" else ()
+    if sys.platform != "linux":
+        yield
+        return
+    ends = os.pipe()
     try:
         for end in ends:
             with suppress(ProcessLookupError):

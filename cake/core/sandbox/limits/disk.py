@@ -1,6 +1,7 @@
 """Finds the command that is filling a disk, while there is still room for an undo."""
 
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -120,6 +121,8 @@ class SpareRoom:
 
     def adjust(self) -> None:
         """Gives them up if the disk is full, and takes them again once there is room."""
+        if sys.platform != "linux":
+            return
         with suppress(OSError):
             disk = os.statvfs(self._folder)
             size = min(disk.f_blocks * disk.f_frsize // 32, _MOST_SPARE)
