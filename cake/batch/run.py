@@ -13,7 +13,7 @@ from cake.batch.work import clear_work, do_task
 from cake.config.load import global_settings, resolve
 from cake.config.options import Options
 from cake.config.project import Project
-from cake.config.settings import ModelSettings
+from cake.config.settings import ModelSettings, Settings
 from cake.core.concurrency import allow_descriptors, together
 from cake.errors import SetupError
 from cake.providers import embedded
@@ -85,6 +85,16 @@ async def run_here(batch: Batch, options: Options, jobs: int) -> None:
         clear_work(batch.out)
 
 
+def shared_settings(options: Options, say: Callable[[str], None]) -> Settings:
+    """Those that every task starts from: the user's own and the flags, without any project's."""
+    project = Project(Path.cwd(), Path.cwd())
+    settings, _, warnings = resolve(global_settings(project), project, options)
+    for warning in warnings:
+        say(f"warning: {warning}")
+    check_tool_filters(settings)
+    return settings
+
+
 class LocalCheck:
     """Finds what would keep a task from running on this machine. Nothing is fetched."""
 
@@ -92,14 +102,11 @@ class LocalCheck:
         self.uncommitted: list[str] = []
         """The repositories with work that their tasks will not see."""
         self._out, self._options, self._say = out, options, say
-        project = Project(Path.cwd(), Path.cwd())
-        self.settings, _, warnings = resolve(global_settings(project), project, options)
-        for warning in warnings:
-            say(f"warning: {warning}")
-        check_tool_filters(self.settings)
+        self.settings = shared_settings(options, say)
         self._check_unwritable(out)
         self._embedded: list[ModelSettings] = []
         self._faults: dict[object, str | None] = {}
+        self._has_checked_default = False
 
     async def check_models(self) -> None:
         """Those that every task needs, so that a fault in one is not blamed on each line."""
@@ -116,7 +123,9 @@ class LocalCheck:
 
     async def __call__(self, task: BatchTask) -> None:
         faults = []
-        if task.model or (None,) not in self._faults:  # The default model's fault is told once.
+        # The default model's fault is told once, and not for each line.
+        if task.model or not self._has_checked_default:
+            self._has_checked_default |= not task.model
             faults.append(await self._once(self._check_model, task.model))
         if not task.is_url:
             faults.append(await self._once(self._check_repo, task.repo, task.ref))
@@ -146,9 +155,8 @@ class LocalCheck:
         commit = await local_commit(repo, ref)
         self._check_unwritable(Path(repo))
         with suppress(SetupError):
-            if (not ref or commit == await local_commit(repo, None)) and await has_uncommitted(
-                repo
-            ):
+            is_checked_out = not ref or commit == await local_commit(repo, None)
+            if is_checked_out and await has_uncommitted(repo):
                 self.uncommitted.append(repo)
 
     def _check_unwritable(self, path: Path) -> None:

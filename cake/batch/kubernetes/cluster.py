@@ -33,11 +33,11 @@ _OWN_NAMESPACE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 _STDOUT, _STATUS = 1, 3
 
 
-class Unreachable(CakeError):
+class ClusterUnreachable(CakeError):
     """It may work a moment later."""
 
 
-class Refused(SetupError):
+class ClusterRefusal(SetupError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(f"the cluster refuses: {one_line(message, 1000)}")
         self.status = status
@@ -141,7 +141,7 @@ class Cluster:
     async def _if_present(self, method: str, path: str, **query: str) -> Json | None:
         try:
             return await self._request(method, path, None, **query)
-        except Refused as error:
+        except ClusterRefusal as error:
             if error.status != 404:
                 raise
             return None
@@ -168,9 +168,11 @@ class Cluster:
         if status == 401:
             raise SetupError(f"the cluster of {self.context} refuses your login; log in again")
         if status == 429 or status >= 500:
-            raise Unreachable(f"the cluster of {self.context} fails: {one_line(message, 300)}")
+            raise ClusterUnreachable(
+                f"the cluster of {self.context} fails: {one_line(message, 300)}"
+            )
         if status >= 300:
-            raise Refused(status, message)
+            raise ClusterRefusal(status, message)
         return answer
 
     async def _in_thread(self, function: Callable[[], Result], seconds: float) -> Result:
@@ -189,6 +191,6 @@ class Cluster:
             return await asyncio.wait_for(asyncio.wrap_future(future), seconds)
         except Exception as error:  # The library lets those of urllib3, ssl and websocket through.
             cause = str(getattr(error, "reason", None) or error) or "no answer in time"
-            raise Unreachable(
+            raise ClusterUnreachable(
                 f"cannot reach the cluster of {self.context}: {one_line(cause, 300)}"
             ) from None

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from cake.batch.kubernetes.plan import Plan
+from cake.batch.kubernetes.plan import PodPlan
 from cake.batch.tasks import BatchTask
 from cake.config.settings import Settings
 from cake.errors import SetupError
@@ -33,7 +33,7 @@ def _digest(*values: object) -> str:
 
 
 class Manifests:
-    def __init__(self, plan: Plan, settings: Settings, out: Path, jobs: int) -> None:
+    def __init__(self, plan: PodPlan, settings: Settings, out: Path, jobs: int) -> None:
         self.plan = plan
         self.cluster = settings.kubernetes
         self._settings, self._out, self._jobs = settings, out, jobs
@@ -216,7 +216,9 @@ class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
         # Quoted, or kubectl would read such text as "y" and "1e3" as a truth value and a number.
         is_plain = text[:1].isalpha() and text.lower() not in ("y", "n")
-        style = "|" if "\n" in text else None if is_plain else "'"
+        style = None if is_plain else "'"
+        if "\n" in text:
+            style = "|"
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 

@@ -14,12 +14,10 @@ from pydantic import BaseModel
 
 from cake import __version__
 from cake.agent.context.prompt import users_instructions
-from cake.agent.resources import check_tool_filters
+from cake.batch.run import shared_settings
 from cake.batch.tasks import BatchTask
-from cake.config.load import global_settings, resolve
 from cake.config.options import Options
 from cake.config.paths import config_dir
-from cake.config.project import Project
 from cake.config.settings import ModelSettings
 from cake.core.secrets.keys import key_values
 from cake.errors import SetupError
@@ -47,7 +45,7 @@ _PATH_SETTINGS: dict[str, Any] = {
 }
 
 
-class Plan(BaseModel):
+class PodPlan(BaseModel):
     cake: str
     """The version, since another one might pass over a setting."""
     settings: dict[str, Any]
@@ -72,7 +70,7 @@ class Plan(BaseModel):
         return {f"plan.gz.{n:03}": packed[at : at + _PART_BYTES] for n, at in enumerate(starts)}
 
     @classmethod
-    def read(cls, folder: Path) -> "Plan":
+    def read(cls, folder: Path) -> "PodPlan":
         parts = b"".join(file.read_bytes() for file in sorted(folder.glob("plan.*")))
         fields = json.loads(parts if (folder / "plan.json").exists() else gzip.decompress(parts))
         if fields["cake"] != __version__:
@@ -91,12 +89,8 @@ class Planner:
 
     def __init__(self, options: Options, say: Callable[[str], None]) -> None:
         self._options, self._say = options, say
-        project = Project(Path.cwd(), Path.cwd())
         own = replace(options, max_cost=None)  # The flag is for the whole batch.
-        self.settings, _, warnings = resolve(global_settings(project), project, own)
-        for warning in warnings:
-            say(f"warning: {warning}")
-        check_tool_filters(self.settings)
+        self.settings = shared_settings(own, say)
         if options.add_dir or options.toolbox:
             raise SetupError("a pod cannot see the folders of --add-dir or --toolbox; drop them")
         if self.settings.sandbox.backend == "docker":
@@ -136,7 +130,7 @@ class Planner:
         self._refuse_keys("it", task.source, task.task, task.until or "")
         await self._add_model(task.model or self.settings.default_model)
 
-    def plan(self, tasks: Sequence[BatchTask]) -> Plan:
+    def plan(self, tasks: Sequence[BatchTask]) -> PodPlan:
         secret, wanted = self.settings.kubernetes.secret, some(dict.fromkeys(self._wanted))
         if wanted and not secret:
             raise SetupError(
@@ -156,7 +150,7 @@ class Planner:
             system_prompt=None,
             sandbox=self.settings.access,
         )
-        plan = Plan(
+        plan = PodPlan(
             cake=__version__,
             settings=self._carried_settings(),
             variables=self._variables,

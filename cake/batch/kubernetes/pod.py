@@ -15,7 +15,7 @@ import tomli_w
 
 from cake.batch.kubernetes.archive import ARCHIVE, pack
 from cake.batch.kubernetes.manifests import PLAN_FOLDER, RESULTS_FOLDER, SECRET_PREFIX, WORK_FOLDER
-from cake.batch.kubernetes.plan import FROM_SECRET, RUBRIC, Plan
+from cake.batch.kubernetes.plan import FROM_SECRET, RUBRIC, PodPlan
 from cake.batch.run import LocalCheck
 from cake.batch.work import do_task
 from cake.config.options import Options
@@ -65,7 +65,7 @@ class TaskPod:
             return known.exit_code
 
     async def _do_task(self) -> int:
-        plan = Plan.read(self._plan)
+        plan = PodPlan.read(self._plan)
         task = plan.tasks[int(os.environ["CAKE_INDEX"])]
         if not os.access(self._results, os.W_OK):
             raise SetupError(f"user {os.getuid()} may not write to the claim; use another volume")
@@ -89,7 +89,7 @@ class TaskPod:
         self._say(f"{task.id} {result.status}" + (f": {result.error}" if result.error else ""))
         return int(result.status == "error")
 
-    def _make_home(self, plan: Plan) -> None:
+    def _make_home(self, plan: PodPlan) -> None:
         """The sandbox keeps commands from these files, and from the variables of this process."""
         home = self._work / "home"
         os.environ.update(self._filled(plan.variables))

@@ -8,7 +8,7 @@ from time import monotonic
 from typing import ClassVar
 
 from cake.batch.kubernetes import archive, status
-from cake.batch.kubernetes.cluster import Cluster, Refused, Unreachable
+from cake.batch.kubernetes.cluster import Cluster, ClusterRefusal, ClusterUnreachable
 from cake.batch.kubernetes.manifests import LABEL, RESULTS_FOLDER, Json, Manifests
 from cake.batch.kubernetes.status import Obstacle
 from cake.batch.run import Batch
@@ -121,7 +121,7 @@ class ClusterJob:
                 await self._remove_parts()
                 for manifest in self._manifests.objects():
                     job = await cluster.create(manifest)
-            except Refused:
+            except ClusterRefusal:
                 await self._remove()
                 raise
         assert job
@@ -152,7 +152,7 @@ class ClusterJob:
         """The cluster would take the Job, and then refuse each of its pods."""
         try:
             await self._cluster.create(self._manifests.task_pod(), dryRun="All")
-        except Refused as error:
+        except ClusterRefusal as error:
             if error.is_for_quota:  # Others' pods may end and make room.
                 return
             if self._manifests.wants_namespaces:
@@ -186,7 +186,7 @@ class ClusterJob:
                 if await self._poll():
                     return
                 self._told.discard("unreachable")
-            except Unreachable as error:
+            except ClusterUnreachable as error:
                 self._tell(Obstacle("unreachable", str(error)))
                 if monotonic() > self._moved_at + self._patience:
                     raise
@@ -251,7 +251,7 @@ class ClusterJob:
             await self._cluster.delete("pods", self._reader)  # It may have ended by itself.
             try:
                 await self._cluster.create(self._record.reader)
-            except Refused as error:
+            except ClusterRefusal as error:
                 if error.status != 409:
                     obstacles.append(Obstacle("reader", f"results wait for a pod, and {error}"))
         return phases == ["Running"]
@@ -324,7 +324,9 @@ class ClusterJob:
     async def _remove(self) -> None:
         await self._cluster.delete("jobs", self._record.name)
         if self._record.uid and self._has_run:
-            with suppress(Unreachable):  # The volume may outlive the claim. There may be no reader.
+            with suppress(
+                ClusterUnreachable
+            ):  # The volume may outlive the claim. There may be no reader.
                 await self._cluster.output(self._reader, ["rm", "-rf", self._folder], 0)
         await self._remove_parts()
         (self._batch.out / RECORD).unlink(missing_ok=True)

@@ -5,7 +5,7 @@ import os
 import pytest
 import yaml
 
-from cake.batch.kubernetes.plan import Plan
+from cake.batch.kubernetes.plan import PodPlan
 from tests.support.user import API_KEY
 
 URL = "https://forge.example/api.git"
@@ -66,7 +66,7 @@ def test_a_large_file_is_cut_to_sizes_that_kubectl_applies(tasks, user, tmp_path
     for each in maps:
         for name, data in each["binaryData"].items():
             (tmp_path / name).write_bytes(base64.b64decode(data))
-    assert [task.task for task in Plan.read(tmp_path).tasks] == [f"RUN {text}" for text in texts]
+    assert [task.task for task in PodPlan.read(tmp_path).tasks] == [f"RUN {text}" for text in texts]
     pod = job["spec"]["template"]["spec"]
     assert len(pod["volumes"][1]["projected"]["sources"]) == len(maps)
     assert "podAffinity" in pod["affinity"]

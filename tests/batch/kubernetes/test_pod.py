@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from cake.batch.kubernetes.archive import ARCHIVE, unpack
-from cake.batch.kubernetes.plan import Plan
+from cake.batch.kubernetes.plan import PodPlan
 from tests.support.forge import PASSWORD, Forge
 from tests.support.user import API_KEY, git
 
@@ -40,7 +40,7 @@ def pod(tasks, user, repo, tmp_path):
         command = [sys.executable, "-c", PROGRAM, root]
         done = subprocess.run(command, env=variables, capture_output=True, text=True)
         if (root / "results" / ARCHIVE).exists():
-            [task] = Plan.read(root / "plan").tasks
+            [task] = PodPlan.read(root / "plan").tasks
             unpack((root / "results" / ARCHIVE).read_bytes(), tasks.out, task)
         return done
 

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 
 from cake.batch.kubernetes import run
-from cake.batch.kubernetes.cluster import Cluster, Unreachable
+from cake.batch.kubernetes.cluster import Cluster, ClusterUnreachable
 from cake.batch.kubernetes.manifests import INDEX, Manifests
 from cake.batch.kubernetes.plan import Planner
 from cake.batch.run import Batch
@@ -82,7 +82,7 @@ async def test_an_outage_is_waited_out_and_an_image_that_cannot_be_pulled_is_tol
 
 async def test_a_job_out_of_reach_is_kept_and_not_started_again_elsewhere(user, server):
     server.outages = 10**9
-    with pytest.raises(Unreachable):
+    with pytest.raises(ClusterUnreachable):
         await run_batch(user, server, start_timeout_secs=1)
     assert server.has_job and "stays in the cluster" in server.said[-1]
     with pytest.raises(SetupError, match=r"waits for the Job cake-.* in the namespace own"):
@@ -91,7 +91,7 @@ async def test_a_job_out_of_reach_is_kept_and_not_started_again_elsewhere(user, 
 
 async def test_a_record_that_someone_else_wrote_is_not_obeyed(user, server):
     server.outages = 10**9
-    with pytest.raises(Unreachable):
+    with pytest.raises(ClusterUnreachable):
         await run_batch(user, server, start_timeout_secs=1)
     server.outages, file = 0, user.home / "out" / run.RECORD
     genuine = file.read_text()
