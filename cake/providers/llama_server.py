@@ -50,7 +50,7 @@ def _fetch(order: dict[str, Any], tell: Any) -> str:
     if not order["download"]:
         raise RuntimeError("it is not downloaded yet; the first task fetches it")
 
-    class Progress(tqdm):  # type: ignore[misc]
+    class DownloadBar(tqdm):  # type: ignore[misc]
         told = -1
 
         def __init__(self, *args: Any, **options: Any) -> None:
@@ -58,14 +58,14 @@ def _fetch(order: dict[str, Any], tell: Any) -> str:
             super().__init__(*args, **options | {"disable": False, "file": sys.stderr})
 
         def display(self, *_: Any, **__: Any) -> bool:
-            if self.total and (step := int(20 * self.n / self.total)) > Progress.told:
-                Progress.told = step
+            if self.total and (step := int(20 * self.n / self.total)) > DownloadBar.told:
+                DownloadBar.told = step
                 tell(say=f"downloaded {self.n / 1e6:,.0f} of {self.total / 1e6:,.0f} MB")
             return True
 
     tell(say=f"fetching {file} from Hugging Face ({repo}), once; Ctrl-C stops it")
     try:
-        return hf_hub_download(repo, file, tqdm_class=Progress)
+        return hf_hub_download(repo, file, tqdm_class=DownloadBar)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise RuntimeError(f"the download failed ({reason})") from error
