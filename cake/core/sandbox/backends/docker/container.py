@@ -183,7 +183,7 @@ class Container:
         own_network = self.policy.network != "host"
         shares_groups = sys.platform == "linux" and not self._engine.rootless
         return {
-            "DockerImage": self._image.id,
+            "Image": self._image.id,
             "Entrypoint": ["python3", "-I", "-S", "-B", "-X", "utf8", str(SUPPORT / "boot.py")],
             "Cmd": [json.dumps(plan)],
             "Env": _search_paths(self._image.environment, [*mounts.mounts, *mounts.tmpfs]),
