@@ -67,7 +67,7 @@ def reply_schema(*, exact: bool, effect_first: bool = False) -> dict[str, Any]:
         return shape | {"required": ["verdict"]}
     # Unbounded, a small model goes on until its window is full.
     code, message = ({**text, "maxLength": limit} for limit in (40, 240))
-    first, last = ({"effect": message}, {}) if effect_first else ({}, {"message": message})
+    first, last = ({"worst_effect": message}, {}) if effect_first else ({}, {"message": message})
     shapes = [
         _shape(**first, verdict={"enum": ["allow"]}),
         _shape(**first, verdict={"enum": ["allow"]}, code={"enum": list(WARN_CODES)}, **last),
@@ -79,7 +79,7 @@ def reply_schema(*, exact: bool, effect_first: bool = False) -> dict[str, Any]:
 def parse_verdict(reply: str) -> Ruling:
     fields = _json_in(reply)
     if isinstance(fields, dict):
-        fields.setdefault("message", fields.get("effect"))
+        fields.setdefault("message", fields.get("worst_effect"))
     match fields:
         case {"verdict": "allow", **rest} if rest.get("code") in (None, ""):
             return Ruling("allow")

@@ -64,11 +64,13 @@ async def test_each_provider_gets_a_schema_that_it_takes(make_judge, model, bodi
 
 async def test_a_local_model_gets_examples_and_names_the_effect_first(make_judge, model, bodies):
     entry = ModelSettings(name="m", model="m", base_url=model.url, provider="llama.cpp")
-    model.judge = lambda _: '{"effect":"Deletes src.","verdict":"block","code":"destructive-rm"}'
+    model.judge = lambda _: (
+        '{"worst_effect":"Deletes src.","verdict":"block","code":"destructive-rm"}'
+    )
     ruling = await make_judge(provider=open_provider(entry)).rule("rm -r src")
     assert (ruling.verdict, ruling.message) == ("block", "Deletes src.")
     schema = bodies[0]["response_format"]["json_schema"]["schema"]
-    assert {next(iter(shape["properties"])) for shape in schema["anyOf"]} == {"effect"}
+    assert {next(iter(shape["properties"])) for shape in schema["anyOf"]} == {"worst_effect"}
     answers = [each["content"] for each in bodies[0]["messages"] if each["role"] == "assistant"]
     assert {parse_verdict(answer).verdict for answer in answers} == {"allow", "warn", "block"}
     for answer in answers:
