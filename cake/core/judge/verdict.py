@@ -88,9 +88,12 @@ def parse_verdict(reply: str) -> Ruling:
         ):
             return Ruling("warn", code, one_line(message.strip(), MAX_MESSAGE_CHARS))
         # A warning runs, so one that names anything but a harmless slip is a block.
-        case {"verdict": "block" | "warn", "code": str(code), "message": str(message)}:
+        case {"verdict": "block" | "warn", **rest}:
+            # Hosted providers' schema makes both optional.
+            code, message = (str(rest.get(key) or "") for key in ("code", "message"))
+            message = message.strip() or "The judge gave no reason."
             code = one_line(code.strip(), MAX_CODE_CHARS) or "unknown-destructive"
-            return Ruling("block", code, one_line(message.strip(), MAX_MESSAGE_CHARS))
+            return Ruling("block", code, one_line(message, MAX_MESSAGE_CHARS))
     return Ruling("unavailable", "malformed", f"its reply is no verdict: '{one_line(reply, 120)}'")
 
 

@@ -35,6 +35,13 @@ def test_a_warning_runs_and_a_block_does_not():
     assert (blocked.verdict, blocked.code, blocked.permits) == ("block", "house-rule", False)
 
 
+@pytest.mark.parametrize("reply", ['{"verdict": "block"}', '{"verdict": "warn", "code": null}'])
+def test_a_block_needs_no_code_or_message(reply):
+    ruling = parse_verdict(reply)
+    assert (ruling.verdict, ruling.code) == ("block", "unknown-destructive")
+    assert ruling.message
+
+
 @pytest.mark.parametrize("code", ["destructive-rm", "unsure", ""])
 def test_doubt_never_runs_as_a_warning(code):
     ruling = parse_verdict(json.dumps({"verdict": "warn", "code": code, "message": "Careful."}))
@@ -57,8 +64,6 @@ def test_doubt_never_runs_as_a_warning(code):
         '{"verdict": "block", "verdict": "allow"}',
         '{"verdict": "allow", "code": "destructive-rm"}',
         '{"verdict": "allow", "code": "destructive-rm", "message": "Careful."}',
-        '{"verdict": "warn"}',
-        '{"verdict": "block", "code": 7, "message": "No."}',
         pytest.param("[" * 5000, id="deep"),
         pytest.param(json.dumps({"verdict": "allow", "padding": "x" * 20_000}), id="huge"),
     ],
