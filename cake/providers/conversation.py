@@ -103,6 +103,8 @@ class Reply(NamedTuple):
     """Only a reply that stopped at `end` holds tool calls."""
     first_token: dict[str, float] | None = None
     """The likeliest first tokens of the text, with their probabilities, if the server says."""
+    tokens: Sequence[tuple[str, float]] = ()
+    """Then also each token of the text, with its probability."""
 
     @property
     def text(self) -> str:

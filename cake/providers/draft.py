@@ -64,6 +64,7 @@ class Draft(ABC):
         self.paused = False
         self.from_ollama = False
         self._first_token: dict[str, float] | None = None
+        self._tokens: list[tuple[str, float]] = []
         self._items: list[ModelItem] = []
         self._origin = origin
         self._taken_ids = taken_ids
@@ -83,16 +84,14 @@ class Draft(ABC):
 
     def reply(self, stop: Stop) -> Reply:
         items = [item for item in self.items() if stop == "end" or type(item) is not ToolCall]
-        return Reply(items, self.usage, stop, self._first_token)
+        return Reply(items, self.usage, stop, self._first_token, tuple(self._tokens))
 
     def take_logprobs(self, entries: list[Json] | None) -> None:
-        """Both of OpenAI's APIs give one entry for each token, and only the first counts."""
+        """Both of OpenAI's APIs give one entry for each token."""
         if entries and self._first_token is None:
-            self._first_token = {
-                string(choice.get("token")): math.exp(min(choice["logprob"], 0))
-                for choice in (entries[0], *(entries[0].get("top_logprobs") or ()))
-                if isinstance(choice.get("logprob"), int | float)
-            }
+            choices = [entries[0], *(entries[0].get("top_logprobs") or ())]
+            self._first_token = dict(_chances(choices))
+        self._tokens += _chances(entries or [])
 
     def show(self, kind: Literal["text", "thinking"], value: object) -> str:
         text = string(value)
@@ -125,3 +124,11 @@ class Draft(ABC):
             call_id = f"call_{os.urandom(12).hex()}"
         self._ids.add(call_id)
         return call_id
+
+
+def _chances(entries: list[Json]) -> list[tuple[str, float]]:
+    return [
+        (string(entry.get("token")), math.exp(min(entry["logprob"], 0)))
+        for entry in entries
+        if isinstance(entry.get("logprob"), int | float)
+    ]

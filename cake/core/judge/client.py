@@ -6,7 +6,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from cake.config.settings import JudgeSettings
-from cake.core.judge.asking import as_data, complete_within, examples, rubric_text
+from cake.core.judge.asking import MIN_PROBABILITY, as_data, complete_within, examples, rubric_text
 from cake.core.judge.screen import Screen
 from cake.core.judge.verdict import (
     MAX_REPLY_CHARS,
@@ -83,13 +83,14 @@ class JudgeClient:
         chat, vendor = self.model.api_type == "chat_completions", vendor_of(self.model)
         # A small model needs examples, and to say what a command does before it rules. For a
         # hosted one, both would only add to the cost and the wait.
-        local = chat and vendor in _LOCAL_SERVERS
+        self._local = local = chat and vendor in _LOCAL_SERVERS
         self._examples = examples("main") if local else []
         self._schema = reply_schema(exact=local or (chat and vendor is None), effect_first=local)
 
     def request(self, message: str) -> Request:
         items = [*self._examples, Message("user", message)]
-        return Request(self._system, items, (), self._schema, "cake-judge", temperature=0)
+        request = Request(self._system, items, (), self._schema, "cake-judge", temperature=0)
+        return request._replace(first_token=self._local)
 
     def screens(self, request: JudgeRequest) -> bool:
         """Only the main judge grants hosts."""
@@ -154,4 +155,5 @@ def _read(reply: Reply) -> Ruling:
         return Ruling("unavailable", "malformed", "its reply was cut off; raise max_output_tokens")
     if reply.calls:
         return Ruling("unavailable", "malformed", "it replied with a tool call")
-    return parse_verdict(reply.text)
+    chances = [chance for token, chance in reply.tokens if token.strip('": ') == "allow"]
+    return parse_verdict(reply.text, unsure=bool(chances) and chances[-1] <= MIN_PROBABILITY)

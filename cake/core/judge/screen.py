@@ -4,13 +4,18 @@ from collections.abc import Callable
 from math import inf
 from time import monotonic
 
-from cake.core.judge.asking import CONTROL_TOKEN, complete_within, examples, rubric_text
+from cake.core.judge.asking import (
+    CONTROL_TOKEN,
+    MIN_PROBABILITY,
+    complete_within,
+    examples,
+    rubric_text,
+)
 from cake.core.judge.verdict import MAX_REPLY_CHARS, Ruling
 from cake.providers.conversation import Message, Provider, Reply, Request, UnknownModel
 from cake.providers.presets import is_embedded
 
 SAFE = "safe"
-MIN_PROBABILITY = 0.8
 MAX_COMMAND_CHARS = 300
 """A small model overlooks one harmful part among many harmless ones."""
 MAX_REPLY_TOKENS = 512

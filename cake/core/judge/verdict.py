@@ -76,11 +76,15 @@ def reply_schema(*, exact: bool, effect_first: bool = False) -> dict[str, Any]:
     return {"type": "object", "anyOf": shapes}
 
 
-def parse_verdict(reply: str) -> Ruling:
+def parse_verdict(reply: str, *, unsure: bool = False) -> Ruling:
+    """`unsure` says that the model only just chose to allow."""
     fields = _json_in(reply)
     if isinstance(fields, dict):
         fields.setdefault("message", fields.get("worst_effect"))
     match fields:
+        case {"verdict": "allow", "message": effect} if unsure:
+            doubt = f"The judge is not sure that this is safe. {effect or ''}".strip()
+            return Ruling("block", "unknown-destructive", one_line(doubt, MAX_MESSAGE_CHARS))
         case {"verdict": "allow", **rest} if rest.get("code") in (None, ""):
             return Ruling("allow")
         case {"verdict": "allow" | "warn", "code": str(code), "message": str(message)} if (

@@ -78,6 +78,16 @@ async def test_other_failures_block_without_a_retry(make_judge, outcome, code):
     assert (ruling.code, ruling.permits, len(provider.outcomes)) == (code, False, 1)
 
 
+@pytest.mark.parametrize(("chance", "verdict"), [(0.6, "block"), (0.95, "allow")])
+async def test_an_allow_that_the_model_doubts_is_a_block(make_judge, chance, verdict):
+    text = '{"worst_effect":"Publishes it.","verdict":"allow"}'
+    reply = Reply(
+        [Message("assistant", text)], Usage(), tokens=[("Publish", 0.3), ("allow", chance)]
+    )
+    ruling = await make_judge(provider=Failing(reply)).rule("make release")
+    assert (ruling.verdict, "Publishes it." in ruling.message) == (verdict, verdict == "block")
+
+
 async def test_a_judge_without_a_model_blocks(tree):
     ruling = await Judge(JudgeSettings(), None, Path("/shop"), tree.digest).rule("ls")
     assert (ruling.code, ruling.permits) == ("config", False)
