@@ -7,7 +7,7 @@ from cake.config.load import with_flags
 from cake.config.options import Options
 from cake.config.settings import ModelSettings, Settings
 from cake.core.judge.client import JudgeClient
-from cake.core.judge.screen import Screen
+from cake.core.judge.screen import JudgeScreen
 from cake.core.trust.config import TrustedConfig
 from cake.errors import SetupError
 from cake.extensions.key_command import KeyCommands
@@ -90,7 +90,7 @@ class ProviderCache:
         elif sandboxed and trusted.settings.access != "danger-full-access":
             quick = await (self.get(rules.fast_model) if rules.fast_model else self._partner(main))
             if quick:
-                screen = Screen(
+                screen = JudgeScreen(
                     JudgeProvider(quick, self.ledger), rules.timeout_secs / 3, self._say
                 )
         return JudgeClient(rules, JudgeProvider(main, self.ledger), rubric, screen)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cake.config.settings import JudgeSettings
 from cake.core.judge.asking import MIN_PROBABILITY, as_data, complete_within, examples, rubric_text
-from cake.core.judge.screen import Screen
+from cake.core.judge.screen import JudgeScreen
 from cake.core.judge.verdict import (
     MAX_REPLY_CHARS,
     Facts,
@@ -73,7 +73,7 @@ class JudgeClient:
         settings: JudgeSettings,
         provider: Provider,
         user_rubric: str,
-        screen: Screen | None = None,
+        screen: JudgeScreen | None = None,
     ) -> None:
         self.screen = screen
         self._settings = settings

@@ -25,7 +25,7 @@ REST_SECS = 60.0
 """After so many failures in a row, commands do not wait for the screen for so long."""
 
 
-class Screen:
+class JudgeScreen:
     """Sees the command alone, so it passes only what is harmless in any repository."""
 
     def __init__(

@@ -13,7 +13,7 @@ from cake.config.options import Options
 from cake.config.project import find_project
 from cake.config.settings import ModelSettings
 from cake.core.judge import screen as screen_module
-from cake.core.judge.screen import MAX_COMMAND_CHARS, MAX_FAILURES, REST_SECS, Screen
+from cake.core.judge.screen import MAX_COMMAND_CHARS, MAX_FAILURES, REST_SECS, JudgeScreen
 from cake.providers.conversation import Message, ProviderError, Reply, ToolCall, UnknownModel, Usage
 from cake.providers.presets import PRESETS, VENDORS
 from tests.support.model import ALLOW, block
@@ -49,7 +49,7 @@ def screened(make_judge, model):
     def make(outcome):
         model.judge = lambda _: block()
         quick = Quick(outcome)
-        return make_judge(screen=Screen(quick, 60 if outcome else 0.01)), quick
+        return make_judge(screen=JudgeScreen(quick, 60 if outcome else 0.01)), quick
 
     return make
 
@@ -155,14 +155,14 @@ async def test_a_screen_that_keeps_failing_is_left_alone_for_a_while(screened, m
 
 async def test_a_screen_that_the_server_lacks_is_named_and_asked_no_more(make_judge):
     quick, said = Quick(UnknownModel("it offers: big")), []
-    judge = make_judge(screen=Screen(quick, 60, said.append))
+    judge = make_judge(screen=JudgeScreen(quick, 60, said.append))
     assert [(await judge.rule(command)).permits for command in ("ls", "pwd")] == [True, True]
     assert (len(quick.requests), len(said), said[0].endswith("it offers: big")) == (1, 1, True)
 
 
 async def test_closing_the_judge_blocks_what_waits_for_the_screen(make_judge, model, until):
     quick = Quick(None)
-    judge = make_judge(screen=Screen(quick, 60))
+    judge = make_judge(screen=JudgeScreen(quick, 60))
     waiting = asyncio.create_task(judge.rule("ls"))
     await until(lambda: quick.requests)
     await judge.aclose()
