@@ -37,7 +37,7 @@ class Reader:
     def follow(self, page, section=None, replacing=None, failing=()):
         """`replacing` swaps the page's hosts and ports for the test's own. Each command must exit
         0, except that each one in `failing` must fail the first time."""
-        failing = list(failing)
+        failing, drifted = list(failing), []
         blocks = [
             example
             for example in examples(CHECKOUT / "docs" / page)
@@ -50,14 +50,16 @@ class Reader:
             if language == "console":
                 for command, shown in exchanges(text):
                     done = self.type(command)
-                    assert shows(shown, done.stdout), f"$ {command}\n{done.stdout}"
-                    assert bool(done.returncode) == (command in failing), command
+                    failed = done.returncode != 0
+                    if not shows(shown, done.stdout) or failed != (command in failing):
+                        drifted.append(f"$ {command}\n{done.stdout}(exit {done.returncode})")
                     failing = [each for each in failing if each != command]
             elif language != "sh":
                 self._add(file, text)
             elif "uv tool install" not in text:  # tests/cli/test_install.py installs cake.
                 done = self.type(text)
                 assert done.returncode == 0, done.stdout
+        assert not drifted, "\n".join(drifted)
 
     def type(self, script):
         """The folder and the variables carry over, as in one shell."""
