@@ -1,12 +1,9 @@
 import re
-from pathlib import Path
 
 import pytest
 
 from cake.core.sandbox.backends.landlock_only import NEVER, WEAK_WALLS
-
-CHECKOUT = Path(__file__).parents[1]
-PAGES = sorted([*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md"), *CHECKOUT.glob("hooks/*.md")])
+from tests.manual.pages import CHECKOUT, PAGES
 
 
 def test_the_security_page_lists_exactly_the_gaps_that_the_probes_show():

@@ -11,7 +11,7 @@ from tests.support.user import CAKE
 
 _VARYING = re.compile(
     r"\b[0-9a-f]{8}(?:[0-9a-f]{4})?\b"  # A session's id, or a placeholder's.
-    r"|\b(?:\d+m ?)?[\d.]+ ?s\b|[\d,]+(?= tokens)"
+    r"|\b(?:\d+m ?)?[\d.]+ ?m?s\b|[\d,]+(?= tokens)"
 )
 
 
