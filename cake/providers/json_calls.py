@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 from pydantic_core import from_json
@@ -36,7 +37,7 @@ TEMPERATURE = 0.2
 
 _INSTRUCTIONS = """\
 # Tools
-You act by calling these tools yourself. An argument marked ? is optional: leave it out.
+You act by calling these tools yourself. An argument marked ? is optional.
 {tools}
 
 # Replies
@@ -45,17 +46,7 @@ Each reply is one JSON object. It is a call, whose result comes back in <tool_re
 or, once the work is done or if it needs no tool, your answer to the user:
 {{"plan": "I will answer.", "answer": "..."}}"""
 
-# A small model copies a sample call to the letter, so the only one given is right anywhere.
-_STEPS_TOOLS = {"Glob", "Read", "Edit"}
-_STEPS = """
-You know nothing of the project until a tool shows it, so never guess a file's name or content.
-Mend a fault in these steps, one in each reply:
-1. {"plan": "I will list the files.", "name": "Glob", "arguments": {"pattern": "*"}}
-2. Read the test.
-3. Read the source file that the test imports. The fault is there, so never edit the test.
-4. Say in your plan what the faulty line does and what it should do. Edit that source file: \
-old_text is the whole line without its number, and new_text is the corrected line.
-5. Answer."""
+_EXAMPLE_TOOLS = {"Glob", "Read", "Edit"}
 
 
 class JsonCalls:
@@ -104,13 +95,36 @@ def _as_text(request: Request) -> Request:
     tools = "\n".join(
         f"- {tool.name} {_outline(tool.parameters)}: {tool.description}" for tool in request.tools
     )
-    steps = _STEPS if _STEPS_TOOLS.issubset(tool.name for tool in request.tools) else ""
+    items = list(_as_messages(request.items))
+    said = "\n".join([request.system, *(i.content for i in items if isinstance(i, Message))])
+    if _EXAMPLE_TOOLS.issubset(tool.name for tool in request.tools):
+        start = next(n for n, i in enumerate(items) if getattr(i, "role", "") != "developer")
+        items[start:start] = _example()
     return request._replace(
-        system=f"{request.system}\n\n{_INSTRUCTIONS.format(tools=tools)}{steps}",
-        items=list(_as_messages(request.items)),
+        system=f"{request.system}\n\n{_INSTRUCTIONS.format(tools=tools)}",
+        items=items,
         tools=(),
-        schema=_reply_schema(request.tools),
+        schema=_reply_schema([_narrowed(tool, said) for tool in request.tools]),
     )
+
+
+def _example() -> list[Message]:
+    """A small model follows a worked task far better than rules."""
+    turns = Path(__file__).with_name("json_calls_example.txt").read_text("utf-8").split("\n\n\n")
+    return [Message("assistant" if n % 2 else "user", t.strip()) for n, t in enumerate(turns)]
+
+
+def _narrowed(tool: ToolSpec, said: str) -> ToolSpec:
+    """A small model fills in every argument that it may, so an optional one must be called for."""
+    if tool.name not in _EXAMPLE_TOOLS:
+        return tool
+    schema = tool.parameters
+    fields = {
+        name: field
+        for name, field in schema.get("properties", {}).items()
+        if name in schema.get("required", ()) or f"{name}=" in said
+    }
+    return tool._replace(parameters=schema | {"properties": fields})
 
 
 def _outline(schema: Any) -> str:
