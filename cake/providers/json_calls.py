@@ -8,7 +8,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +98,7 @@ def _as_text(request: Request) -> Request:
     items = list(_as_messages(request.items))
     said = "\n".join([request.system, *(i.content for i in items if isinstance(i, Message))])
     if _EXAMPLE_TOOLS.issubset(tool.name for tool in request.tools):
-        start = next(n for n, i in enumerate(items) if getattr(i, "role", "") != "developer")
+        start = len(list(takewhile(_is_context, items)))
         items[start:start] = _example()
     return request._replace(
         system=f"{request.system}\n\n{_INSTRUCTIONS.format(tools=tools)}",
@@ -106,6 +106,10 @@ def _as_text(request: Request) -> Request:
         tools=(),
         schema=_reply_schema([_narrowed(tool, said) for tool in request.tools]),
     )
+
+
+def _is_context(item: Item) -> bool:
+    return isinstance(item, Message) and item.role == "developer"
 
 
 def _example() -> list[Message]:

@@ -95,3 +95,19 @@ async def test_the_real_server_enforces_the_form(request):
     async with aclosing(open_provider(settings)) as provider:
         reply = await provider.complete(ASKED._replace(tools=[BASH, ToolSpec("Mine", "", linked)]))
     assert re.match(r'\s*(```json\s*)?{\s*"plan', reply.text)
+
+
+async def test_a_worked_task_comes_first_and_arguments_wait_until_called_for(wire):
+    template(wire)
+    fields = {"path": {"type": "string"}, "start_line": {"type": "integer"}}
+    shape = {"type": "object", "properties": fields, "required": ["path"]}
+    tools = [ToolSpec(name, "Do it.", shape) for name in ("Glob", "Read", "Edit")]
+    provider = wire.open(provider="llama.cpp")
+    for task, offered in (("Mend it", False), ("Go on with start_line=9", True)):
+        wire.script(by_letter(CALL))
+        items = [Message("developer", "Facts."), Message("user", task)]
+        await provider.complete(Request("Be brief.", items, tools))
+        body = wire.seen[-1].body
+        system, practice, *_, last = (message["content"] for message in body["messages"])
+        assert system.endswith("Facts.") and "practice" in practice and last.endswith(task)
+        assert ("start_line" in json.dumps(body["response_format"])) == offered
