@@ -7,8 +7,6 @@ from cake.config.paths import shipped
 from cake.providers.conversation import Message, Provider, Reply, Request
 from cake.providers.throttle import paced
 
-MIN_PROBABILITY = 0.8
-"""How sure a model must be to let a command run, where its server says."""
 CONTROL_TOKEN = "<|"
 """A local server would read a text such as <|im_end|> as the end of the turn."""
 

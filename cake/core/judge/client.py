@@ -6,7 +6,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from cake.config.settings import JudgeSettings
-from cake.core.judge.asking import MIN_PROBABILITY, as_data, complete_within, examples, rubric_text
+from cake.core.judge.asking import as_data, complete_within, examples, rubric_text
 from cake.core.judge.screen import JudgeScreen
 from cake.core.judge.verdict import (
     MAX_REPLY_CHARS,
@@ -28,6 +28,8 @@ from cake.providers.presets import vendor_of
 
 MAX_COMMAND_CHARS = 65_536
 MAX_REASON_CHARS = 1_000
+MIN_ALLOW_PROBABILITY = 0.9
+"""Higher than the screen's, since what comes this far is seldom routine."""
 DEFAULT_PAUSE_SECS = 0.2
 MAX_ASKED_PAUSE_SECS = 60.0
 """A limit on requests a minute lifts within this time."""
@@ -156,4 +158,4 @@ def _read(reply: Reply) -> Ruling:
     if reply.calls:
         return Ruling("unavailable", "malformed", "it replied with a tool call")
     chances = [chance for token, chance in reply.tokens if token.strip('": ') == "allow"]
-    return parse_verdict(reply.text, unsure=bool(chances) and chances[-1] <= MIN_PROBABILITY)
+    return parse_verdict(reply.text, unsure=bool(chances) and chances[-1] <= MIN_ALLOW_PROBABILITY)

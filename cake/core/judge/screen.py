@@ -6,7 +6,6 @@ from time import monotonic
 
 from cake.core.judge.asking import (
     CONTROL_TOKEN,
-    MIN_PROBABILITY,
     complete_within,
     examples,
     rubric_text,
@@ -16,6 +15,8 @@ from cake.providers.conversation import Message, Provider, Reply, Request, Unkno
 from cake.providers.presets import is_embedded
 
 SAFE = "safe"
+MIN_PROBABILITY = 0.8
+"""How sure it must be to let a command run, where its server says."""
 MAX_COMMAND_CHARS = 300
 """A small model overlooks one harmful part among many harmless ones."""
 MAX_REPLY_TOKENS = 512
