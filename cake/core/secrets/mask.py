@@ -11,6 +11,8 @@ _OPENING_BYTES = 6
 _LEAST_OF_A_CUT = 8
 _ENOUGH_OF_A_CUT = 16
 """A shorter start may be one that all keys of a service share, unless it is half of the value."""
+_MAX_SEARCH_BYTES = 1 << 30
+"""A bound on the automaton, which takes only what it needs."""
 _CUT = re.compile(r"[\r\n]|\.\.\.|…|\Z".encode())
 
 Match = tuple[int, int, int]
@@ -132,13 +134,25 @@ class MaskedStream:
 
 
 def _finder(patterns: Iterable[bytes]) -> Callable[[bytes], list[Match]]:
-    if not (patterns := list(patterns)):
+    """Finds the longest pattern at each place where one starts."""
+    if not (numbers := {pattern: number for number, pattern in enumerate(patterns)}):
         return lambda data: []
-    from ahocorasick_rs import BytesAhoCorasick  # A project without secrets never loads it.
+    import re2  # Unlike `re`, it takes no longer for many alternatives than for one.
 
-    automaton = BytesAhoCorasick(patterns)
-    # Of two secrets that overlap, neither may leave its rest behind.
-    return lambda data: automaton.find_matches_as_indexes(data, overlapping=True)
+    options = re2.Options()
+    options.encoding = re2.Options.Encoding.LATIN1
+    options.longest_match, options.max_mem, options.log_errors = True, _MAX_SEARCH_BYTES, False
+    search = re2.compile(b"|".join(map(re2.escape, numbers)), options).search
+
+    def find(data: bytes) -> list[Match]:
+        matches, start = [], -1
+        # From the next byte on, since of two secrets that overlap neither may leave its rest.
+        while found := search(data, start + 1):
+            start, end = found.span()
+            matches.append((numbers[data[start:end]], start, end))
+        return matches
+
+    return find
 
 
 def in_base64(secret: bytes) -> list[bytes]:
