@@ -57,14 +57,20 @@ async def _exec(
     timeout: float | None,
 ) -> int:
     from cake.agent.command import DirectCommand
-    from cake.agent.events import Event, Verdict
+    from cake.agent.events import Connected, Event, Verdict
     from cake.agent.resources import Operator
     from cake.agent.start import open_session
     from cake.cli.progress import announce_gaps, show_consequences
-    from cake.core.sandbox.network.addresses import is_local
+    from cake.core.sandbox.network.addresses import authority, is_local
+    from cake.core.sandbox.network.rules import refusal_of
     from cake.presentation.verdicts import verdict_line
 
+    already_shown: set[str] = set()
+    """How the model's notes begin when they repeat a refusal that was shown as it happened."""
+
     def show(event: Event) -> None:
+        if isinstance(event, Connected) and not event.allowed:
+            already_shown.update(map(refusal_of, (event.host, authority(event.host, event.port))))
         if isinstance(event, Verdict) and (event.verdict == "warn" or event.overridden):
             say(f"cake: {verdict_line(event)}", "yellow")
         show_consequences(event)
@@ -89,9 +95,11 @@ async def _exec(
         say(f"cake: {output.cause}", "red")
         return BLOCKED if output.refusal == "blocked" else CANNOT_JUDGE_OR_CONFINE
     for note in command.finished.notes:
-        say(f"cake: {note}", "yellow")
+        if not note.startswith(tuple(already_shown)):
+            say(f"cake: {note}", "yellow")
     if refused := [host for host in command.finished.refused_hosts if not is_local(host)]:
-        say(f"cake: for `cake exec`, that is{''.join(f' --host {host}' for host in refused)}")
+        flags = " ".join(f"--host {host}" for host in refused)
+        say(f"cake: to ask the judge for access, add {flags}")
     if command.finished.timed_out:
         say(f"cake: ended the command after {timeout:g} s", "red")
         return TIMED_OUT

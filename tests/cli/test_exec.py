@@ -27,6 +27,14 @@ def test_a_workspace_that_cannot_be_confined_exits_125(user, model):
     assert "home" in user.cake("exec", "--", "true", cwd=user.home, expect=125).stderr
 
 
+@pytest.mark.parametrize("place", ["127.0.0.1:{}", "docs.example"])
+def test_a_refused_connection_is_reported_once(user, repo, model, place):
+    command = f"curl -s http://{place.format(model.server_port)}; true"
+    shown = user.cake("exec", "--", command).stderr
+    assert shown.count("The sandbox refused") == 1 and "allow_hosts" in shown
+    assert "the user" not in shown and "repeat the call" not in shown
+
+
 def test_a_timeout(user, repo, model):
     user.cake("exec", "--timeout", "0.1", "--", "sleep", "600", expect=124)
 

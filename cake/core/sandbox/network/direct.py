@@ -22,7 +22,13 @@ from cake.core.sandbox.network.addresses import (
 )
 from cake.core.sandbox.network.bridge import Bridge, Send, Serve
 from cake.core.sandbox.network.proxy import EgressProxy
-from cake.core.sandbox.network.rules import NOT_GRANTED, Grant, HostRefused, not_granted_note
+from cake.core.sandbox.network.rules import (
+    NOT_GRANTED,
+    Grant,
+    HostRefused,
+    not_granted_note,
+    refusal_of,
+)
 from cake.core.sandbox.worker import sockets, wire
 from cake.core.sandbox.worker.sockets import Endpoint
 from cake.core.sandbox.worker.wire import Fields
@@ -252,7 +258,7 @@ class DirectNetwork:
             reason = "it is a port of this machine, and is not in [sandbox] allow_hosts"
             self._rules.record_refusal(address, port, reason)
             grant.report(
-                f"The sandbox refused {place}: its localhost is its own, and what listens there"
+                f"{refusal_of(place)} its localhost is its own, and what listens there"
                 f' on this machine is outside. Only the user can open it, by adding "{place}" to'
                 " [sandbox] allow_hosts.",
                 place,
@@ -280,7 +286,7 @@ class DirectNetwork:
         except HostRefused as refusal:
             if grant and (host, port) not in grant.proxied_ports:
                 self._rules.record_refusal(host, port, str(refusal))
-                grant.report(f"The sandbox refused {host}: {refusal}.")
+                grant.report(f"{refusal_of(host)} {refusal}.")
             return True
         return False
 

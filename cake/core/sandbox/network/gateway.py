@@ -30,6 +30,7 @@ from cake.core.sandbox.network.rules import (
     HostRules,
     NotGranted,
     not_granted_note,
+    refusal_of,
 )
 from cake.core.sandbox.network.tokens.connection import LendingConnection
 from cake.core.sandbox.network.tokens.lender import Lender
@@ -152,7 +153,7 @@ def explain(refusal: HostRefused, target: Destination, grant: Grant | None) -> t
         status, why = 403, "the command that started this process has ended, and its grant with it"
     else:
         status, why = 407, "the request lacks the login that is part of $HTTPS_PROXY"
-    return status, f"The sandbox refused {place}: {why}."
+    return status, f"{refusal_of(place)} {why}."
 
 
 @asynccontextmanager

@@ -275,8 +275,12 @@ class Grant:
                 self.refused.append(refused_host)
 
 
+def refusal_of(place: str) -> str:
+    """The first words of every note about a refused connection."""
+    return f"The sandbox refused {place}:"
+
+
 def not_granted_note(place: str, host: str) -> str:
     return (
-        f"The sandbox refused {place}: {NOT_GRANTED}. To ask for it, repeat the call with"
-        f' hosts: ["{host}"].'
+        f'{refusal_of(place)} {NOT_GRANTED}. To ask for it, repeat the call with hosts: ["{host}"].'
     )
