@@ -113,6 +113,14 @@ async def test_a_new_cache_is_no_change(repo, model, mode):
     assert "calc.cpython" in model.results[0] and "Changed:" not in model.results[0]
 
 
+@pytest.mark.parametrize("mode", ["bind", "overlay"])
+def test_a_new_cache_is_not_counted(user, repo, model, mode):
+    cache = "mkdir -p __pycache__; echo $RANDOM > __pycache__/$RANDOM.pyc"
+    model.script(bash(cache), "Done.", bash(f"{cache}; touch a"))
+    assert "added" not in user.cake("--sandbox-mode", mode, "go").stderr
+    assert "1 added" in user.cake("--sandbox-mode", mode, "go").stderr
+
+
 def test_a_plain_upstream_raises_no_alarm(user, repo, model):
     git(repo, "remote", "add", "origin", "https://git.example/a")
     git(repo, "update-ref", "refs/remotes/origin/a", "HEAD")

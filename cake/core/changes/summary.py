@@ -53,7 +53,18 @@ def summarize(changes: ChangeSet) -> Summary:
     if not changes.count:
         return Summary()
     notes = [] if changes.state == "ephemeral" else _notes(changes)
-    return Summary(changes.count, notes, count_changes(changes), changes.state, changes.session_id)
+    counts = count_changes(changes)
+    caches = sum(
+        not change.old
+        and change.path not in changes.renames
+        and is_by_product(changes.roots.shown(change.path))
+        for change in changes.files
+    )
+    # New caches are left out, as in `notable_statuses`, unless a note can only be about them.
+    if caches < changes.count:
+        counts["added"] -= caches
+    shown = counts if caches < changes.count or notes else None
+    return Summary(changes.count, notes, shown, changes.state, changes.session_id)
 
 
 def account_of(
