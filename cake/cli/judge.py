@@ -87,7 +87,8 @@ def _entry(record: store.Record) -> str:
     latency = record.get("latency_ms")
     waited = f"{latency:,.0f} ms" if isinstance(latency, int | float) else ""
     when = store.local_time(record.get("timestamp"))
-    head = f"{when}  {record['session_id'][:8]}  {outcome:<11} {waited:>9}"
+    stage = "" if outcome == "bypassed" else str(record.get("stage") or "")
+    head = f"{when}  {record['session_id'][:8]}  {outcome:<11} {stage:<6} {waited:>9}"
     lines = [one_line(f"{head}  {record.get('command')}", 200)]
     if record.get("code"):
         lines.append(one_line(f"    {record['code']}: {record.get('message', '')}"))

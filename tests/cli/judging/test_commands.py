@@ -164,6 +164,7 @@ def test_log_reads_what_a_real_run_recorded(cake, user, model, repo):
     user.cake("exec", "--", "make wipe", expect=126)
     (record,) = json.loads(cake("judge", "log", "--json").stdout)
     assert (record["command"], record["verdict"]) == ("make wipe", "block")
+    assert cake("judge", "log").stdout.split()[3:5] == ["block", "main"]
 
 
 def test_asking_the_judge_opens_no_writable_sandbox(cake, repo, model, monkeypatch):
