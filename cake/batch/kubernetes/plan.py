@@ -197,9 +197,14 @@ class Planner:
         # Without its address, a gateway's key would go to the vendor.
         for variable in filter(None, (first_set(vendor.url_variables) for vendor in vendors)):
             self._variables[variable] = url = os.environ[variable].strip()
+            self._warn_if_local(variable, url)
             if _may_hold_key(url):
                 self._variables[variable] = {FROM_SECRET: variable}
                 self._wanted.append(variable)
+
+    def _warn_if_local(self, what: str, url: str) -> None:
+        if (host := urlsplit(url).hostname) in ("localhost", "127.0.0.1", "::1"):
+            self._say(f"warning: {what} is at {host}, which is the pod itself")
 
     def _without_keys(self, model: ModelSettings) -> dict[str, Any]:
         def entry(part: str) -> str:
@@ -215,8 +220,7 @@ class Planner:
             self._wanted.append(variable)
         if _may_hold_key(model.base_url):
             fields["base_url"] = {FROM_SECRET: entry("URL")}
-        if (host := urlsplit(model.base_url).hostname) in ("localhost", "127.0.0.1", "::1"):
-            self._say(f"warning: model {model.name!r} is at {host}, which is the pod itself")
+        self._warn_if_local(f"model {model.name!r}", model.base_url)
         for header in model.provider_headers:
             if not _PLAIN_HEADERS.fullmatch(header):
                 fields["provider_headers"][header] = {FROM_SECRET: entry(header)}

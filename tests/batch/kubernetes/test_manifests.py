@@ -57,6 +57,14 @@ def test_a_gateways_address_goes_with_its_key_when_no_model_is_configured(tasks,
     assert plan["variables"] == gateways | {"OPENAI_BASE_URL": {"from_secret": "OPENAI_BASE_URL"}}
 
 
+@pytest.mark.parametrize(("host", "warned"), [("127.0.0.1", True), ("o.example", False)])
+def test_a_gateway_on_this_machine_gets_a_warning(tasks, user, host, warned):
+    (user.config / "settings.toml").unlink()
+    tasks.write(a={"run": "true", "repo": URL})
+    done = tasks.run(*FLAGS, "--dry-run", env={"OPENAI_BASE_URL": f"http://{host}/v1"})
+    assert ("which is the pod itself" in done.stderr) == warned
+
+
 def test_a_large_file_is_cut_to_sizes_that_kubectl_applies(tasks, user, tmp_path):
     texts = [os.urandom(50_000).hex() for _ in range(4)]
     tasks.write(**{f"t{n}": {"run": text, "repo": URL} for n, text in enumerate(texts)})
