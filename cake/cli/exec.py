@@ -61,9 +61,10 @@ async def _exec(
     from cake.agent.resources import Operator
     from cake.agent.start import open_session
     from cake.cli.progress import announce_gaps, show_consequences
-    from cake.core.sandbox.network.addresses import authority, is_local
+    from cake.core.sandbox.network.addresses import is_local
     from cake.core.sandbox.network.rules import refusal_of
     from cake.presentation.verdicts import verdict_line
+    from cake.text import authority
 
     already_shown: set[str] = set()
     """How the model's notes begin when they repeat a refusal that was shown as it happened."""
