@@ -18,8 +18,8 @@ from cake.providers.conversation import Provider
 from cake.providers.presets import is_embedded, small_partner
 from cake.providers.prices import require_price
 
-EMBEDDED_TIMEOUT_SECS = 120
-"""A processor reads the whole rubric before its first verdict."""
+EMBEDDED_TIMEOUT_SECS = 600
+"""Two slow cores take minutes to read the rubric and its examples before the first verdict."""
 
 
 class ProviderCache:
