@@ -1,5 +1,6 @@
 """The real llama.cpp server, with a model that is just big enough to prove the wire format."""
 
+import os
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -34,7 +35,13 @@ class Llama:
 
 @pytest.fixture(scope="session")
 def llama():
-    server = embedded.EmbeddedServer(str(small_model()), WINDOW)
+    # On one core it takes one thread. Two would spin on each other beside the other tests.
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})
+    try:
+        server = embedded.EmbeddedServer(str(small_model()), WINDOW)
+    finally:
+        os.sched_setaffinity(0, cores)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv(KEY_VARIABLE, server.key)
         yield Llama(server.wait_for_url(), server.key)
