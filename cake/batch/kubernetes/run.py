@@ -324,9 +324,8 @@ class ClusterJob:
     async def _remove(self) -> None:
         await self._cluster.delete("jobs", self._record.name)
         if self._record.uid and self._has_run:
-            with suppress(
-                ClusterUnreachable
-            ):  # The volume may outlive the claim. There may be no reader.
+            # The volume may outlive the claim. There may be no reader.
+            with suppress(ClusterUnreachable):
                 await self._cluster.output(self._reader, ["rm", "-rf", self._folder], 0)
         await self._remove_parts()
         (self._batch.out / RECORD).unlink(missing_ok=True)
