@@ -1,6 +1,7 @@
 import asyncio
 import os
 import time
+from contextlib import suppress
 
 import psutil
 
@@ -19,7 +20,16 @@ def sleepers(mark):
 
 def workers():
     """The supervisor, the worker and then its subreapers."""
-    return [each for each in psutil.Process().children(True) if each.name() == "cake-worker"]
+    return descendants_named("cake-worker")
+
+
+def descendants_named(name):
+    found = []
+    for each in psutil.Process().children(True):
+        with suppress(psutil.NoSuchProcess):  # Any of them may have ended since the listing.
+            if each.name() == name:
+                found.append(each)
+    return found
 
 
 async def until(condition):

@@ -7,7 +7,6 @@ import subprocess
 from contextlib import aclosing
 from tempfile import TemporaryDirectory
 
-import psutil
 import pytest
 
 from cake.agent import events
@@ -25,7 +24,7 @@ from tests.serve.helpers import serving, take_until
 from tests.support.agent import heard, run_task, session_with
 from tests.support.forge import LOGIN, PASSWORD, Forge
 from tests.support.model import bash
-from tests.support.sandbox import until, write
+from tests.support.sandbox import descendants_named, until, write
 from tests.support.user import git, require
 
 over_each = pytest.mark.parametrize("origin", ["http", "https", "ssh"], indirect=True)
@@ -425,13 +424,10 @@ async def test_a_repository_that_a_command_made_gets_no_credentials(
 
 @pytest.mark.parametrize("origin", ["ssh"], indirect=True)
 async def test_a_yes_counts_after_the_server_has_hung_up(native, origin):
-    def sessions():
-        return [p for p in psutil.Process().children(True) if p.name() == "ssh"]
-
     async def slow_yes(kind, reason):
-        (ssh,) = sessions()
+        (ssh,) = descendants_named("ssh")
         ssh.terminate()
-        await until(lambda: not sessions())
+        await until(lambda: not descendants_named("ssh"))
         await asyncio.sleep(0.1)
         return UserAnswer(True)
 
