@@ -6,6 +6,8 @@ from contextlib import aclosing
 
 import pytest
 
+from cake.providers.anthropic import AnthropicAdapter
+from cake.providers.chat import ChatAdapter
 from cake.providers.connect import open_provider
 from cake.providers.conversation import (
     ContextOverflow,
@@ -15,6 +17,7 @@ from cake.providers.conversation import (
     ToolCall,
     ToolResult,
 )
+from cake.providers.responses import ResponsesAdapter
 from cake.providers.scaling import prepare
 from tests.providers.wire import APIS, BASH, HELLO
 from tests.support.images import png
@@ -28,8 +31,11 @@ def opened(request):
 
 
 @pytest.mark.parametrize("api", APIS)
-async def test_a_conversation(opened, api):
-    async with opened(api, max_output_tokens=3) as provider:
+async def test_a_conversation(llama, api):  # noqa: F811
+    # The bare adapter, since this model's template would have its calls carried as JSON.
+    adapters = zip(APIS, (ChatAdapter, ResponsesAdapter, AnthropicAdapter), strict=True)
+    settings = llama.settings(api_type=api, max_output_tokens=3)
+    async with aclosing(dict(adapters)[api](settings)) as provider:
         items = [
             Message("developer", "House rules."),
             Message("user", "List the files \udc80"),
