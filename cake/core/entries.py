@@ -10,6 +10,10 @@ Blob = tuple[str, int, int, bytes]
 Ref = Blob | tuple[str, int, int] | str | bytes | None
 FileStamp = tuple[int, int, int]
 """An inode, a size and a time of change."""
+CLOCK_TICK_NS = 10**7
+"""How far the clock that stamps files may be behind."""
+COARSEST_TICK_NS = 2 * 10**9
+"""On some file systems, a second write within this time leaves `stat` unchanged."""
 
 _RESTORABLE = frozenset({stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO})
 

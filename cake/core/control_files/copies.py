@@ -20,7 +20,7 @@ from cake.core.control_files.layout import way_to_git_dir
 from cake.core.control_files.rules import MAX_BYTES
 from cake.core.control_files.settings import by_name, differences
 from cake.core.disk import Disk
-from cake.core.entries import stamp_of
+from cake.core.entries import CLOCK_TICK_NS, stamp_of
 from cake.core.sandbox.defaults import matches
 from cake.core.sandbox.network.remotes.urls import without_secrets
 from cake.core.sandbox.paths import inside, read_small
@@ -33,7 +33,6 @@ _READS_HOOKS = re.compile(r"\b(git|gh|pre-commit|lefthook)\b")
 _BEYOND_OVERRIDING = ("include*", "core.worktree", "core.bare")
 _MAX_SEARCHED = 10_000
 _NS_TO_NOTICE = 10**9
-_NS_OF_A_TICK = 10**7  # Files get their times from a coarser clock.
 _MAX_LENT_TIMES = 50
 
 
@@ -115,7 +114,7 @@ class GitCopies:
     def lend(self, host: Hooks) -> None:
         """Puts the inside's version of each hook file in place, which also removes its mount."""
         self._lent = self._seen_of(host)
-        begun = time.time_ns() - _NS_OF_A_TICK, math.inf
+        begun = time.time_ns() - CLOCK_TICK_NS, math.inf
         self._lent_times = [*self._lent_times[-_MAX_LENT_TIMES:], begun]
         with suppress(OSError):
             held.write_hooks(host.keys() | self._lent.keys(), self._lent)

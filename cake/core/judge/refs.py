@@ -11,22 +11,22 @@ from typing import NamedTuple
 from cake.config.project import Project
 from cake.core.changes.roots import Layer
 from cake.core.control_files.layout import named_git_dir, way_to_git_dir
+from cake.core.entries import CLOCK_TICK_NS, FileStamp, file_stamp
 
 LARGE_INDEX_BYTES = 100_000
 """About a thousand files. Among fewer, git takes no longer than any other command."""
-_TICK_NS = 10**7  # Files get their times from a coarser clock.
 _OWN = ("HEAD", "commondir", "config.worktree", "reftable/tables.list")
 _SHARED = ("config", "packed-refs", "shallow", "reftable/tables.list")
 
 
 class RefStamps(NamedTuple):
-    stamps: dict[str, tuple[int, int] | None]
-    """The inode and time of change of each file, or None for one that is missing."""
+    stamps: dict[str, FileStamp | None]
+    """None for a file that is missing."""
     is_large: bool
 
     def hold(self) -> bool:
         return all(
-            _stamp(path) == stamp if stamp else not os.access(path, os.F_OK)
+            file_stamp(path, follow=True) == stamp if stamp else not os.access(path, os.F_OK)
             for path, stamp in self.stamps.items()
         )
 
@@ -48,8 +48,8 @@ def stamp_refs(
     files += [shared / name for name in _SHARED]
     files += [shared / "refs" / kind / name for kind in ("heads", "remotes") for name in names]
     paths = {_nearest(path) for path in (*nested, *_with_staged(files, layers))}
-    stamps = {path: _stamp(path) for path in paths}
-    if any(stamp and stamp[1] > since - _TICK_NS for stamp in stamps.values()):
+    stamps = {path: file_stamp(path, follow=True) for path in paths}
+    if any(stamp and stamp[2] > since - CLOCK_TICK_NS for stamp in stamps.values()):
         return None
     try:
         return RefStamps(stamps, os.path.getsize(own / "index") > LARGE_INDEX_BYTES)
@@ -72,11 +72,3 @@ def _nearest(path: Path) -> str:
     while not os.path.isdir(path.parent):
         path = path.parent
     return str(path)
-
-
-def _stamp(path: str) -> tuple[int, int] | None:
-    try:
-        found = os.stat(path)
-    except OSError:
-        return None
-    return found.st_ino, found.st_ctime_ns

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from cake.config.paths import trace
 from cake.core.control_files.git_config import OFFLINE, HostGit
+from cake.core.entries import COARSEST_TICK_NS
 from cake.core.gitignore import IgnoreRules
 from cake.core.sandbox.defaults import defaults
 from cake.core.sandbox.paths import inside, outermost
@@ -27,7 +28,6 @@ _WILDCARD = re.compile(r"[*?\[\\]")
 _HANDLE = getattr(os, "O_PATH", os.O_RDONLY | os.O_NONBLOCK) | os.O_NOFOLLOW
 _SECONDS_FOR_GIT = 60
 _MOST_PATHS = 500
-_TICK_NS = 2_000_000_000
 _OWN_FOLDERS = ("/dev", "/proc", "/run", "/tmp", "/var")
 
 
@@ -170,7 +170,7 @@ class HiddenPaths:
         except OSError:
             return [], []
         # The clock of file times is coarse: a change in the same tick would go unnoticed.
-        if time.time_ns() - changed > _TICK_NS:
+        if time.time_ns() - changed > COARSEST_TICK_NS:
             self._listings[folder] = changed, matched, below
         return matched, below
 

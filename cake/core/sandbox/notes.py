@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from cake.core.entries import CLOCK_TICK_NS
 from cake.core.sandbox.interface import Command
 from cake.core.sandbox.path_notes import TEMPORARY, PathNotes, Trouble
 from cake.core.sandbox.paths import inside
@@ -22,7 +23,6 @@ from cake.core.sandbox.variable_notes import VariableNotes
 LAST_BYTES = 8192
 _LINES_READ = 40
 _MOST_NOTES = 3
-_CLOCK_TICK_NS = 10_000_000  # Files are stamped by a coarser clock.
 
 _ERRORS: dict[int, Trouble] = {
     errno.ENOENT: "missing",
@@ -107,7 +107,7 @@ class WallNotes:
         """Call it before a command, and pass the result to `after_command`."""
         if self._home_names is None:
             self._new_in_home()
-        return time.time_ns() - _CLOCK_TICK_NS
+        return time.time_ns() - CLOCK_TICK_NS
 
     def after_command(
         self, command: Command, output: bytes, *, failed: bool, since: int

@@ -21,7 +21,7 @@ def timeless(repo, model, monkeypatch):
     monkeypatch.setattr(digest_module, "FRESH_SECS", 3600)
     monkeypatch.setattr("cake.agent.snapshots.REST_SECS", 3600)
     monkeypatch.setattr("cake.core.changes.recorder.HEARTBEAT_SECONDS", 3600)
-    monkeypatch.setattr(refs, "_TICK_NS", 0)
+    monkeypatch.setattr(refs, "CLOCK_TICK_NS", 0)
     git(repo, "checkout", "-qb", "topic", "--track", "main")
 
 

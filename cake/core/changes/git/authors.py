@@ -22,9 +22,18 @@ from cake.core.changes.git.scratch import ask_git, scratch_repository
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.snapshot import EMPTY, View
 from cake.core.changes.store.steps import Author, PathWrite
-from cake.core.entries import Change, ancestors, basename, is_dir, is_file, parent, within
+from cake.core.entries import (
+    CLOCK_TICK_NS,
+    Change,
+    ancestors,
+    basename,
+    is_dir,
+    is_file,
+    parent,
+    within,
+)
 
-TICK_SECONDS = 0.01
+TICK_SECONDS = CLOCK_TICK_NS / 1e9
 """How far the clock that stamps files may be behind the one that git reads."""
 STALE_SECONDS = 30
 """A git that has logged no end, and began this long before the command, counts as killed."""

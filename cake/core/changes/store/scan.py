@@ -19,6 +19,7 @@ from cake.core.changes.store.records import Damaged, changes_dir, encode
 from cake.core.changes.store.snapshot import EMPTY, Snapshot, Watch
 from cake.core.disk import READ, is_absent
 from cake.core.entries import (
+    COARSEST_TICK_NS,
     Entry,
     ancestors,
     basename,
@@ -31,8 +32,6 @@ from cake.core.entries import (
     within,
 )
 
-# A write in the same tick of the file system's clock as the last scan leaves `stat` unchanged.
-COARSEST_TICK_NS = 2 * 10**9
 LARGE_BYTES = 16 << 20
 """How much a scan copies of files that are not small, before it puts the others off."""
 HUGE_BYTES = 256 << 20
