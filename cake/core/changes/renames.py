@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from cake.core.changes import lines
 from cake.core.changes.store.content import Store
-from cake.core.entries import Change, Entry, basename, is_file, is_link
+from cake.core.entries import Change, Entry, ancestors, basename, is_file, is_link, parent
 
 MAX_COMPARED_BYTES = 1 << 20
 """A larger file is a rename only if its content is the same."""
@@ -34,7 +34,7 @@ def find_renames(store: Store, changes: Iterable[Change]) -> dict[str, str]:
 def moved_folder(old: str, new: str) -> tuple[str, str]:
     """The two paths without the names that they both end in."""
     while "/" in old and "/" in new and basename(old) == basename(new):
-        old, new = old.rpartition("/")[0], new.rpartition("/")[0]
+        old, new = parent(old), parent(new)
     return old, new
 
 
@@ -101,9 +101,7 @@ def _moved_along(_: Store, gone: Files, made: Files, known: dict[str, str]) -> d
     sources = {new: old for old, new in (moved_folder(old, new) for new, old in known.items())}
     found = {}
     for path, entry in made.items():
-        folder = path
-        while (folder := folder.rpartition("/")[0]) and folder not in sources:
-            pass
+        folder = next((above for above in ancestors(path) if above in sources), "")
         old = sources[folder] + path[len(folder) :] if folder else ""
         if old in gone and gone[old].kind == entry.kind:
             found[old] = path

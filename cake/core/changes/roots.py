@@ -56,3 +56,7 @@ class Layer(NamedTuple):
     lower: Path
     upper: Path
     work: Path
+
+    def in_upper(self, path: Path) -> Path:
+        """Where a write to `path`, which lies in `lower`, is staged."""
+        return self.upper / path.relative_to(self.lower)

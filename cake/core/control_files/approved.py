@@ -61,7 +61,7 @@ class ApprovedState:
         ]
         # Apply knows a control file by its name or from git's settings, but not the others.
         self._watched += [
-            layer.upper / path.relative_to(layer.lower)
+            layer.in_upper(path)
             for layer in policy.layers
             for path in policy.control
             if inside(path.parent, [layer.lower])

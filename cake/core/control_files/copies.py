@@ -273,7 +273,7 @@ class GitCopies:
         """Where the host finds the index that commands see."""
         index = way_to_git_dir(self._policy.workspace).end / "index"
         layers = (layer for layer in self._policy.layers if inside(index, [layer.lower]))
-        staged = (layer.upper / index.relative_to(layer.lower) for layer in layers)
+        staged = (layer.in_upper(index) for layer in layers)
         return next(filter(os.path.isfile, staged), index)
 
     def _values(self, text: bytes) -> Values:

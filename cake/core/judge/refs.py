@@ -59,7 +59,7 @@ def stamp_refs(
 
 def _with_staged(paths: Sequence[Path], layers: Sequence[Layer]) -> list[Path]:
     staged = [
-        layer.upper / path.relative_to(layer.lower)
+        layer.in_upper(path)
         for layer in layers
         for path in paths
         if path.is_relative_to(layer.lower)

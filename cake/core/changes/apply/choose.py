@@ -86,7 +86,7 @@ class UndoChooser:
             refuse_running(session, step)
             writes = not_undone(step, self._any_author)
             if self._skip:
-                tried = {place for undo in step.undos for place in undo.left}
+                tried = step.tried
                 writes = [write for write in writes if write.place not in tried]
             yield session, step, writes
 
@@ -132,7 +132,7 @@ def by_call(step: Step, writes: Iterable[StepWrite]) -> list[list[StepWrite]]:
 
 def own_calls(store: Store, step: Step, caller: str, wanted: int) -> list[StepWrite]:
     """The writes of the caller's latest calls. One that was tried before does not count again."""
-    tried = {place for undo in step.undos for place in undo.left}
+    tried = step.tried
     writes = [
         write
         for write in not_undone(step)

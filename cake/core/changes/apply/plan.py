@@ -72,7 +72,6 @@ def make_plan(
         withheld = {c.path: c for c in net if rules.forbids(c) and not trusted(c)}
         if undoing is None:
             withheld |= _to_approved_files(roots, net)
-        if undoing is None:
             writes = [(change, True) for change in net if change.path not in withheld]
             git = plan_git(base, roots, writes, backwards=False, known=known)
         else:

@@ -23,8 +23,8 @@ from cake.core.changes.store.history import ChangeHistory, Overlay
 from cake.core.changes.store.packs import LINK_PREFIX
 from cake.core.changes.store.records import (
     Damaged,
-    changes_dir,
     journal_names,
+    journal_path,
     names_in,
     read_record,
     write_record,
@@ -67,8 +67,8 @@ class Transaction:
 
     def __init__(self, history: ChangeHistory) -> None:
         self._history = history
-        self._open = changes_dir() / f"journals/{history.folder.name}.open"
-        self._committed = self._open.with_suffix(".committed")
+        self._open = journal_path(history.folder, "open")
+        self._committed = journal_path(history.folder, "committed")
 
     def run(
         self,

@@ -32,7 +32,7 @@ def new_commits(changes: ChangeSet) -> list[Commit]:
     for git_dir in {move.git_dir for move in changes.moves}:
         moves = [move for move in changes.moves if move.git_dir == git_dir]
         # A stash is made of commits too, but nobody thinks of it so.
-        tips = [m.new for m in moves if is_object_id(m.new) and m.name != "refs/stash"]
+        tips = [m.new for m in moves if is_object_id(m.new) and m.name != gitfiles.STASH]
         if not tips:
             continue
         refs = gitfiles.Refs(changes.before, git_dir)
@@ -82,7 +82,7 @@ def _committed_files(changes: ChangeSet, folder: str) -> dict[str, str] | None:
 
 def _is_blob(changes: ChangeSet, entry: Entry, blob: str) -> bool:
     content = changes.store.read(entry, MAX_COPIED_BYTES)
-    algorithm = "sha1" if len(blob) == 40 else "sha256"
+    algorithm = gitfiles.algorithm_of(blob)
     return content is not None and any(
         blob_id(data, algorithm) == blob for data in (content, content.replace(b"\r\n", b"\n"))
     )

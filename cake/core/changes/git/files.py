@@ -128,6 +128,10 @@ def is_object_id(text: str) -> bool:
     return bool(re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", text))
 
 
+def algorithm_of(object_id: str) -> str:
+    return "sha1" if len(object_id) == 40 else "sha256"
+
+
 def blob_id(content: bytes, algorithm: str) -> str:
     digest = hashlib.new(algorithm, b"blob %d\0" % len(content), usedforsecurity=False)
     digest.update(content)

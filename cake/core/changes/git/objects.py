@@ -3,7 +3,9 @@
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain
+from pathlib import Path
 
 from cake.core.changes.git.files import Refs, is_object_id, new_file
 from cake.core.changes.git.scratch import ask_git, scratch_repository
@@ -46,10 +48,9 @@ def are_whole(
     """Whether the repository holds these objects and all that they lead to."""
     if not ids:
         return True
-    refs, length = Refs(timeline.live, timeline.git_dir), len(next(iter(ids)))
+    refs = Refs(timeline.live, timeline.git_dir)
     known = {f"^{value}" for name in refs.names() if is_object_id(value := refs[name])}
-    with scratch_repository(timeline.store, timeline.git_dir, length, pending) as scratch:
-        (scratch / "shallow").write_text("".join(f"{commit}\n" for commit in shallow))
+    with _shallow_scratch(timeline, ids, shallow, pending) as scratch:
         walk = ("rev-list", "--objects", "--quiet", "--stdin")
         return ask_git(scratch, walk, [*ids, *known]) is not None
 
@@ -89,7 +90,16 @@ def _without_history(
 ) -> Iterator[str]:
     if not commits:
         return
-    length = len(next(iter(commits)))
+    with _shallow_scratch(timeline, commits, shallow, pending) as scratch:
+        yield from (c for c in commits if ask_git(scratch, ["rev-list", "--quiet", c]) is None)
+
+
+@contextmanager
+def _shallow_scratch(
+    timeline: Timeline, ids: Iterable[str], shallow: Iterable[str], pending: Iterable[Change]
+) -> Iterator[Path]:
+    """For questions about `ids`. Its history ends at the `shallow` commits."""
+    length = len(next(iter(ids)))
     with scratch_repository(timeline.store, timeline.git_dir, length, pending) as scratch:
         (scratch / "shallow").write_text("".join(f"{commit}\n" for commit in shallow))
-        yield from (c for c in commits if ask_git(scratch, ["rev-list", "--quiet", c]) is None)
+        yield scratch

@@ -235,8 +235,7 @@ class _Repository:
         if expected == result or not is_object_id(result):
             return {}
         if not is_object_id(expected):
-            algorithm = "sha1" if len(result) == 40 else "sha256"
-            expected = hashlib.new(algorithm, b"tree 0\0").hexdigest()
+            expected = hashlib.new(gitfiles.algorithm_of(result), b"tree 0\0").hexdigest()
         with scratch_repository(self._store, self._git_dir, len(result)) as scratch:
             output = ask_git(scratch, ["diff-tree", "-r", "-z", expected, result]) or b""
         fields = output.split(b"\0")

@@ -15,6 +15,7 @@ from cake.core.changes.store.records import (
     Damaged,
     Lock,
     changes_dir,
+    journal_path,
     names_in,
     read_record,
     write_record,
@@ -121,7 +122,7 @@ def _move(history: Path, target: Path, now: _Place | None) -> None:
             )
         for kind in _JOURNALS:
             with suppress(FileNotFoundError):
-                (changes_dir() / f"journals/{history.name}.{kind}").rename(history / kind)
+                journal_path(history, kind).rename(history / kind)
         _install_drafts(history)
         then = _recorded(history)
         moves = {str(history): str(target), **({then.root: now.root} if then and now else {})}
@@ -163,7 +164,7 @@ def _install_drafts(history: Path) -> None:
 def _restore_journals(history: Path) -> None:
     for kind in _JOURNALS:
         with suppress(FileNotFoundError):
-            (history / kind).rename(changes_dir() / f"journals/{history.name}.{kind}")
+            (history / kind).rename(journal_path(history, kind))
 
 
 def _with_new_paths(value: Any, moves: dict[str, str]) -> Any:

@@ -79,6 +79,11 @@ def names_in(folder: Path) -> list[str]:
         return []
 
 
+def journal_path(history: Path, kind: str) -> Path:
+    """Outside the project's folder, so that one listing finds every project's."""
+    return changes_dir() / f"journals/{history.name}.{kind}"
+
+
 def journal_names() -> list[str]:
     """Those of the revisions, in any project, that are under way or were cut short."""
     try:

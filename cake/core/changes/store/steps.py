@@ -84,6 +84,11 @@ class Step(NamedTuple):
     def running(self) -> bool:
         return self.changes is None
 
+    @property
+    def tried(self) -> set[tuple[int, int]]:
+        """The places of the writes that an undo could not take."""
+        return {place for undo in self.undos for place in undo.left}
+
     def made_by(self, changes: list[Change]) -> "Step":
         """The step, ended, with one call that made `changes`."""
         return self._replace(changes=changes, calls=[CallStep.of(changes, "run", self.label)])

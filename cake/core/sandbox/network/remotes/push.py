@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import IO, NamedTuple
 
 from cake.config.paths import data_dir
+from cake.core.changes.git.files import algorithm_of
 from cake.core.changes.git.scratch import ask_git
 from cake.store.files import private_dir
 
@@ -118,7 +119,7 @@ def advertised_refs(advertisement: bytes) -> dict[str, str]:
 
 async def is_fast_forward(update: RefUpdate, commits: bytes, shallow: Collection[str]) -> bool:
     """Whether `commits`, each a size and a text, lead from the new commit to the old one."""
-    parents = await asyncio.to_thread(_parents, commits, len(update.new))
+    parents = await asyncio.to_thread(_parents, commits, algorithm_of(update.new))
     seen, ahead = {update.new}, [update.new]
     for commit in ahead:
         if commit in shallow and commit != update.old:
@@ -129,14 +130,14 @@ async def is_fast_forward(update: RefUpdate, commits: bytes, shallow: Collection
     return update.old in seen
 
 
-def _parents(commits: bytes, id_length: int) -> Mapping[str, list[str]]:
+def _parents(commits: bytes, algorithm: str) -> Mapping[str, list[str]]:
     """Git names each commit from its content, in a repository that holds nothing else."""
     source, texts = io.BytesIO(commits), list[bytes]()
     while (size := source.readline(12).strip()).isdigit() and len(texts) < MAX_PROOF_COMMITS:
         texts.append(source.read(int(size) + 1)[:-1])
     with TemporaryDirectory(dir=private_dir(data_dir())) as name:
-        scratch, kind = Path(name), "sha256" if id_length == 64 else "sha1"
-        ask_git(scratch, ["init", "--bare", "--template=", f"--object-format={kind}"])
+        scratch = Path(name)
+        ask_git(scratch, ["init", "--bare", "--template=", f"--object-format={algorithm}"])
         files = [f"commit-{number}" for number in range(len(texts))]
         for file, text in zip(files, texts, strict=True):
             (scratch / file).write_bytes(text)
