@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cake.core.sandbox.client import WorkerSandbox, WorkerStreams
+from cake.core.sandbox.channel import WorkerStreams
+from cake.core.sandbox.client import WorkerSandbox
 from cake.core.sandbox.interface import Command, Finished
 from cake.core.sandbox.network.bridge import Bridge
 from cake.core.sandbox.worker import wire

@@ -20,7 +20,8 @@ from cake.core.sandbox.backends.docker.container import USUAL_VARIABLES, Contain
 from cake.core.sandbox.backends.docker.engine import Engine, limits, memory_bytes
 from cake.core.sandbox.backends.docker.image import DockerImage, Progress, choose_image
 from cake.core.sandbox.backends.native import NEWEST_ABI, home_files, planned_mounts
-from cake.core.sandbox.client import Channel, WorkerSandbox, WorkerStreams
+from cake.core.sandbox.channel import Channel, WorkerStreams
+from cake.core.sandbox.client import WorkerSandbox
 from cake.core.sandbox.defaults import defaults, matches
 from cake.core.sandbox.environment import at_home, open_environment
 from cake.core.sandbox.interface import Command, Finished

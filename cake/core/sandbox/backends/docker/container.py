@@ -18,7 +18,7 @@ from cake.core.sandbox.backends.docker.engine import Engine, explained, labels_f
 from cake.core.sandbox.backends.docker.image import DockerImage
 from cake.core.sandbox.backends.docker.mounts import HOSTNAME, SUPPORT, Mounts, SupportFiles
 from cake.core.sandbox.backends.docker.staging import reclaim
-from cake.core.sandbox.client import WorkerStreams
+from cake.core.sandbox.channel import WorkerStreams
 from cake.core.sandbox.limits.bounds import Bounds
 from cake.core.sandbox.paths import inside
 from cake.core.sandbox.policy import Policy
