@@ -209,4 +209,4 @@ def _named(command: str) -> str:
 
 
 def _last_denial(task: TaskBuilder) -> str:
-    return task.budget.rulings.denials[-1].partition("): ")[2]
+    return task.budget.rulings.denials[-1].why

@@ -126,6 +126,7 @@ async def result_or_error(work: Awaitable[Result]) -> Result | CakeError | async
 def conclude(
     ending: Ending, budget: TaskBudget, session_id: str, resume_flag: str | None
 ) -> TaskComplete:
+    denials = [f"{each.tool}({each.call_id}): {each.why}" for each in budget.rulings.denials]
     done = TaskComplete(
         "success",
         False,
@@ -136,7 +137,7 @@ def conclude(
         budget.task_id,
         budget.usage.as_record(),
         budget.rulings.as_record(),
-        permission_denials=budget.rulings.denials or None,
+        permission_denials=denials or None,
         # A lone command does not wait for the price list to load.
         cost=budget.cost if budget.turns else None,
     )

@@ -43,13 +43,14 @@ def absolute(path: Path | str, base: Path) -> Path:
 
 
 def parse_settings(
-    text: str, path: Path, base: Path, *, from_project: bool = False
+    text: str, path: Path, base: Path, *, from_project: bool = False, strict: bool = False
 ) -> SettingsFile:
+    """With `strict`, an unknown key is an error instead of a warning."""
     try:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise SetupError(f"{path} is not valid TOML: {error}") from error
-    reader = _Reader(path, from_project)
+    reader = _Reader(path, from_project, strict)
     models = reader.models(table.pop("models", []))
     profiles = {}
     for name, profile in reader.table(table.pop("profiles", {}), "profiles").items():
@@ -69,9 +70,10 @@ def _stripped(value: object) -> object:
 
 
 class _Reader:
-    def __init__(self, path: Path, from_project: bool) -> None:
+    def __init__(self, path: Path, from_project: bool, strict: bool) -> None:
         self.path = path
         self.from_project = from_project
+        self.strict = strict
         self.warnings: list[str] = []
 
     def error(self, problem: str) -> SetupError:
@@ -173,4 +175,7 @@ class _Reader:
             hint = " (move it above the first [header])"
         elif key == "judge":
             hint = " (did you mean [tools.bash.judge]?)"
-        self.warnings.append(f"{self.path}: unknown key {key!r} in {place}; ignored{hint}")
+        problem = f"unknown key {key!r} in {place}"
+        if self.strict:
+            raise self.error(problem + hint)
+        self.warnings.append(f"{self.path}: {problem}; ignored{hint}")

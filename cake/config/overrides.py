@@ -24,11 +24,8 @@ def override_layer(
         raise SetupError(f"{_FLAG} cannot define a profile; set the key itself")
     if isinstance(changed := table.get("models"), dict):
         table["models"] = [_model(name, fields, below) for name, fields in changed.items()]
-    file = parse_settings(tomli_w.dumps(table), Path(_FLAG), base)
     # A file may be meant for another version of cake, but a flag that does nothing is a slip.
-    if file.warnings:
-        raise SetupError(file.warnings[0].replace("; ignored", ""))
-    return file.top
+    return parse_settings(tomli_w.dumps(table), Path(_FLAG), base, strict=True).top
 
 
 def _parse(assignment: str) -> Values:

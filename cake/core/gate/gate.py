@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from cake.core.concurrency import together
 from cake.core.gate.events import ToolFinished, ToolProgress, ToolStarted
-from cake.core.gate.permissions import Caller, Permissions, Permit, Refused
+from cake.core.gate.permissions import Caller, DeniedCall, Permissions, Permit, Refused
 from cake.core.gate.tool import CallContext, Output, Tool
 from cake.core.masking.placeholders import PLACEHOLDER
 from cake.core.masking.secrets import EXPLANATION, ProjectSecrets
@@ -271,7 +271,7 @@ class Gate:
             message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
         if not isinstance(error, Refused):
             return Output(f"Error: {message}", message, is_error=True, cause=message)
-        self.caller.rulings.denials.append(f"{call.name}({call.call_id}): {error.why}")
+        self.caller.rulings.denials.append(DeniedCall(call.name, call.call_id, error.why))
         return Output(
             f"Error: {message}",
             f"not run: {error.why}",

@@ -73,6 +73,12 @@ class GateHooks(Protocol):
     ) -> HookDecision: ...
 
 
+class DeniedCall(NamedTuple):
+    tool: str
+    call_id: str
+    why: str
+
+
 class TaskRulings:
     """What the judge has cost one task, its subagents included, and what was refused in it."""
 
@@ -80,7 +86,7 @@ class TaskRulings:
         self.verdicts = 0
         self.latency_ms = 0.0
         self.usage = Usage()
-        self.denials: list[str] = []
+        self.denials: list[DeniedCall] = []
         self._recent: deque[Sequence[Ruling | None]] = deque(maxlen=_TURNS_WATCHED)
 
     def count(self, ruling: Ruling) -> None:
