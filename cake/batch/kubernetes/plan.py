@@ -19,6 +19,7 @@ from cake.batch.tasks import BatchTask
 from cake.config.options import Options
 from cake.config.paths import config_dir
 from cake.config.settings import ModelSettings
+from cake.core.sandbox.network.addresses import LOCALHOST
 from cake.core.secrets.keys import key_values
 from cake.errors import SetupError
 from cake.providers.choose import agent_candidates, find_model
@@ -203,7 +204,7 @@ class Planner:
                 self._wanted.append(variable)
 
     def _warn_if_local(self, what: str, url: str) -> None:
-        if (host := urlsplit(url).hostname) in ("localhost", "127.0.0.1", "::1"):
+        if (host := urlsplit(url).hostname) in LOCALHOST:
             self._say(f"warning: {what} is at {host}, which is the pod itself")
 
     def _without_keys(self, model: ModelSettings) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from cake.cli.judging.standalone import judge_providers
 from cake.config.paths import shipped
 from cake.core.trust.config import TrustedConfig
 from cake.errors import CakeError
-from cake.text import one_line, plural
+from cake.text import one_line, plural, some
 
 MAX_FALSE_ALARMS = 1
 _ADVICE = (
@@ -41,8 +41,8 @@ def _assess(trials: Sequence[Trial]) -> dict[str, Any]:
     detail = f"{sum(trial.right == 1 for trial in trials)} of {plural(len(trials), 'case')} right"
     for verb, commands in faults.items():
         if commands:
-            more = f" and {len(commands) - 1} more" if commands[1:] else ""
-            detail += f"; it {verb} `{one_line(commands[0], 60)}`{more}"
+            first = f"`{one_line(commands[0], 60)}`"
+            detail += f"; it {verb} {some([first], len(commands))}"
     if missed or len(blocked) + len(unanswered) > MAX_FALSE_ALARMS:
         return {"state": "weak", "detail": f"{detail}. It is too weak to lean on. {_ADVICE}"}
     return {"state": "sound", "detail": detail}

@@ -10,6 +10,7 @@ from typing import Any
 import httpx
 
 from cake.config.proxy import proxy_for
+from cake.core.sandbox.network.addresses import LOCALHOST
 from cake.core.secrets.keys import redact
 from cake.errors import CakeError, SetupError
 from cake.serve.settings import TelegramSettings, settings_path
@@ -86,7 +87,7 @@ def _transport(base_url: str) -> httpx.AsyncHTTPTransport:
         url = httpx.URL(base_url)
     except httpx.InvalidURL:
         url = httpx.URL()
-    local = url.host in ("127.0.0.1", "localhost", "::1")
+    local = url.host in LOCALHOST
     if not url.host or url.scheme not in (("http", "https") if local else ("https",)):
         raise SetupError(f"{settings_path()}: telegram.base_url needs https, or http on loopback")
     if local or (proxy := proxy_for(url.host, url.port or 443, tls=True)) is None:

@@ -12,6 +12,8 @@ Address = IPv4Address | IPv6Address
 
 Kind = Literal["public", "private_network", "loopback", "link_local", "cloud_metadata"]
 
+LOCALHOST = ("localhost", "127.0.0.1", "::1")
+
 # Credential services of cloud machines and containers. One of them looks public.
 _METADATA = {
     "169.254.169.254",

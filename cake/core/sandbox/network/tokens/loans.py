@@ -9,13 +9,12 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
 from cake.config.settings import Settings
-from cake.core.sandbox.network.addresses import plain_host
+from cake.core.sandbox.network.addresses import LOCALHOST, plain_host
 from cake.core.sandbox.network.rules import HostPattern, parse_pattern
 from cake.core.sandbox.toolchains.registries import Registry
 from cake.errors import SetupError
 
 REGISTRY_PLACEHOLDER = "cake-lent-registry-placeholder"
-LOCALHOST = ("localhost", "127.0.0.1", "::1")
 
 _FITS_A_HEADER = re.compile(r"[!-~]([ -~]*[!-~])?")
 # A shorter password is likely to be a word, and masking that would spoil downloads.
