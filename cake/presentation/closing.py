@@ -28,7 +28,8 @@ def closing_with_changes(done: events.TaskComplete, changed: events.Changed | No
             *closing[1:],
             *lines[1:],
         ]
-    return lines + closing
+    # A summary ends with what to do next.
+    return closing + lines if changed.summary else lines + closing
 
 
 def check_cell(check: events.Json | None) -> str:

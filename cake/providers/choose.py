@@ -5,6 +5,7 @@ import pwd
 import re
 from collections.abc import Callable
 from contextlib import aclosing, suppress
+from functools import lru_cache
 
 from cake.config.settings import ModelSettings, Settings
 from cake.core.sandbox.worker.sockets import listeners_and_users
@@ -61,12 +62,13 @@ async def find_model(settings: Settings, say: Say) -> ModelSettings:
     if found := await _first_run(wanted, say):
         model, why = found
         lack = "no model is configured for the agent" if names else "no model is configured"
-        say(f"{lack}; using {model.model} ({why}). `cake init --guided` sets your own")
+        _say_once(say, f"{lack}; using {model.model} ({why}). `cake init --guided` sets your own")
         # Under a helper's name, a resumed session would go on with that helper.
         clash = model.name in names
         return model.model_copy(update={"name": f"{model.name}-agent"}) if clash else model
     if len(names) == 1:
-        say(f"found no other model, so {names[0]!r} is the agent too; default_model settles that")
+        choice = f"found no other model, so {names[0]!r} is the agent too"
+        _say_once(say, f"{choice}; default_model settles that")
         return settings.models[0]
     variables = ", ".join(vendor.key_variables[0] for vendor in VENDORS.values())
     or_own = "; or name one of your [[models]] in default_model" if names else ""
@@ -74,6 +76,12 @@ async def find_model(settings: Settings, say: Say) -> ModelSettings:
         f"found no model. Set one of {variables}; or start Ollama or llama.cpp; "
         f"or {embedded.INSTALL_ADVICE}; or run `cake init --guided`{or_own}"
     )
+
+
+@lru_cache
+def _say_once(say: Say, text: str) -> None:
+    """Each attempt, and each session that a terminal or a server opens, finds the same model."""
+    say(text)
 
 
 def agent_candidates(settings: Settings) -> list[ModelSettings]:
