@@ -37,8 +37,8 @@ class ChangeSet:
         self.steps: Sequence[Step] = ()
         """Those that it was made from."""
         self._dependencies: dict[str, bool] = {}
-        self.before = base.under({change.path: change.old for change in changes})
-        self.after = base.under({change.path: change.new for change in changes})
+        self.before = base.with_on_top({change.path: change.old for change in changes})
+        self.after = base.with_on_top({change.path: change.new for change in changes})
 
     @staticmethod
     def staged_in(store: Store, session_id: str, staging: Overlay) -> "ChangeSet":

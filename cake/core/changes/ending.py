@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 
 from cake.core.changes import overlay
-from cake.core.changes.git.files import matter
+from cake.core.changes.git.files import exceed_noise
 from cake.core.changes.known_tree import KnownTree, WritingCall
 from cake.core.changes.progress import Show
 from cake.core.changes.store.content import Store
@@ -46,22 +46,24 @@ def measure(
 def conclude(history: ChangeHistory, store: Store, step: Step) -> None:
     """Writes that cancel each other out are kept too, since one call can be undone alone."""
     own = [write for call in step.calls for write in call.writes if write.author != "other"]
-    has_parts = len(step.calls) > 1 and matter(store, step.roots, [write.change for write in own])
+    has_parts = len(step.calls) > 1 and exceed_noise(
+        store, step.roots, [write.change for write in own]
+    )
     is_needed = has_parts or step.undos or changed_without_copy(step)
-    if is_needed or matter(store, step.roots, step.changes or ()) or changed_caches(step):
+    if is_needed or exceed_noise(store, step.roots, step.changes or ()) or changed_caches(step):
         history.flush(step.packs)
         step.save()
     else:
         step.remove()
 
 
-def marked(history: ChangeHistory) -> list[SessionChanges]:
+def marked_as_running(history: ChangeHistory) -> list[SessionChanges]:
     return [history.session(name) for name in names_in(history.folder / "running")]
 
 
 def settle_killed(history: ChangeHistory, store: Store, progress: Show) -> None:
     """Do for killed runs what they would have done at their end. The caller holds the lock."""
-    for session in marked(history):
+    for session in marked_as_running(history):
         if session.lock.is_held():
             continue
         # One session's damaged record must not stop the others; reviewing it reports the damage.

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from cake.core.changes.git.files import matter
+from cake.core.changes.git.files import exceed_noise
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import Overlay
 from cake.core.changes.store.snapshot import Snapshot, View
@@ -38,7 +38,7 @@ def staged(store: Store, overlay: Overlay) -> list[Change]:
         with suppress(FileNotFoundError):  # A running command has removed it.
             if not store.same(old, new):
                 changes.append(Change(path, old, new))
-    return sorted(changes) if matter(store, overlay.roots, changes) else []
+    return sorted(changes) if exceed_noise(store, overlay.roots, changes) else []
 
 
 def rebased(store: Store, overlay: Overlay, base: Snapshot) -> Overlay:

@@ -10,7 +10,7 @@ from cake.core.changes import ending
 from cake.core.changes.apply.choose import by_call, latest_undos, only_others
 from cake.core.changes.apply.transaction import Transaction
 from cake.core.changes.changeset import ChangeSet, under
-from cake.core.changes.git.files import matter
+from cake.core.changes.git.files import exceed_noise
 from cake.core.changes.progress import Show
 from cake.core.changes.report import Report, empty_summary
 from cake.core.changes.results import Revised, RewindPoint
@@ -66,7 +66,7 @@ class Review:
         """None if nothing changed. With `last`, only what one `undo` would revert."""
         chosen = self._absolute(paths)
         with explained("read the changes"), Store(self._history.folder) as store:
-            if ending.marked(self._history):
+            if ending.marked_as_running(self._history):
                 with self._history.lock:
                     ending.settle_killed(self._history, store, self._progress)
             found = (
@@ -182,7 +182,7 @@ class Review:
                 with self._history.lock:
                     step, _ = ending.measure(self._history, store, step, self._progress)
             changes = net_changes(store, not_undone(step, self._any_author))
-            if matter(store, step.roots, changes) or only_others(store, step):
+            if exceed_noise(store, step.roots, changes) or only_others(store, step):
                 steps.append(step)
                 if last:
                     break

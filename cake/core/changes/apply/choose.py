@@ -13,7 +13,7 @@ from cake.core.changes.changeset import (
     require_all,
     with_parents,
 )
-from cake.core.changes.git.files import matter
+from cake.core.changes.git.files import exceed_noise
 from cake.core.changes.results import Stopped
 from cake.core.changes.store.content import Store
 from cake.core.changes.store.history import SessionChanges
@@ -48,7 +48,7 @@ class UndoChooser:
 
     def prompt(self, paths: list[str]) -> list[Choice]:
         for session, step, writes in self._candidates(paths):
-            if self._matter(step, [w for w in writes if is_under(w.change.path, paths)]):
+            if self._exceed_noise(step, [w for w in writes if is_under(w.change.path, paths)]):
                 require_all(step.roots, net_changes(self._store, writes), paths)
                 return [Choice(session, step, self._at(step, writes, paths), step.label)]
             self._stop_if_it_wrote(session, step, paths)
@@ -59,7 +59,9 @@ class UndoChooser:
         choices, found = [], 0
         for session, step, writes in self._candidates(paths):
             calls = [
-                c for c in by_call(step, self._at(step, writes, paths)) if self._matter(step, c)
+                c
+                for c in by_call(step, self._at(step, writes, paths))
+                if self._exceed_noise(step, c)
             ]
             if not calls:
                 self._stop_if_it_wrote(session, step, paths)
@@ -90,8 +92,8 @@ class UndoChooser:
                 writes = [write for write in writes if write.place not in tried]
             yield session, step, writes
 
-    def _matter(self, step: Step, writes: list[StepWrite]) -> bool:
-        return matter(self._store, step.roots, net_changes(self._store, writes))
+    def _exceed_noise(self, step: Step, writes: list[StepWrite]) -> bool:
+        return exceed_noise(self._store, step.roots, net_changes(self._store, writes))
 
     def _stop_if_it_wrote(self, session: SessionChanges, step: Step, paths: list[str]) -> None:
         """Whoever asks to undo this prompt does not mean the one before it."""
@@ -143,7 +145,7 @@ def own_calls(store: Store, step: Step, caller: str, wanted: int) -> list[StepWr
     calls = [
         call
         for call in by_call(step, writes)
-        if matter(store, step.roots, net_changes(store, call))
+        if exceed_noise(store, step.roots, net_changes(store, call))
     ]
     if len(calls) < wanted:
         have = f"only {plural(len(calls), 'call')}" if calls else "no call"

@@ -16,9 +16,9 @@ from cake.core.changes.git import files as gitfiles
 from cake.core.changes.git import index as gitindex
 from cake.core.changes.git import reflog
 from cake.core.changes.git.files import STASH, Move, Refs, is_object_id, kind_of
-from cake.core.changes.git.marks import GitLog, GitProcess
 from cake.core.changes.git.objects import is_content
 from cake.core.changes.git.scratch import ask_git, scratch_repository
+from cake.core.changes.git.trace_log import GitLog, GitProcess
 from cake.core.changes.roots import Roots
 from cake.core.changes.store.snapshot import EMPTY, View
 from cake.core.changes.store.steps import Author, PathWrite
@@ -101,8 +101,8 @@ class GitAuthors:
         looked = time.time() - 5 * TICK_SECONDS
         if self.marks:
             self._log.read(self.marks)
-        before = before.under({write.change.path: write.change.old for write in inside})
-        after = before.under({write.change.path: write.change.new for write in inside})
+        before = before.with_on_top({write.change.path: write.change.old for write in inside})
+        after = before.with_on_top({write.change.path: write.change.new for write in inside})
         finder = gitfiles.RepositoryFinder(
             roots, lambda path: is_file(before.entry(path)) or is_file(after.entry(path))
         )
@@ -252,7 +252,7 @@ class _Batch:
         self._store = before.store
         # A ref's file can be found gone before the packing that took its place is heard.
         packed = f"{git_dir}/packed-refs"
-        self.after = after.under({packed: self._store.disk.entry(packed)})
+        self.after = after.with_on_top({packed: self._store.disk.entry(packed)})
         self._checked_out = {
             gitfiles.target_of(gitfiles.loose_ref(before, f"{folder}/HEAD")): folder
             for folder in gitfiles.worktree_folders(self._store, git_dir)

@@ -157,7 +157,8 @@ def is_noise(store: Store, roots: Roots, change: Change) -> bool:
     return gitindex.says_the_same(*sides)
 
 
-def matter(store: Store, roots: Roots, changes: Collection[Change]) -> bool:
+def exceed_noise(store: Store, roots: Roots, changes: Collection[Change]) -> bool:
+    """Whether any of them is more than git's housekeeping."""
     return any(not roots.in_git(change.path) for change in changes) or not all(
         is_noise(store, roots, change) for change in changes
     )

@@ -30,7 +30,7 @@ def is_content(inner: str) -> bool:
 def planned_file(timeline: Timeline, path: str) -> Entry | None:
     """For one of the object store's files. Content is added or mended, and never removed."""
     current, inner = timeline.live.entry(path), timeline.inner(path)
-    target = timeline.steps[path][-1].new
+    target = timeline.changes[path][-1].new
     if current is None and is_dir(target):
         return target
     if is_content(inner):
@@ -38,7 +38,7 @@ def planned_file(timeline: Timeline, path: str) -> Entry | None:
             return target
         return current and (timeline.outcome(path) or current)
     # An earlier commit-graph or multi-pack index may name what is gone. Git can do without.
-    is_the_runs = timeline.store.same(current, timeline.steps[path][0].old)
+    is_the_runs = timeline.store.same(current, timeline.changes[path][0].old)
     return None if timeline.backwards and is_the_runs and _SUMMARY.fullmatch(inner) else current
 
 
@@ -76,8 +76,8 @@ def shallow_commits(timeline: Timeline, entry: Entry | None) -> set[str]:
 def planned_shallow(timeline: Timeline, path: str, pending: list[Change]) -> Entry | None:
     """A commit stays marked while its parents are missing, since no object is removed."""
     now = wanted = shallow_commits(timeline, timeline.live.entry(path))
-    for step in timeline.steps[path]:
-        old, new = (shallow_commits(timeline, side) for side in (step.old, step.new))
+    for change in timeline.changes[path]:
+        old, new = (shallow_commits(timeline, side) for side in (change.old, change.new))
         wanted = wanted - (old - new) | (new - old)
     wanted = wanted | set(_without_history(timeline, now - wanted, wanted, pending))
     if shallow_commits(timeline, entry := timeline.outcome(path)) == wanted:

@@ -39,7 +39,7 @@ def plan_git(
     """`base` is the host before `writes`. Pruned objects are also looked for in `known`."""
     plan = GitPlan({}, set(), [], [], [])
     inside = [write for write in writes if roots.git_dir(write[0].path)]
-    first = base.under({change.path: change.old for change, _ in reversed(inside)})
+    first = base.with_on_top({change.path: change.old for change, _ in reversed(inside)})
     heads = {change.path for change, _ in inside if is_file(change.old) or is_file(change.new)}
     finder = gitfiles.RepositoryFinder(roots, lambda p: p in heads or is_file(first.entry(p)))
     grouped: dict[str, list[tuple[Change, bool]]] = {}
@@ -80,13 +80,13 @@ class _Repository:
         self._may_need_any = False
         self.going: set[str] = set()
         self._coming: set[str] = set()
-        for path, steps in timeline.steps.items():
+        for path, changes in timeline.changes.items():
             if gitfiles.is_head(timeline.inner(path)):
                 folder = parent(path)
                 core = f"{folder}/{'objects' if folder == self._git_dir else 'commondir'}"
-                if steps[-1].new is None and not timeline.target.entry(core):
+                if changes[-1].new is None and not timeline.target.entry(core):
                     self.going.add(folder)
-                elif steps[-1].new and steps[0].old is None and not self._live.entry(core):
+                elif changes[-1].new and changes[0].old is None and not self._live.entry(core):
                     self._coming.add(folder)
 
     def used(self, going: set[str]) -> list[str]:
@@ -101,16 +101,16 @@ class _Repository:
         for folder in self.going - staying:
             self._files |= dict.fromkeys(change.path for change in self._contents(folder))
         self._kept += self.going & staying
-        plan.decided.update(p for p in timeline.steps if any(within(p, f) for f in self.going))
+        plan.decided.update(p for p in timeline.changes if any(within(p, f) for f in self.going))
         plan.decided.update(self.going & staying)
         if git_dir not in whole and not is_dir(self._live.entry(git_dir)):
-            plan.decided.update(timeline.steps)
+            plan.decided.update(timeline.changes)
             self._kept += [] if timeline.backwards else [git_dir]
         elif git_dir not in whole:
-            paths = [p for p in timeline.steps if not any(within(p, f) for f in whole)]
+            paths = [p for p in timeline.changes if not any(within(p, f) for f in whole)]
             plan.decided.update(self._revise(paths, staying))
             if not self._supply_objects(known):
-                plan.decided.update(timeline.steps)
+                plan.decided.update(timeline.changes)
                 plan.lost.append(git_dir)
                 return
         (plan.left if timeline.backwards else plan.conflicts).extend(sorted(self._kept))
@@ -126,7 +126,7 @@ class _Repository:
         kinds: dict[FileKind, list[str]] = {}
         for path in paths:
             kind = kind_of(timeline.inner(path))
-            if kind == "objects" or not all(step.is_folder for step in timeline.steps[path]):
+            if kind == "objects" or not all(change.is_folder for change in timeline.changes[path]):
                 kinds.setdefault(kind, []).append(path)
         for name in list(refs.wanted):
             if any(within(f"{git_dir}/{name}", folder) for folder in self.going | self._coming):
@@ -159,7 +159,7 @@ class _Repository:
             if has_own_refs and len(set(self._commits(path))) == 1:
                 plain.add(path)
                 if _NAMES_OBJECTS.fullmatch(path):
-                    text = self._store.read(timeline.steps[path][-1].new, 4096) or b""
+                    text = self._store.read(timeline.changes[path][-1].new, 4096) or b""
                     self._needed.update(os.fsdecode(text).split())
         # An empty folder alone would pass for a rebase in progress.
         idle = {parent(path) for path in kinds.get("progress", ()) if path not in plain}
@@ -180,7 +180,7 @@ class _Repository:
         lists = {f"{parent(path)}/tables.list" for path in paths}
         if not (
             lists <= outcomes.keys()
-            and all(store.same(outcomes[path], timeline.steps[path][-1].new) for path in paths)
+            and all(store.same(outcomes[path], timeline.changes[path][-1].new) for path in paths)
             and all(self._has_tables(path, outcomes) for path in lists)
         ):
             self._kept += map(parent, lists)
@@ -190,15 +190,15 @@ class _Repository:
         return True
 
     def _has_tables(self, path: str, outcomes: dict[str, Entry | None]) -> bool:
-        planned = self._live.under(outcomes)
+        planned = self._live.with_on_top(outcomes)
         names = os.fsdecode(planned.read(path)).split()
         return all("/" not in name and planned.entry(f"{parent(path)}/{name}") for name in names)
 
     def _revise_index(self, path: str) -> None:
-        store, steps = self._store, self.timeline.steps.get(path, ())
+        store, changes = self._store, self.timeline.changes.get(path, ())
         entry = current = self._live.entry(path)
         committed = self._committed_since(path)
-        for _, old, new in steps:
+        for _, old, new in changes:
             if store.same(entry, old) and not committed and (new is None or store.intact(new)):
                 entry = new
                 continue
@@ -260,7 +260,12 @@ class _Repository:
         timeline = self.timeline
         last = {change.path: change for change, _ in timeline.since if timeline.backwards}
         for path, old, new in last.values():
-            if new or path in timeline.steps or not within(path, folder) or self._live.entry(path):
+            if (
+                new
+                or path in timeline.changes
+                or not within(path, folder)
+                or self._live.entry(path)
+            ):
                 continue
             is_wanted = not (self._roots.is_control(path) or path.endswith(".lock"))
             if old and is_wanted and self._store.intact(old):

@@ -31,7 +31,7 @@ class RefPlan:
         if stash := self._revised_log(STASH):
             self.wanted[STASH] = os.fsdecode(stash[-1].new)
             self.blocked.discard(STASH)
-        elif self._log_of(STASH) in timeline.steps:
+        elif self._log_of(STASH) in timeline.changes:
             self.wanted[STASH] = ""
             self.blocked.discard(STASH)
 
@@ -107,7 +107,7 @@ class RefPlan:
         timeline, path = self._timeline, self._log_of(name)
         lines = self._lines(timeline.live.entry(path))
         append = not timeline.backwards and name != STASH
-        for _, old, new in timeline.steps.get(path, ()):
+        for _, old, new in timeline.changes.get(path, ()):
             lines = reflog.revised(lines, self._lines(old), self._lines(new), append=append)
         return lines
 

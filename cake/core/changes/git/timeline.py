@@ -24,11 +24,11 @@ class Timeline:
         """Around the chosen writes."""
         self.target = self.before if backwards else self.after
         self.since = writes[places[0] :]
-        self.steps: dict[str, list[Change]] = {}
+        self.changes: dict[str, list[Change]] = {}
         """What is to happen to each path, in order."""
         for place in reversed(places) if backwards else places:
             change = writes[place][0]
-            self.steps.setdefault(change.path, []).append(
+            self.changes.setdefault(change.path, []).append(
                 change.reversed() if backwards else change
             )
 
@@ -36,9 +36,9 @@ class Timeline:
         return path[len(self.git_dir) + 1 :]
 
     def outcome(self, path: str) -> Entry | None:
-        """The file after each of its steps that starts from exactly what is there."""
+        """The file after each of its changes that starts from exactly what is there."""
         entry = self.live.entry(path)
-        for _, old, new in self.steps.get(path, ()):
+        for _, old, new in self.changes.get(path, ()):
             if self.store.same(entry, old) and (new is None or self.store.intact(new)):
                 entry = new
         return entry
@@ -58,13 +58,13 @@ class Timeline:
         files: dict[str, Entry | None] = {}
         for is_chosen, group in groupby(writes, key=lambda write: write[1]):
             written = {change.path: change.new for change, _ in group}
-            before, files = self._under(files), files | written
+            before, files = self._with_on_top(files), files | written
             if is_chosen:
                 names = map(self.inner, written)
-                yield from gitfiles.moves_in(self.git_dir, names, before, self._under(files))
+                yield from gitfiles.moves_in(self.git_dir, names, before, self._with_on_top(files))
 
     def _at(self, place: int) -> View:
-        return self._under({change.path: change.new for change, _ in self.writes[:place]})
+        return self._with_on_top({change.path: change.new for change, _ in self.writes[:place]})
 
-    def _under(self, files: dict[str, Entry | None]) -> View:
+    def _with_on_top(self, files: dict[str, Entry | None]) -> View:
         return View(self.store, self.first.snapshot, ChainMap(files, self.first.on_top))  # type: ignore[arg-type]

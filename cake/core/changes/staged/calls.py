@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 from cake.core.changes import overlay
 from cake.core.changes.changeset import ChangeSet, under
-from cake.core.changes.git.files import matter
+from cake.core.changes.git.files import exceed_noise
 from cake.core.changes.results import CallAccount, Revised, RevisionAttempt, note_about
 from cake.core.changes.staged.upper import Upper, hides, same
 from cake.core.changes.store import records
@@ -37,7 +37,7 @@ from cake.errors import CakeError, explained
 from cake.store.files import private_dir
 from cake.text import plural, some
 
-Place = tuple[int, str]
+LogPlace = tuple[int, str]
 """The index of a record in the log, and one of its paths."""
 
 
@@ -49,7 +49,7 @@ class StagedCall(NamedTuple):
     time: int
 
 
-class Staging(NamedTuple):
+class StagedRecord(NamedTuple):
     """One record of the log. A call has several if another began or ended while it ran."""
 
     kind: Literal["found", "written", "undo", "redo"]
@@ -62,7 +62,7 @@ class Staging(NamedTuple):
     """The stamp of the host's file at each path that the layers let go of."""
     shared: bool = False
     """Whether another call ran too, so that either may have written it."""
-    places: frozenset[Place] = frozenset()
+    places: frozenset[LogPlace] = frozenset()
     """What an undo took back, or a redo brought back."""
 
 
@@ -73,7 +73,7 @@ class StagedCalls:
         self._session_id, self._staging = session_id, staging
         self.folder = staging.folder / "calls"
         self._upper = Upper(staging)
-        self._log: list[Staging] = []
+        self._log: list[StagedRecord] = []
         self._inotify: Inotify | None = None
         self._heard: dict[str, bool] | None = None
         """The paths to look at, and whether at all below them too. None for everything."""
@@ -194,14 +194,14 @@ class StagedCalls:
         with suppress(records.Damaged):
             while fields := records.read_record(self.folder / f"{len(self._log):08}"):
                 call, changes = StagedCall(*fields["call"]), load_changes(fields["changes"])
-                self._follow(Staging(**fields)._replace(call=call, changes=changes))
+                self._follow(StagedRecord(**fields)._replace(call=call, changes=changes))
         self._loaded = True
 
-    def _follow(self, record: Staging) -> None:
+    def _follow(self, record: StagedRecord) -> None:
         self._log.append(record)
         self._upper.follow(record.changes)
 
-    def _append(self, record: Staging) -> None:
+    def _append(self, record: StagedRecord) -> None:
         plain = {"call": tuple(record.call), "changes": dump_changes(record.changes)}
         folder, number = private_dir(self.folder), len(self._log)
         (folder / f"{number + 1:08}").unlink(missing_ok=True)
@@ -223,11 +223,11 @@ class StagedCalls:
             return []
         seen = [] if first else self._seen(store, changes)
         self._append(
-            Staging(
+            StagedRecord(
                 "found" if first else "written",
                 call or StagedCall("", "", "", time.time_ns()),
                 changes,
-                matter(store, self._staging.roots, seen),
+                exceed_noise(store, self._staging.roots, seen),
                 _host_stamps(store, changes),
                 shared,
             )
@@ -243,9 +243,9 @@ class StagedCalls:
         view = View(store, EMPTY, staged)
         return ChangeSet(self._session_id, "staged", self._staging.roots, seen, view)
 
-    def _undone(self) -> dict[Place, int]:
+    def _undone(self) -> dict[LogPlace, int]:
         """For each write that is taken back, the index of the undo that took it."""
-        undone: dict[Place, int] = {}
+        undone: dict[LogPlace, int] = {}
         for index, record in enumerate(self._log):
             for place in record.places:
                 if record.kind == "undo":
@@ -308,7 +308,7 @@ class StagedCalls:
             (self._staging.folder / overlay.UNDONE_MARK).touch()
             self._upper.write(store, [c for c in changes if not same(store, c.old, c.new)])
             call, hosts = StagedCall("", "", label, time.time_ns()), _host_stamps(store, changes)
-            self._append(Staging(action, call, changes, True, hosts, places=frozenset(places)))
+            self._append(StagedRecord(action, call, changes, True, hosts, places=frozenset(places)))
             self._record(store)  # So that its own writes are not heard as a call's.
         return revised
 

@@ -31,7 +31,7 @@ from cake.core.entries import (
 _TICK_NS = 20_000_000
 """A second write within one tick of the clock may leave `stat` as it was."""
 
-Changed = Mapping[str, Entry | None]
+NewEntries = Mapping[str, Entry | None]
 
 
 class Upper:
@@ -148,12 +148,12 @@ class Upper:
         lower, upper, work = next(each for each in self._layers if within(path, each[0]))
         return f"{work}/spare" if spare else upper + path.removeprefix(lower)
 
-    def _hides(self, path: str, changed: Changed) -> bool:
+    def _hides(self, path: str, changed: NewEntries) -> bool:
         """Whether the host's files below `path` are out of sight."""
         places = (path, *ancestors(path))
         return any(hides(changed.get(place, self.entries.get(place))) for place in places)
 
-    def _shown(self, path: str, host: Entry | None, changed: Changed) -> Entry | None:
+    def _shown(self, path: str, host: Entry | None, changed: NewEntries) -> Entry | None:
         own = changed.get(path, self.entries.get(path))
         return restorable(own or (None if self._hides(parent(path), changed) else host))
 

@@ -52,7 +52,7 @@ class View:
         self.snapshot = snapshot
         self.on_top = on_top
 
-    def under(self, more: Mapping[str, Entry | None]) -> "View":
+    def with_on_top(self, more: Mapping[str, Entry | None]) -> "View":
         return View(self.store, self.snapshot, {**self.on_top, **more})
 
     def entry(self, path: str) -> Entry | None:
