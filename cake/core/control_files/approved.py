@@ -18,10 +18,10 @@ from cake.core.control_files.search import (
     ControlFile,
     ControlFiles,
     DiskTree,
+    ctime_stamp,
     find_control_files,
     kinds_in,
     read_control_file,
-    stamp_of,
 )
 from cake.core.control_files.settings import SETTINGS_FILES, by_name, differences
 from cake.core.disk import Disk
@@ -114,7 +114,7 @@ class ApprovedState:
         if suspect and self._mounted:
             self._note_users_edits(before)
         self._stamps = stamps | {
-            (str(path), "all"): stamp_of(file.entry)
+            (str(path), "all"): ctime_stamp(file.entry)
             for path, file in found.items()
             if not self._is_out_of_reach(path)
         }
@@ -308,7 +308,7 @@ def _stamp(name: str, depth: str) -> object:
         return object()  # Equal to nothing, since anything may have happened behind the lock.
     except OSError:
         return None
-    return stamp_of(from_stat(status, None)) if depth == "all" else stat.S_IFMT(status.st_mode)
+    return ctime_stamp(from_stat(status, None)) if depth == "all" else stat.S_IFMT(status.st_mode)
 
 
 def _only_adds_to_a_log(path: Path, new: ControlFile, old: ControlFile | None) -> bool:

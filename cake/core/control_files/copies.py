@@ -15,7 +15,7 @@ from cake.core.control_files import held
 from cake.core.control_files.copy_plan import CopyPlan
 from cake.core.control_files.git_config import HostGit, Values
 from cake.core.control_files.git_wrapper import REWRITING_COMMANDS
-from cake.core.control_files.held import HeldChanges, HeldKey, HookFile, Hooks
+from cake.core.control_files.held import HeldChanges, HeldKey, HookFile, HookFiles
 from cake.core.control_files.layout import way_to_git_dir
 from cake.core.control_files.rules import MAX_BYTES
 from cake.core.control_files.settings import by_name, differences
@@ -48,10 +48,10 @@ class GitCopies:
         self._held = HeldChanges()
         self._record_stamp: object = None
         self._stamps: dict[Path, object] = {}
-        # For each covered path, what the host had and what the copy got at the last step.
+        # For each covered path, what the host had and what the copy got at the last sync.
         self._settings: dict[Path, tuple[bytes, bytes]] = {}
-        self._hooks: dict[Path, tuple[Hooks, Hooks]] = {}
-        self._lent: Hooks | None = None
+        self._hooks: dict[Path, tuple[HookFiles, HookFiles]] = {}
+        self._lent: HookFiles | None = None
         self._carried: dict[str, tuple[int, float]] = {}
         self._lent_times: list[tuple[int, float]] = []
         self._news: dict[str, None] = {}
@@ -61,7 +61,7 @@ class GitCopies:
             self._claim = _claim(plan.folder)
             for copy in self._copies.values():
                 private_dir(copy)
-            self._step()
+            self._sync()
 
     @property
     def names(self) -> list[str]:
@@ -89,10 +89,10 @@ class GitCopies:
             return time.time_ns() < times[-1][1] + _NS_TO_NOTICE
         return any(start <= ctime <= end for start, end in times)
 
-    def step(self) -> None:
+    def sync(self) -> None:
         """Holds what commands changed, and shows them what the user changed."""
         with suppress(OSError, CakeError):  # The walls do not depend on it, and it is tried again.
-            self._step()
+            self._sync()
 
     @property
     def holds_uncovered_file(self) -> bool:
@@ -108,10 +108,10 @@ class GitCopies:
         needs = _READS_HOOKS if self.holds_uncovered_file else _REWRITES_FILES
         return bool(self._plan.hook_files and needs.search(" ".join(argv)[:_MAX_SEARCHED]))
 
-    def read_hook_files(self) -> Hooks:
+    def read_hook_files(self) -> HookFiles:
         return {p: f for place in self._plan.hook_files for p, f in held.read_hooks(place).items()}
 
-    def lend(self, host: Hooks) -> None:
+    def lend(self, host: HookFiles) -> None:
         """Puts the inside's version of each hook file in place, which also removes its mount."""
         self._lent = self._seen_of(host)
         begun = time.time_ns() - CLOCK_TICK_NS, math.inf
@@ -119,7 +119,7 @@ class GitCopies:
         with suppress(OSError):
             held.write_hooks(host.keys() | self._lent.keys(), self._lent)
 
-    def take_back(self, host: Hooks) -> None:
+    def take_back(self, host: HookFiles) -> None:
         """If this fails, the monitor's own check puts the host's version back."""
         found, given, self._lent = self.read_hook_files(), self._lent or {}, None
         before = self._held.model_copy(deep=True)
@@ -152,7 +152,7 @@ class GitCopies:
             disk.remove_tree(str(self._plan.folder))
         os.close(self._claim)
 
-    def _step(self) -> None:
+    def _sync(self) -> None:
         if (stamp := _stamps(self._record)) != self._record_stamp:
             self._held = HeldChanges.load(self._record) or HeldChanges()
             self._record_stamp, self._stamps = stamp, {}
@@ -168,16 +168,16 @@ class GitCopies:
         try:
             for path in due:
                 if path in self._plan.settings:
-                    self._step_settings(path, self._copies[path])
+                    self._sync_settings(path, self._copies[path])
                 elif path in self._plan.covered_files:
-                    self._step_hook_file(path, self._copies[path] / path.name)
+                    self._sync_hook_file(path, self._copies[path] / path.name)
                 else:
-                    self._step_hooks(path, self._copies[path])
+                    self._sync_hooks(path, self._copies[path])
                 self._stamps[path] = stamps[path]
         finally:
             self._save(before)
 
-    def _step_settings(self, file: Path, folder: Path) -> None:
+    def _sync_settings(self, file: Path, folder: Path) -> None:
         host, found = read_small(file, MAX_BYTES), read_small(folder / file.name, MAX_BYTES)
         base, given = self._settings.get(file, (host, found))
         if found != given and (options := self._git.parse(found)):
@@ -221,7 +221,7 @@ class GitCopies:
         finally:
             self._carried[str(file)] = before, file.lstat().st_ctime_ns
 
-    def _step_hook_file(self, file: Path, copy: Path) -> None:
+    def _sync_hook_file(self, file: Path, copy: Path) -> None:
         """Commands cannot write this copy. It is written in place, since it is mounted."""
         host = held.read_hooks(file)
         wanted = self._held.settle_hooks(file, host).get(file) or host.get(file)
@@ -229,7 +229,7 @@ class GitCopies:
             copy.write_bytes(wanted.content)
             copy.chmod(stat.S_IMODE(wanted.mode))
 
-    def _step_hooks(self, place: Path, copy: Path) -> None:
+    def _sync_hooks(self, place: Path, copy: Path) -> None:
         host = held.read_hooks(place)
         found = {place / path.relative_to(copy): f for path, f in held.read_hooks(copy).items()}
         if inside(place, self._policy.git_dirs):
@@ -245,8 +245,8 @@ class GitCopies:
         )
         self._hooks[place] = host, wanted
 
-    def _seen_of(self, host: Hooks) -> Hooks:
-        seen: Hooks = {}
+    def _seen_of(self, host: HookFiles) -> HookFiles:
+        seen: HookFiles = {}
         for place in self._plan.hook_files:
             there = {path: file for path, file in host.items() if inside(path, [place])}
             seen |= self._held.settle_hooks(place, there)
@@ -284,7 +284,7 @@ class GitCopies:
         return HostGit(self._policy.writable)
 
 
-def _differing(one: Hooks, other: Hooks) -> list[Path]:
+def _differing(one: HookFiles, other: HookFiles) -> list[Path]:
     return [path for path in one.keys() | other.keys() if one.get(path) != other.get(path)]
 
 

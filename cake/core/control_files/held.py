@@ -16,7 +16,7 @@ from cake.config.paths import data_dir
 from cake.config.project import Project
 from cake.core.changes.git.files import is_in_index
 from cake.core.control_files.git_config import HostGit, Values, names_a_program
-from cake.core.control_files.layout import MAX_INDEX_BYTES, way_to_git_dir
+from cake.core.control_files.layout import MAX_SEARCHED_INDEX_BYTES, way_to_git_dir
 from cake.core.control_files.repair import create_control_file
 from cake.core.control_files.search import ControlFile, ControlFiles, kinds_in, read_control_file
 from cake.core.control_files.settings import by_name
@@ -38,7 +38,7 @@ class HookFile(NamedTuple):
         return self.text.encode("latin-1")
 
 
-Hooks = dict[Path, HookFile]
+HookFiles = dict[Path, HookFile]
 
 
 class HeldKey(NamedTuple):
@@ -74,21 +74,21 @@ class HeldChanges(Stored):
             self.settings[str(file)] = left
         return {name: key.values for name, key in left.items()}
 
-    def note_hooks(self, host: Hooks, given: Hooks, found: Hooks) -> None:
+    def note_hooks(self, host: HookFiles, given: HookFiles, found: HookFiles) -> None:
         """Commands were `given` these files in place of the host's, and left those `found`."""
         for path in given.keys() | found.keys():
             if given.get(path) != found.get(path):
                 self.hooks[str(path)] = HeldHook(_mark(host.get(path)), found.get(path))
 
     def follow_index(self, index: Path) -> None:
-        listed = read_small(index, MAX_INDEX_BYTES) if self.hooks else b""
+        listed = read_small(index, MAX_SEARCHED_INDEX_BYTES) if self.hooks else b""
         for name, hook in list(self.hooks.items()):
             if hook.file and is_in_index(hook.file.content, listed):
                 self.hooks[name] = hook._replace(tracked=True)
             elif hook.tracked:
                 del self.hooks[name]
 
-    def settle_hooks(self, place: Path, host: Hooks) -> Hooks:
+    def settle_hooks(self, place: Path, host: HookFiles) -> HookFiles:
         """Like `settle_keys`, but it returns all that commands are to see at `place`."""
         seen = dict(host)
         for name, (base, file, _) in list(self.hooks.items()):
@@ -111,7 +111,7 @@ def _mark(file: HookFile | None) -> str:
     return hashlib.sha256(b"%o %b" % (file.mode, file.content)).hexdigest() if file else ""
 
 
-def as_hooks(files: Mapping[Path, ControlFile]) -> Hooks:
+def as_hooks(files: Mapping[Path, ControlFile]) -> HookFiles:
     hooks = {}
     for path, file in files.items():
         if file.content is not None:
@@ -121,7 +121,7 @@ def as_hooks(files: Mapping[Path, ControlFile]) -> Hooks:
     return hooks
 
 
-def read_hooks(place: Path, limit: int = 2000) -> Hooks:
+def read_hooks(place: Path, limit: int = 2000) -> HookFiles:
     """The file at `place`, or those in that folder."""
     found: ControlFiles = {}
     pending = [place]
@@ -134,7 +134,7 @@ def read_hooks(place: Path, limit: int = 2000) -> Hooks:
     return as_hooks(found)
 
 
-def write_hooks(paths: Iterable[Path], wanted: Hooks) -> None:
+def write_hooks(paths: Iterable[Path], wanted: HookFiles) -> None:
     """Replaces each path in one step, or removes it. It follows no link."""
     with Disk() as disk:
         for path in sorted(paths, key=lambda path: path in wanted):

@@ -17,7 +17,7 @@ from cake.core.control_files.git_config import HostGit, values_of
 from cake.core.sandbox.paths import inside, planted_link, read_small
 
 _MAX_FILES_TRIED = 200
-MAX_INDEX_BYTES = 1 << 26
+MAX_SEARCHED_INDEX_BYTES = 1 << 26
 _SECONDS_OF_ONE_COMMAND = 2
 _MAX_ALTERNATES = 20
 
@@ -82,7 +82,7 @@ def _made_together(git_dir: Path, workspace: Path) -> bool:
 
 def _indexes(git_dir: Path, workspace: Path) -> bool:
     """Whether the index knows one of the workspace's files by name, inode and time of change."""
-    index = read_small(git_dir / "index", MAX_INDEX_BYTES)
+    index = read_small(git_dir / "index", MAX_SEARCHED_INDEX_BYTES)
     for path in itertools.islice(_files_from_the_top(workspace), _MAX_FILES_TRIED):
         with suppress(OSError):
             status, name = os.lstat(path), os.fsencode(path.relative_to(workspace))

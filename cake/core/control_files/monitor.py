@@ -13,9 +13,9 @@ from cake.core.control_files.copies import GitCopies
 from cake.core.control_files.crash_cleanup import CrashCleanup
 from cake.core.control_files.git_wrapper import GitWrapper
 from cake.core.control_files.held import as_hooks
+from cake.core.control_files.idleness import Turns, turns_taken
 from cake.core.control_files.repair import Repaired
 from cake.core.control_files.search import ControlFiles
-from cake.core.control_files.stillness import Turns, turns_taken
 from cake.core.sandbox.policy import Policy
 from cake.errors import SandboxError, explained
 
@@ -84,7 +84,7 @@ class ControlFileMonitor:
         if not self._calls:
             self._check()
         else:
-            self._step_copies()
+            self._sync_copies()
 
     def wrote_for_git(self, path: str, ctime: int | None) -> bool:
         return bool(self._copies and self._copies.wrote_for_git(path, ctime))
@@ -202,12 +202,12 @@ class ControlFileMonitor:
         self._last_look = None
         self._repairs += self._state.check(suspect=True, busy=bool(self._calls))
         self._set_lent(())
-        self._step_copies()
+        self._sync_copies()
         self._renew_mounts()
 
-    def _step_copies(self) -> None:
+    def _sync_copies(self) -> None:
         if self._copies:
-            self._copies.step()
+            self._copies.sync()
             if self._wrapper:
                 self._wrapper.ask_always(self._copies.holds_uncovered_file)
 
@@ -261,7 +261,7 @@ class ControlFileMonitor:
         busy = bool(self._calls or self.lent)
         self._repairs += self._state.check(suspect=self._suspect, busy=busy)
         self._suspect = self._background or busy
-        self._step_copies()
+        self._sync_copies()
         self._update_cleanup()
 
     def _update_cleanup(self) -> None:

@@ -248,7 +248,9 @@ class ControlFileRules:
             return True  # Git's add-ons write through links in folders of their own.
         inner = [f".git{path.removeprefix(top)}" for top in self._repositories_around(path)]
         names = [self._relative(path), *inner]
-        if any(needs_check(name, link=is_link(new)) for name in names) or self._wakes(change):
+        if any(
+            needs_check(name, link=is_link(new)) for name in names
+        ) or self._activates_repository(change):
             return not self.is_harmless(path, new, old)
         if is_link(new) and any(within(place, path) for place in self._named_by_settings):
             return True
@@ -400,7 +402,7 @@ class ControlFileRules:
             is_file(entry) and (text is None or bool(re.match(_HEAD_TEXT, text)))
         )
 
-    def _wakes(self, change: Change) -> bool:
+    def _activates_repository(self, change: Change) -> bool:
         """Whether a new HEAD would give power to files that were carried over without it."""
         path, folder = change.path, parent(change.path)
         if basename(path) != "HEAD" or self.is_in_gits_own(path):

@@ -32,7 +32,7 @@ class ControlFile(NamedTuple):
         """Equal for two files that git and cake would take for the same."""
         if is_dir(self.entry):
             return stat.S_IFDIR
-        return stamp_of(self.entry) if self.content is None else (self.entry.mode, self.content)
+        return ctime_stamp(self.entry) if self.content is None else (self.entry.mode, self.content)
 
 
 ControlFiles = dict[Path, ControlFile]
@@ -53,7 +53,7 @@ class DiskTree:
         return self.entry(path) is not None
 
 
-def stamp_of(entry: Entry) -> tuple[int, int, int, int]:
+def ctime_stamp(entry: Entry) -> tuple[int, int, int, int]:
     # A command can set mtime, which `Entry.stamp` goes by, but not ctime.
     return entry.inode, entry.mode, entry.size, entry.ctime
 

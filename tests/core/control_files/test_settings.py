@@ -9,7 +9,7 @@ from cake.config.project import find_project
 from cake.config.settings import SandboxSettings, Settings
 from cake.core.control_files.edits import merge_settings
 from cake.core.control_files.git_config import HostGit
-from cake.core.control_files.stillness import turns_taken
+from cake.core.control_files.idleness import turns_taken
 from cake.core.sandbox.policy import dropped_grants, writable_roots
 from cake.presentation.control_files import repair_sentence
 from tests.core.changes.rig import Rig
