@@ -225,6 +225,7 @@ class _Terminal:
         view, away = self._view, False
         while True:
             self._wake_up.clear()
+            entered = len(view.queued)
             try:
                 view.status, away = await self._handle.status(), False
             except (Unreachable, ServerError) as error:
@@ -233,6 +234,8 @@ class _Terminal:
                     self._screen.warn(str(error))
                 away = True
             view.app.invalidate()
+            if len(view.queued) > entered:
+                continue  # The status is older than that line, and the task may have ended since.
             if line := self._next_line():
                 view.queued.remove(line)
                 with self._reporting():

@@ -1,4 +1,5 @@
 import asyncio
+from itertools import count
 
 from prompt_toolkit.application import create_app_session
 from prompt_toolkit.completion import DummyCompleter
@@ -7,9 +8,11 @@ from prompt_toolkit.input import create_pipe_input
 
 from cake.agent.events import Question
 from cake.agent.handle import Status
-from cake.tui import questions
+from cake.tui import app, questions
 from cake.tui.composer import Composer
 from cake.tui.view import LiveArea
+from tests.support.agent import session_with
+from tests.support.waiting import until
 from tests.tui.terminal import DOWN, ENTER
 
 
@@ -37,3 +40,23 @@ async def test_keys_that_waited_out_the_quiet_time_unread_do_not_answer(screen, 
         assert await asking.answer() == ("once", "")
         view.app.exit()
         await running
+
+
+async def test_a_command_entered_once_the_task_has_ended_need_not_wait(screen, repo, model):
+    async def status():
+        found = await real_status()
+        if next(calls) > 0:
+            return found
+        keyboard.send_text(f"/compact{ENTER}")
+        await until(lambda: terminal._view.queued)
+        return found._replace(busy=True)  # As it was when it was asked for.
+
+    async with session_with() as session:
+        with create_pipe_input() as keyboard, create_app_session(keyboard):
+            terminal = app._Terminal(session, screen, await session.status(), False, None)
+            calls, real_status, session.status = count(), session.status, status
+            running, shown = asyncio.create_task(terminal.run()), screen.output.stdout.getvalue
+            await until(lambda: "has to wait" in shown() or "too little" in shown())
+            keyboard.send_text(f"/quit{ENTER}")
+            await running
+    assert "has to wait" not in shown()
