@@ -38,7 +38,7 @@ class ServerConnection:
         self._http = httpx.AsyncClient(
             verify=False,
             trust_env=False,
-            timeout=httpx.Timeout(None, connect=10),
+            timeout=httpx.Timeout(None, connect=60),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=8),
         )
 
