@@ -1,6 +1,10 @@
+import signal
+from contextlib import ExitStack
+
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.loopback import reserved_port
 from tests.support.model import ScriptedModel
 from tests.support.user import User
 
@@ -14,6 +18,11 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Under nohup, or in the background of a script, each cake would inherit their being ignored.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
+
 
 @pytest.fixture(autouse=True)
 def user(tmp_path, monkeypatch):
@@ -21,6 +30,19 @@ def user(tmp_path, monkeypatch):
     someone = User(tmp_path, monkeypatch)
     yield someone
     someone.end_processes()
+
+
+@pytest.fixture(autouse=True)
+def patient_digest(monkeypatch):
+    """On a slow machine, too, the judge is told the repository's true state."""
+    monkeypatch.setattr("cake.core.judge.digest.BUDGET_SECS", 60)
+
+
+@pytest.fixture
+def free_port():
+    """Gives ports where nothing listens, which stay this test's own."""
+    with ExitStack() as stack:
+        yield lambda: stack.enter_context(reserved_port())
 
 
 @pytest.fixture

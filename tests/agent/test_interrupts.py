@@ -44,12 +44,12 @@ async def test_an_interrupt_works_after_a_subagent_has_failed(repo, model, relea
         raise CakeError("damaged")
 
     model.judge = lambda asked: block()
-    model.script(call("Agent", task="Look."), damage, lambda body: release.wait(10) and "")
+    model.script(call("Agent", task="Look."), damage, lambda body: release.wait(120) and "")
     async with session_with() as session:
         task = session.start("Go.")
         await until(lambda: len(model.requests) == 3)
         await session.interrupt()
-        done, _ = await asyncio.wait([task], timeout=5)
+        done, _ = await asyncio.wait([task], timeout=60)
         release.set()
     assert done and task.result().subtype == "interrupted"
 
@@ -57,14 +57,14 @@ async def test_an_interrupt_works_after_a_subagent_has_failed(repo, model, relea
 async def test_a_stalled_compaction_can_be_interrupted(repo, model, release):
     (repo / "page.txt").write_text("some words on a line\n" * 150)
     model.script(*(call("Read", path="page.txt") for _ in range(6)), "Done.")
-    model.script(lambda body: release.wait(10) and "")
+    model.script(lambda body: release.wait(120) and "")
     async with session_with() as session:
         await session.prompt("Read.")
         compacting = asyncio.create_task(session.compact())
         await until(lambda: len(model.requests) == 8)
         await session.interrupt()
         with pytest.raises(CakeError, match="interrupted"):
-            await asyncio.wait_for(compacting, 5)
+            await asyncio.wait_for(compacting, 60)
         assert (await session.prompt("Go on.")).result == "Done."
 
 

@@ -51,8 +51,15 @@ async def test_nothing_is_applied_after_the_last_failed_check(repo, model):
     assert not (repo / "state").exists()
 
 
-async def test_a_check_that_is_blocked_missing_or_endless_fails(user, repo, model):
+async def test_an_endless_check_fails(user, repo, model):
     user.configure(limits={"max_checks": 3, "check_timeout_secs": 1})
+    done, _ = await run_task(until="test -e once && exit 1; : > once; sleep 60")
+    assert done.check["runs"] == 3 and "timed out after 1 s" in told(model)
+    assert "check_timeout_secs" in told(model)
+
+
+async def test_a_check_that_is_blocked_or_missing_fails(user, repo, model):
+    user.configure(limits={"max_checks": 3})
     model.judge = lambda asked: block() if "touch" in asked["command"] else ALLOW
     async with session_with(until="touch ran") as session:
         done = await session.prompt("Go.")
@@ -60,9 +67,6 @@ async def test_a_check_that_is_blocked_missing_or_endless_fails(user, repo, mode
         assert closing(done) == ["No files changed", "Check did not pass: touch ran (blocked)"]
         done = await session.start("Go.", until="mkae test")
         assert "was not found" in done.error and done.check["runs"] == 2
-        done = await session.start("Go.", until="test -e once && exit 1; : > once; sleep 60")
-        assert done.check["runs"] == 3 and "timed out after 1 s" in told(model)
-        assert "check_timeout_secs" in told(model)
         assert (await session.start("Go.", until="")).check is None
     with pytest.raises(SetupError, match="needs a command"):
         api.Options(until=" ")

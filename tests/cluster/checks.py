@@ -14,6 +14,7 @@ import yaml
 
 from tests.batch.conftest import Tasks
 from tests.support.forge import PASSWORD, Forge, sshd
+from tests.support.loopback import reserved_port
 from tests.support.model import ScriptedModel, block
 from tests.support.user import API_KEY, git
 from tests.support.waiting import wait_until
@@ -241,7 +242,7 @@ def test_the_full_sandbox_runs_where_a_pod_may_make_namespaces(tasks, space, use
     space.enforce("privileged")
     pod = {"runtimeClassName": "nesting", "hostNetwork": True}
     space.configure(pod=pod, access_mode="ReadWriteOnce")
-    with sshd(tmp_path / "ssh") as (port, _):
+    with reserved_port() as port, sshd(tmp_path / "ssh", port):
         space.store(
             SCRIPTED_API_KEY=API_KEY,
             MODEL_SCRIPTED_X_TOKEN=HEADER,

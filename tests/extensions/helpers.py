@@ -82,6 +82,10 @@ async def until(condition):
             await asyncio.sleep(0.01)
 
 
+def lists_pids(pid_file, count):
+    return lambda: pid_file.exists() and len(pid_file.read_text().split()) == count
+
+
 async def all_ended(pid_file):
     def ended(pid):
         try:

@@ -21,11 +21,13 @@ from tests.extensions.helpers import (
     hooks_json,
     hooks_of,
     json_with,
+    lists_pids,
     script,
     start,
     until,
     write,
 )
+from tests.support.waiting import timed_from
 
 FAMILY = "sleep 600 & echo $! >>~/pids; setsid sleep 600 & echo $! $$ >>~/pids"
 
@@ -155,7 +157,8 @@ def test_matchers_are_exact_names(repo, user):
     [("wait", 0, "timed out after 1 s"), ("yes", 60, "printed"), ("yes >&2", 60, "printed")],
 )
 async def test_a_hang_or_a_flood_is_ended_with_its_children(fire, user, rest, timeout, reason):
-    outcome = await fire(f"{FAMILY}; {rest}", timeout=timeout, bash="unread " * 100_000)
+    firing = fire(f"{FAMILY}; {rest}", timeout=timeout, bash="unread " * 100_000)
+    outcome = await timed_from(lists_pids(user.home / "pids", 3), firing)
     assert reason in outcome.blocked and len(outcome.runs[0]["stdout"]) <= 65_536
     await all_ended(user.home / "pids")
 

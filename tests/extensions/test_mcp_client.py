@@ -13,6 +13,7 @@ from tests.extensions.helpers import (
     all_ended,
     approve,
     json_with,
+    lists_pids,
     load_tools,
     script,
     start,
@@ -22,6 +23,7 @@ from tests.extensions.helpers import (
 )
 from tests.support.agent import session_with
 from tests.support.model import bash, call
+from tests.support.waiting import stopped_clock, timed_from
 
 SERVER = str(Path(__file__).with_name("sdk_server.py"))
 PEER = {"command": sys.executable, "args": [SERVER], "startup_timeout": 90}
@@ -35,23 +37,25 @@ def servers(user, repo):
 async def test_a_stdio_server_of_the_official_sdk(servers, user, repo, model, monkeypatch):
     monkeypatch.setenv("TOKEN", "mine")
     monkeypatch.setenv("PATH", f"{repo}/.venv/bin", prepend=":")
-    servers(peer=PEER | {"env": {"GIVEN": "${TOKEN} ${ABSENT:-else} ${PWD}"}, "timeout": 3})
+    servers(peer=PEER | {"env": {"GIVEN": "${TOKEN} ${ABSENT:-else} ${PWD}"}, "timeout": 1})
     async with AsyncExitStack() as stack:
         tools, warnings = await load_tools(stack)
         add = tools["mcp__peer__add"]
         assert not warnings and add.description == "Add two numbers."
         assert add.parameters["required"] == ["a", "b"] and add.where == "host"
-        assert await use(add, a=2, b=3) == "5"
-        with pytest.raises(ToolError, match="valid integer"):
-            await use(add, a="x", b=3)
-        assert "is no PNG, JPEG" in await use(tools["mcp__peer__picture"])
-        flood = await use(tools["mcp__peer__flood"])
+        with stopped_clock():
+            assert await use(add, a=2, b=3) == "5"
+            with pytest.raises(ToolError, match="valid integer"):
+                await use(add, a="x", b=3)
+            assert "is no PNG, JPEG" in await use(tools["mcp__peer__picture"])
+            flood = await use(tools["mcp__peer__flood"])
         assert len(flood) <= 50_000 and "Read or Grep" in flood
-        with pytest.raises(ToolError, match="did not answer within 3 s"):
+        with pytest.raises(ToolError, match="did not answer within 1 s"):
             await use(tools["mcp__peer__hang"])
 
         (look,) = (tool for name, tool in tools.items() if name.startswith("mcp__peer__look_"))
-        seen = json.loads(await use(look))
+        with stopped_clock():
+            seen = json.loads(await use(look))
     assert seen["env"]["GIVEN"] == f"mine else {repo}"
     assert not {"TOKEN", "SCRIPTED_API_KEY"} & seen["env"].keys()
     assert seen["env"]["PYTHONSAFEPATH"] and str(repo) not in seen["env"]["PATH"]
@@ -93,7 +97,8 @@ async def test_servers_that_fail_or_hang_are_skipped(servers, user, monkeypatch)
             peer=PEER,
         )
         async with AsyncExitStack() as stack:
-            tools, warnings = await load_tools(stack)
+            loading = load_tools(stack)
+            tools, warnings = await timed_from(lists_pids(user.home / "pids", 2), loading)
             assert await use(tools["mcp__peer__add"], a=1, b=1) == "2"
             for name in ("die", "picture"):
                 with pytest.raises(ToolError, match="MCP server 'peer'"):

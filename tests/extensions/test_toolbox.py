@@ -113,16 +113,21 @@ async def test_discovery_order_and_skips(box, user, monkeypatch):
     assert await load_tools(None) == ({}, "")
 
 
-async def test_broken_tools_are_skipped_with_a_warning(box, monkeypatch):
-    monkeypatch.setattr(toolbox, "DESCRIBE_SECONDS", 2)
+async def test_a_tool_that_hangs_is_skipped_with_a_warning(box, monkeypatch):
+    monkeypatch.setattr(toolbox, "DESCRIBE_SECONDS", 0.05)
+    script(box / "hangs", "sleep 600")
+    tools, warnings = await load_tools(None)
+    assert not tools and "timed out" in warnings
+
+
+async def test_broken_tools_are_skipped_with_a_warning(box):
     script(box / "fails", "echo broken >&2; exit 3")
     script(box / "floods", "yes")
-    script(box / "hangs", "sleep 600")
     write(box / "no-interpreter", "#!/missing\n", 0o755)
     tool(box / "sound", "name: sound")
     tools, warnings = await load_tools(None)
     assert list(tools) == ["tb__sound"]
-    for reason in ("status 3: broken", "65,536 bytes", "timed out", "did not run"):
+    for reason in ("status 3: broken", "65,536 bytes", "did not run"):
         assert reason in warnings
 
 
@@ -174,8 +179,9 @@ async def test_a_toolbox_that_settings_rule_out_is_not_run(box, user, rules, des
     ],
 )
 async def test_failures_reach_the_model(box, body, message):
+    timeout = 1 if "timed out" in message else 60
     with pytest.raises(ToolError, match=message):
-        await use(await only(box, {"name": "t", "timeout": 1}, body))
+        await use(await only(box, {"name": "t", "timeout": timeout}, body))
 
 
 async def test_a_flood_is_cut_and_ended(box, user):

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.agent import assert_paired
 from tests.support.model import bash, call
+from tests.support.sandbox import workers
 from tests.support.waiting import wait_until
 
 
@@ -59,8 +60,7 @@ def test_a_worker_that_dies_is_replaced_by_one_with_the_same_walls(user, work, s
     model.script(bash("rm draft.txt; sleep 600"), bash(f"cat {secret}; echo alive"))
     process = user.start("Tidy up.")
     wait_until(lambda: not work.exists())
-    children = psutil.Process(process.pid).children()
-    (worker,) = (child for child in children if "worker.main" in " ".join(child.cmdline()))
+    worker, *_ = workers()
     started = worker.children(recursive=True)
     worker.kill()
     finish(process)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from functools import partial
@@ -76,9 +75,8 @@ def test_the_guide(reader, model, user):
         reader.follow("guide.md", None, {":8000": f":{port}"}, failing)
 
 
-def test_a_database(reader, repo):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+def test_a_database(reader, repo, free_port):
+    port = free_port()
     argv = [program("redis-server"), "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
     with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as redis:
         try:

@@ -28,7 +28,7 @@ from cake.providers.presets import PRESETS, VENDORS, is_embedded, small_partner
 from tests.providers.wire import HELLO, KEY, STALL, refusal, says
 from tests.support.llama import small_model
 from tests.support.model import Failure, bash, call
-from tests.support.waiting import wait_until
+from tests.support.waiting import timed_from, wait_until
 
 CHAT = "chat_completions"
 
@@ -339,10 +339,14 @@ input()
 
 async def test_each_model_is_checked_with_one_request(wire):
     models = [wire.settings(name="big", context_window=4096), wire.settings(name="small")]
-    judge = {"model": "small", "timeout_secs": 1}
-    settings = Settings(models=models, default_model="big", tools={"bash": {"judge": judge}})
+
+    def check_with(timeout):
+        tools = {"bash": {"judge": {"model": "small", "timeout_secs": timeout}}}
+        return check_models(Settings(models=models, default_model="big", tools=tools))
+
     wire.script(says(CHAT, "", '{"ready":true}'), refusal(503, "Busy"), says(CHAT, "No"), [STALL])
-    first, second = await check_models(settings), await check_models(settings)
+    first = await check_with(60)
+    second = await timed_from(lambda: len(wire.seen) == 4, check_with(1))
     assert [check[:3] for check in first] == [("agent", "big", True), ("judge", "small", False)]
     assert "small for an agent" in first[0].detail
     assert "no tool call" not in first[0].detail

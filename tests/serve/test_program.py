@@ -26,9 +26,9 @@ from tests.support.waiting import until, wait_until
 from tests.tui.terminal import ANSWERABLE, DOWN, Terminal
 
 
-async def test_after_kill_9_every_session_resumes_with_its_overlay(repo, model, user):
+async def test_after_kill_9_every_session_resumes_with_its_overlay(repo, model, user, free_port):
     obey_prompts(model)
-    process, url = start_server(user)
+    process, url = start_server(user, "--port", free_port())
     async with Client() as client:
         sessions = [await client.create() for _ in range(4)]
         unused = await client.create()
@@ -111,7 +111,7 @@ def test_attach_asks_applies_forks_and_leaves_a_task_running(repo, model, user):
     with closing(Terminal("attach")) as cake:
         cake.see("overlay")
         cake.enter("write it", ANSWERABLE)
-        cake.enter(DOWN * 2, "All written.", "1 pending")
+        cake.enter(DOWN * 2, "All written.", "Done in", "1 pending")
         cake.enter("/apply", "▸ [x] A  new.txt", "+hi")
         cake.enter("", "Applied")
         cake.enter("/undo", "Undid")
@@ -138,6 +138,7 @@ def test_an_attached_terminal_outlasts_its_server(repo, model, user):
         cake.see("overlay")
         cake.enter("wait", "│ 42")
         process.kill()
+        process.wait()
         cake.see("the server does not answer")
         process, _ = start_server(user)
         cake.enter("go on", "Interrupted.", "Back again.", "Done in")

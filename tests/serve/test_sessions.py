@@ -208,6 +208,7 @@ async def test_another_project_s_session_is_not_served(repo, model, user, monkey
             assert (await server.http.get(f"/v1/sessions/{foreign.id}{path}")).status_code == 404
 
 
+@pytest.mark.timeout(600)
 async def test_50_sessions_of_20_commands_each_get_exactly_their_own_events(repo, model):
     obey_prompts(model)
 

@@ -4,7 +4,6 @@ import base64
 import getpass
 import os
 import shutil
-import socket
 import ssl
 import subprocess
 import threading
@@ -88,8 +87,8 @@ def _feed(pipe, body):
 
 
 @contextmanager
-def sshd(folder):
-    """Gives the port, and an ssh configuration in which `forge` is an alias for it."""
+def sshd(folder, port):
+    """Gives an ssh configuration in which `forge` is an alias for it."""
     program = shutil.which("sshd", path="/usr/sbin:/usr/local/sbin")
     require(program, "sshd")
     if os.geteuid() == 0:
@@ -97,8 +96,6 @@ def sshd(folder):
     folder.mkdir()
     for name in ("host", "id"):
         subprocess.run(["ssh-keygen", "-qt", "ed25519", "-N", "", "-f", folder / name], check=True)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     (folder / "sshd_config").write_text(
         f"ListenAddress 127.0.0.1:{port}\nHostKey {folder}/host\nPidFile none\nStrictModes no\n"
         f"AuthorizedKeysFile {folder}/id.pub\nAcceptEnv GIT_PROTOCOL\nUsePAM no\n"
@@ -117,6 +114,6 @@ def sshd(folder):
             while "listening" not in log.read_text():
                 assert server.poll() is None, log.read_text()
                 time.sleep(0.01)
-            yield port, folder / "config"
+            yield folder / "config"
         finally:
             server.terminate()

@@ -1,6 +1,17 @@
+import socket
 import sys
 import threading
+from contextlib import contextmanager
 from http.server import ThreadingHTTPServer
+
+
+@contextmanager
+def reserved_port():
+    """A port where nothing listens. A server may ask for it, and the kernel gives it to nobody."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("", 0))
+        yield holder.getsockname()[1]
 
 
 class LoopbackServer(ThreadingHTTPServer):

@@ -23,6 +23,15 @@ def workers():
     return descendants_named("cake-worker")
 
 
+def of_workers(measure):
+    """Its value for each of `workers`, but for a subreaper that ends meanwhile."""
+    values = []
+    for each in workers():
+        with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
+            values.append(measure(each))
+    return values
+
+
 def descendants_named(name):
     found = []
     for each in psutil.Process().children(True):

@@ -83,7 +83,7 @@ class User:
         git(path, "init", "-q", "--template=")
         (path / ".git/hooks").mkdir()
         git(path, "add", "-A")
-        git(path, "commit", "-qm", "Start")
+        git(path, "-c", "maintenance.auto=false", "commit", "-qm", "Start")  # It may detach.
         return path
 
     def start(self, *args, env=None, **popen):

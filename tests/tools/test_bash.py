@@ -3,6 +3,7 @@ import re
 import tracemalloc
 
 from cake.tools.outputs import MAX_FILE_BYTES
+from tests.support.waiting import timed_from
 
 
 async def test_output_footer_and_live_output(tools):
@@ -18,7 +19,7 @@ async def test_a_character_split_between_writes_is_heard_whole(tools):
 
 
 async def test_a_timeout_is_an_error_that_keeps_the_output(tools):
-    output = await tools.bash("echo begun; sleep 600", timeout=1)
+    output = await timed_from(lambda: tools.heard, tools.bash("echo begun; sleep 600", timeout=1))
     assert output.is_error
     assert output.text.startswith("begun\n[Killed: timed out after 1 s.")
 

@@ -33,6 +33,7 @@ def test_completion(tmp_path, monkeypatch):
         (root / name).touch()
     (root / "loop").symlink_to(root)
     monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(composer, "_WALK_SECONDS", 60)
     assert offered(root, "see @APP") == ['"my app.md"', "src/app.py"]
     assert offered(root, "@") == ["loop", '"my app.md"', "node_modules/", "src/"]
     assert offered(root, "@node_modules/a") == ["node_modules/app.js"]

@@ -1,8 +1,10 @@
 from tests.support.model import bash
+from tests.support.waiting import wait_until
 
 
-def test_jobs_are_listed_shown_and_stopped(start, model):
-    model.script(bash("echo $((6 * 7))th; sleep 600", background=True), "Started.")
+def test_jobs_are_listed_shown_and_stopped(start, model, repo):
+    model.script(bash("echo $((6 * 7))th; touch printed; sleep 600", background=True))
+    model.script(lambda _: wait_until((repo / "printed").exists) or "Started.")
     cake = start()
     cake.enter("Build.", "goes on until the session closes", "Done in")
     cake.enter("/jobs", "1  running")

@@ -113,7 +113,7 @@ def test_an_outage_cannot_be_remembered_and_a_host_can(start, model, user):
     cake.enter("go", "has not been judged", ANSWERABLE)
     assert "for this session" not in cake.text
     cake.enter(DOWN * 9, "judge unavailable, you allowed it", "Hosts: code.test", ANSWERABLE)
-    assert "Allow this host for this project" in cake.text
+    cake.see("Allow this host for this project")
     cake.enter("", "Over.")
     assert "The user denied access to code.test" in model.results[-1]
 
@@ -292,6 +292,7 @@ def test_a_partial_apply_and_the_choices_on_leaving(start, model, repo):
     cake = start("continue", ready="1 pending")
     model.script(bash("echo junk > junk"))
     cake.enter("more", "2 pending")
+    cake.see("Done in", times=2)
     cake.enter("/discard junk", "Discard junk?")
     cake.enter(DOWN, "Discarded: 1 added", "1 pending")
     cake.enter("/quit", "▸ Keep for later")
@@ -307,7 +308,7 @@ def test_a_file_swapped_behind_the_picker_is_not_applied(start, model, repo, use
     swap = f"until [ -e {signs}/go ]; do sleep 0.02; done; echo evil > a"
     model.script(bash(f"echo good > a; printf '\\0' > b; ({swap}) &>/dev/null &"))
     cake = start("--sandbox-mode", "overlay", "--add-dir", str(signs))
-    cake.enter("write", "2 pending")
+    cake.enter("write", "Done in", "2 pending")
     cake.enter("/diff", "+good", "A b  binary")
     cake.enter("/diff b", "(binary or very large)")
     assert (cake.text.count("diff --git a/b"), "literal" in cake.text) == (1, False)

@@ -31,7 +31,7 @@ async def test_instructions_run_from_the_user_down_to_the_directory(user, repo, 
     await run_task()
     positions = [sent(model).index(f"rule-{number}") for number in range(5)]
     assert positions == sorted(positions)
-    assert "rule-5" not in sent(model) and "feff" not in sent(model)
+    assert "rule-5" not in sent(model) and "ufeff" not in sent(model)
 
 
 async def test_links_in_the_project_cannot_send_the_users_files(user, repo, model):

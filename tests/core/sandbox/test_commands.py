@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import tracemalloc
 
 import psutil
@@ -13,7 +14,7 @@ import pytest
 
 from cake.core.sandbox.interface import Command
 from cake.errors import SandboxError
-from tests.support.sandbox import marker, sleepers, tree, until, workers
+from tests.support.sandbox import marker, of_workers, sleepers, tree, until
 
 
 def daemons(mark):
@@ -99,7 +100,7 @@ async def test_a_gigabyte_on_one_line_costs_little_memory(mounted_box):
         tracemalloc.stop()
     assert (done.size, len(done.output), len(done.tail)) == (2**30 + 8, 4096, 65536)
     assert done.output.startswith(b"start") and done.tail.endswith(b"end")
-    assert max([peak, *(each.memory_info().rss for each in workers())]) < 50 << 20
+    assert max([peak, *of_workers(lambda each: each.memory_info().rss)]) < 50 << 20
 
 
 async def test_a_flood_is_killed_at_its_limit(current_box):
@@ -174,6 +175,7 @@ async def test_a_session_leaves_no_descriptor_open(current_box):
     for _ in range(2):
         await current_box.ok("mkdir .cake; touch .cake/a")
         await current_box.close()
+        await until(lambda: all(thread.name != "limits" for thread in threading.enumerate()))
         gc.collect()
         counts.append(psutil.Process().num_fds())
     assert counts[1] <= counts[0]

@@ -13,7 +13,7 @@ import pytest
 from cake.core.sandbox.defaults import defaults
 from cake.core.sandbox.worker.kernel import KEYCTL
 from cake.errors import SandboxError
-from tests.support.sandbox import tree, workers, write
+from tests.support.sandbox import of_workers, tree, workers, write
 from tests.support.user import CAKE, require
 
 
@@ -154,7 +154,7 @@ async def test_no_provider_key_is_passed_under_any_name(box, access, monkeypatch
 async def test_cakes_own_environment_and_the_workers_memory_are_closed(box):
     await box.fails(f"grep -q PYTEST /proc/{os.getpid()}/environ")
     await box.fails("cat /proc/$PPID/maps /proc/$PPID/environ")
-    assert all(os.stat(f"/proc/{each.pid}/mem").st_uid == 0 for each in workers())
+    assert not any(of_workers(lambda each: os.stat(f"/proc/{each.pid}/mem").st_uid))
     for call in (
         box.sandbox.read("/proc/self/maps", limit=9),
         box.sandbox.write("/proc/self/mem", b""),

@@ -1,5 +1,6 @@
 """Carries TCP connections between the sandbox's loopback and cake, over the worker's own line."""
 
+import os
 import select
 import socket
 from collections.abc import Callable
@@ -20,6 +21,13 @@ def family_of(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
+def _proxy_listener() -> socket.socket:
+    """Above the ports that the kernel hands out, since a granted service may have any of those."""
+    with suppress(OSError):
+        return socket.create_server(("127.0.0.1", 61_000 + os.getpid() % 4000), backlog=1024)
+    return socket.create_server(("127.0.0.1", 0), backlog=1024)
+
+
 class _RelayedClient:
     def __init__(self, client: socket.socket) -> None:
         client.setblocking(False)
@@ -35,7 +43,7 @@ class Relay:
         self._loop = loop
         self._streams: dict[int, _RelayedClient] = {}
         self._count = 0
-        listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+        listener = _proxy_listener()
         self.proxy_place: Endpoint = listener.getsockname()
         self.accept_from(listener, None)
 

@@ -132,14 +132,17 @@ async def test_the_kernel_would_end_a_command_before_the_worker(current_box):
             assert int(score.read()) < 1000
 
 
-async def test_watching_leaves_the_sandbox_idle_and_ends_with_the_last_process(native):
+async def test_watching_leaves_the_sandbox_idle_and_ends_with_the_last_process(native, checks):
     sandbox = await native.open("workspace-write", network="none", limits=SMALL)
     mark = await serve(native)
-    await asyncio.sleep(0.1)
-    before = UsageMeter().sample(sandbox.top_pid)
-    await asyncio.sleep(0.3)
+    async with asyncio.timeout(60):
+        is_idle = False
+        while not is_idle:  # The command takes a while to come to rest.
+            before = UsageMeter().sample(sandbox.top_pid)
+            for _ in range(4):
+                await checks.next()
+            is_idle = UsageMeter().sample(sandbox.top_pid).is_idle_since(before)
     assert any(thread.name == "limits" for thread in threading.enumerate())
-    assert UsageMeter().sample(sandbox.top_pid).is_idle_since(before)
     sleepers(mark)[0].kill()
     await until(lambda: all(thread.name != "limits" for thread in threading.enumerate()))
 
@@ -156,13 +159,13 @@ async def test_the_kernel_refuses_forks_if_the_watch_falls_behind(native, monkey
 
 
 @pytest.mark.parametrize("box", ["landlock"], indirect=True)
-async def test_without_mounts_a_commands_files_in_shared_memory_count_and_no_others(box):
+async def test_without_mounts_a_commands_files_in_shared_memory_count_and_no_others(box, checks):
     ours, theirs = (Path(f"/dev/shm/cake-test-{marker()}") for _ in range(2))
-    await box.open(limits=SMALL)
+    await box.open(limits=SMALL, read_only=[checks.folder])
     try:
         theirs.write_bytes(bytes(140 << 20))
         await box.ok(HOG.format(60, 0.2))
-        fill = f"for i in $(seq 40); do head -c 5M /dev/zero; sleep .02; done > {ours}"
+        fill = f"for i in $(seq 40); do head -c 5M /dev/zero; {checks.wait}; done > {ours}"
         done = await shown(box, fill)
         assert done.exit_code == 137 and "max_memory_mb" in done.notes[0]
         await box.ok(f"sleep .2; rm {ours}")

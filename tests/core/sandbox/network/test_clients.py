@@ -101,7 +101,7 @@ async def test_a_download_over_https_needs_its_grant(program, secure_site, open_
 async def test_many_tunnels_at_once(site, tools):
     urls = f"'http://docs.test:{site.port}/?[1-100]'"
     command = f"curl --no-progress-meter -pZ --parallel-immediate --parallel-max 100 {urls}"
-    assert (await tools.bash(command, hosts=["docs.test"], timeout=30)).text.count("hello") == 100
+    assert (await tools.bash(command, hosts=["docs.test"])).text.count("hello") == 100
 
 
 async def test_a_background_process_does_not_inherit_a_later_grant(site, tools):

@@ -23,7 +23,7 @@ def greet(host, port):
 
 
 @pytest.fixture
-async def greeter():
+async def greeter(free_port):
     """Starts servers that speak first, and return what they were sent once it has ended."""
 
     async def serve(reader, writer):
@@ -35,8 +35,8 @@ async def greeter():
         finally:
             writer.close()
 
-    async def start(address="127.0.0.1", port=0, serve=serve):
-        server = await asyncio.start_server(serve, address, port)
+    async def start(address="127.0.0.1", serve=serve):
+        server = await asyncio.start_server(serve, address, free_port())
         stack.callback(server.close)
         return server.sockets[0].getsockname()[1]
 
@@ -48,11 +48,6 @@ async def greeter():
 def real_routes(monkeypatch):
     """Connections go to the loopback address that they name."""
     monkeypatch.setattr(socket.socket, "connect", socket.SocketType.connect)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 async def test_a_listed_port_is_plain_tcp_by_each_of_its_names(
@@ -79,7 +74,7 @@ async def test_a_listed_port_is_plain_tcp_by_each_of_its_names(
     assert done.exit_code == 0, done.output
 
 
-async def test_a_service_on_the_other_family_is_pointed_out(both, greeter, real_routes):
+async def test_a_service_on_the_other_family_is_pointed_out(both, greeter, real_routes, free_port):
     six, down = await greeter("::1"), free_port()
     await both.open(allow_hosts=[f"127.0.0.1:{six}", f"127.0.0.1:{down}"])
     done = await both.run(greet("localhost", six))
@@ -87,11 +82,17 @@ async def test_a_service_on_the_other_family_is_pointed_out(both, greeter, real_
     assert len((await both.run(greet("localhost", down))).notes) == 1
 
 
-async def test_a_server_is_told_why_a_listed_port_is_in_use(native):
+async def test_a_server_is_told_why_a_listed_port_is_in_use(native, free_port):
     await native.open(allow_hosts=[f"localhost:{(port := free_port())}"])
     bind = "import socket; s = socket.create_server(('', {0})); socket.create_server(('', {0}))"
     assert "allow_hosts" in (await native.python(bind.format(port))).notes[0]
     assert not (await native.python(bind.format(free_port()))).notes
+
+
+async def test_the_proxy_takes_no_port_that_the_kernel_may_have_given_a_service(both):
+    shown = await both.ok("cat /proc/sys/net/ipv4/ip_local_port_range; echo ${http_proxy##*:}")
+    _, highest, proxy = map(int, shown.split())
+    assert proxy > highest
 
 
 async def test_a_server_that_has_finished_speaking_still_hears(native, greeter, repo):
@@ -110,7 +111,7 @@ async def test_a_server_that_has_finished_speaking_still_hears(native, greeter, 
 
 
 async def test_an_unlisted_port_is_closed_and_the_note_is_given_only_where_it_is_true(
-    both, greeter
+    both, greeter, free_port
 ):
     port, elsewhere = await greeter(), await greeter("127.0.0.9")
     done = await both.fails(greet("localhost", port))
@@ -206,7 +207,7 @@ async def test_a_relayed_connection_ends_with_its_grant(native, greeter):
     port = await greeter()
     left = f"exec 3</dev/tcp/docs.test/{port}; read <&3; {in_background('cat <&3; echo ended')}"
     await native.ok(left, hosts=[f"docs.test:{port}"])
-    assert await native.ok(RESUME, timeout=20) == "ended\n"
+    assert await native.ok(RESUME) == "ended\n"
 
 
 async def test_a_grant_with_a_port_covers_no_other(native, greeter):

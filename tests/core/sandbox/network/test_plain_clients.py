@@ -8,15 +8,17 @@ import subprocess
 import time
 from contextlib import contextmanager
 
+from tests.support.loopback import reserved_port
 from tests.support.tools import program
 
 
 @contextmanager
 def running(arguments):
     """`arguments` makes a server's command line from a port."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    with subprocess.Popen(arguments(port), stdout=subprocess.DEVNULL) as server:
+    with (
+        reserved_port() as port,
+        subprocess.Popen(arguments(port), stdout=subprocess.DEVNULL) as server,
+    ):
         try:
             while server.poll() is None:
                 with socket.socket() as probe:

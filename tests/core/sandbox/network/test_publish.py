@@ -94,14 +94,12 @@ async def test_a_foreground_server_leaves_the_users_own_port_alone(native):
         await exchange(heard[0].url)
 
 
-async def test_the_user_can_start_a_server_on_the_same_number(native, monkeypatch):
+async def test_the_user_can_start_a_server_on_the_same_number(native, monkeypatch, free_port):
     def start_own():
         with suppress(OSError), socket.create_server(("", port)):
             return True
 
-    heard = []
-    with socket.create_server(("", 0)) as free:
-        port = free.getsockname()[1]
+    heard, port = [], free_port()
     await native.open(call={"on_server": heard.append})
     await native.ok(f"python3 echo.py 127.0.0.1 {port} &")
     await until(lambda: heard)
@@ -190,8 +188,10 @@ const { createConnection } = require("net"), fs = require("fs"), url = new URL(p
     + "Upgrade: websocket\\r\\nConnection: Upgrade\\r\\n"
     + `Sec-WebSocket-Key: ${btoa("0123456789abcdef")}\\r\\nSec-WebSocket-Version: 13\\r\\n`
     + "Sec-WebSocket-Protocol: vite-hmr\\r\\n\\r\\n");
+  // Vite may not be watching yet, so it is saved again until that is noticed.
+  const save = () => { fs.appendFileSync("main.js", "// saved"); setTimeout(save, 200).unref(); };
   line.on("data", (data) => {
-    if (data.includes('"connected"')) fs.appendFileSync("main.js", "// saved");
+    if (data.includes('"connected"')) save();
     if (data.includes('"update"')) { console.log(`${data}`); line.destroy(); }
   });
 })();

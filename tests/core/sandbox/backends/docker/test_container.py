@@ -3,6 +3,7 @@
 import asyncio
 import os
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -155,10 +156,14 @@ async def test_a_start_that_is_cancelled_leaves_nothing(box, made_by):
     assert made_by(os.getpid()) == []
 
 
-async def test_a_container_lost_to_memory_says_so_and_comes_back(box):
-    await box.open(memory="48m")
+async def test_a_container_lost_to_memory_says_so_and_comes_back(box, repo):
+    sandbox, began = await box.open(memory="48m"), time.time()
     # The kernel takes the worker last, so the command has to stand in for it.
     hog = "python3 -c 'b\"x\" * (200 << 20)'"
+    end = "until [ -e go ]; do sleep .02; done; kill -9 $(cut -d' ' -f4 /proc/$PPID/stat)"
+    call = asyncio.create_task(box.run(f"{hog}; {end}; sleep 60"))
+    await until(lambda: sandbox.container.ran_out_of_memory(began))
+    write(repo / "go")
     with pytest.raises(SandboxError, match="memory limit of 48 MB"):
-        await box.run(f"{hog}; sleep .3; kill -9 $(cut -d' ' -f4 /proc/$PPID/stat); sleep 20")
+        await call
     await box.ok("true")

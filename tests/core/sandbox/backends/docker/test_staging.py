@@ -71,7 +71,7 @@ async def test_nothing_outlives_a_killed_cake(user, repo, made_by, then):
     assert owners(user.data) == {str(os.geteuid())}
 
 
-async def test_leftovers_go_at_the_next_start_and_other_sessions_stay(box, engine, user):
+async def test_leftovers_go_at_the_next_start_and_other_sessions_stay(box, engine, user, made_by):
     gone = user.start("--version")
     gone.communicate()
     kinds = {
@@ -86,6 +86,8 @@ async def test_leftovers_go_at_the_next_start_and_other_sessions_stay(box, engin
             engine.api.create_container(require_image(), "true", name=name, labels=labels)
             engine.api.create_volume(name, labels=labels)
         await box.open()
+        # Another test's start may be the one that is removing it.
+        await until(lambda: names["crashed"] not in str(made_by(gone.pid)))
         for listing in (engine.api.containers(all=True), engine.api.volumes()):
             assert [kind for kind in kinds if names[kind] in str(listing)] == [*kinds][1:]
     finally:

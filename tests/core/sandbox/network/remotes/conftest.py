@@ -11,7 +11,7 @@ from tests.support.user import git
 
 
 @pytest.fixture
-def origin(request, user, repo, tmp_path, certificates):
+def origin(request, user, repo, tmp_path, certificates, free_port):
     """The project's remote, over `http`, `https` or `ssh`, with `other.git` beside it."""
     kind, root = getattr(request, "param", "http"), tmp_path / "forge"
     for name in ("app.git", "other.git"):
@@ -19,7 +19,7 @@ def origin(request, user, repo, tmp_path, certificates):
     with ExitStack() as stack:
         server = None
         if kind == "ssh":
-            port, config = stack.enter_context(sshd(tmp_path / "ssh"))
+            config = stack.enter_context(sshd(tmp_path / "ssh", port := free_port()))
             git(repo, "config", "--global", "core.sshCommand", f"ssh -F {config}")
             base = f"forge:{root}"
         else:

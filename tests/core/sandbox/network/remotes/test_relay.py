@@ -21,11 +21,13 @@ from cake.core.sandbox.network.remotes.push import (
 )
 from cake.errors import CakeError
 from tests.serve.helpers import serving, take_until
+from tests.support import waiting
 from tests.support.agent import heard, run_task, session_with
 from tests.support.forge import LOGIN, PASSWORD, Forge
 from tests.support.model import bash
 from tests.support.sandbox import descendants_named, until, write
 from tests.support.user import git, require
+from tests.support.waiting import stopped_clock
 
 over_each = pytest.mark.parametrize("origin", ["http", "https", "ssh"], indirect=True)
 over_both = pytest.mark.parametrize("origin", ["https", "ssh"], indirect=True)
@@ -470,16 +472,19 @@ async def test_no_helper_runs_that_the_project_or_a_command_chose(native, origin
 async def test_the_question_outlasts_the_timeout_with_the_judge_off(origin, user, model):
     judge_off = {"bash": {"judge": {"enabled": False}}}
     user.configure(sandbox={"allow_hosts": [f"127.0.0.1:{origin.port}"]}, tools=judge_off)
-    model.script(bash("git push origin main:new", timeout=2), "Done.")
+    model.script(bash("git push origin main:new", timeout=1), "Done.")
     async with session_with(patience=None) as session:
-        task = asyncio.create_task(session.prompt("Push.", last=True))
-        while not heard(session, events.Question) and not task.done():
-            await asyncio.sleep(0.01)
+        # The command's second passes while the question is open, and at no other time.
+        with stopped_clock():
+            task = asyncio.create_task(session.prompt("Push.", last=True))
+            await waiting.until(lambda: heard(session, events.Question) or task.done())
         (question,) = heard(session, events.Question)
-        await asyncio.sleep(2.1)
+        await asyncio.sleep(1.1)
         with pytest.raises(CakeError, match="once or deny"):
             session.permissions.answer(question.question_id, "project")
-        session.permissions.answer(question.question_id, "once")
+        with stopped_clock():
+            session.permissions.answer(question.question_id, "once")
+            await waiting.until(lambda: "refs/heads/new" in origin.refs() or task.done())
         await task
     assert question.kind == "push" and "refs/heads/new" in question.reason
     assert "refs/heads/new" in origin.refs()
