@@ -3,6 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from tests.support.loopback import reserved_port
 from tests.support.model import ScriptedModel
@@ -17,6 +18,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the literals of whichever modules are imported by then, so even seeded
+# examples would depend on the tests that ran earlier. It has no setting for this.
+providers._get_local_constants = lambda: providers._local_constants
 
 # Under nohup, or in the background of a script, each cake would inherit their being ignored.
 for number in (signal.SIGHUP, signal.SIGINT):
