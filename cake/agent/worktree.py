@@ -4,18 +4,25 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from cake.config.options import Options
 from cake.config.project import Project
 from cake.core.changes.tracker import has_any_pending
+from cake.core.control_files.git_config import OFFLINE, HostGit, with_settings, without_filters
 from cake.core.sandbox.hide import HiddenPaths
 from cake.core.sandbox.paths import inside
 from cake.core.trust.scan import TrustScan
 from cake.errors import SetupError
-from cake.text import read_typed
+from cake.text import read_typed, some
+
+_LFS = {
+    "filter.lfs.clean": "git-lfs clean -- %f",
+    "filter.lfs.smudge": "git-lfs smudge -- %f",
+    "filter.lfs.process": "git-lfs filter-process",
+}
 
 
 @contextmanager
@@ -29,7 +36,12 @@ def enter_worktree(project: Project, name: str, say: Callable[[str], None]) -> I
     created = not (root / ".git").exists()
     if created:
         included = _included(origin)
-        _git(origin, "worktree", "add", "--quiet", "-b", branch, str(root), "HEAD")
+        _git(origin, "worktree", "add", "--quiet", "--no-checkout", "-b", branch, str(root), "HEAD")
+        try:
+            _check_out(origin, root, say)
+        except BaseException:
+            _remove(origin, root, branch)
+            raise
         _copy(included, origin, root)
     cwd = (root / project.cwd.relative_to(origin)).resolve()
     place = Project(cwd if cwd.is_dir() and cwd.is_relative_to(root) else root, root, origin)
@@ -39,19 +51,48 @@ def enter_worktree(project: Project, name: str, say: Callable[[str], None]) -> I
         yield place
     finally:
         if created and not has_any_pending(place) and _state(origin, root, branch) == start:
-            _git(origin, "worktree", "remove", "--force", str(root))
-            _git(origin, "branch", "--quiet", "-D", branch)
-            if not any(root.parent.iterdir()):
-                root.parent.rmdir()
+            _remove(origin, root, branch)
             say("removed the worktree, since nothing in it changed")
         else:
             say(f"kept the worktree: cd {root}")
 
 
-def _git(folder: Path, *args: str) -> str:
+def _check_out(origin: Path, root: Path, say: Callable[[str], None]) -> None:
+    """With the user's own filters only: the repository may have come in an archive."""
+    # Read in the worktree, since an include can apply to its folder or its branch alone.
+    settings = without_filters(_git(root, "config", "--list", "--name-only", "-z").split("\0"))
+    for scope, _, name, value in HostGit([origin]).options(root, []):
+        if scope in ("system", "global") and name in settings:
+            settings[name] = value
+    has_lfs = bool(_LFS.keys() & settings and shutil.which("git-lfs"))
+    settings |= _LFS if has_lfs else {}
+    _git(root, "reset", "--quiet", "--hard", "--no-recurse-submodules", settings=settings)
+    if has_lfs and _git(root, "ls-files", ":(attr:filter=lfs)"):
+        _git(root, "lfs", "checkout", settings=settings)
+    unused = [name for name, value in settings.items() if not value]
+    if skipped := [name for name in unused if name.endswith((".smudge", ".process"))]:
+        say(f"checked out without the repository's {some(skipped)}, which could run anything")
+
+
+def _remove(origin: Path, root: Path, branch: str) -> None:
+    _git(origin, "worktree", "remove", "--force", str(root))
+    _git(origin, "branch", "--quiet", "-D", branch)
+    if not any(root.parent.iterdir()):
+        root.parent.rmdir()
+
+
+def _git(folder: Path, *args: str, settings: Mapping[str, str] | None = None) -> str:
+    """Neither git nor Git LFS asks a remote, for which the repository could name any program."""
+    offline = os.environ | OFFLINE | {"GIT_LFS_SKIP_SMUDGE": "1"}
     command = ["git", "-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false", *args]
     try:
-        done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
+        done = subprocess.run(
+            command,
+            cwd=folder,
+            env=with_settings(offline, settings or {}),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+        )
     except FileNotFoundError as error:
         raise SetupError("--worktree needs git; install it") from error
     if done.returncode:

@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 
 from cake.batch.tasks import SCHEMES, BatchTask
 from cake.config.project import find_project
-from cake.core.control_files.git_config import OFFLINE
+from cake.core.control_files.git_config import OFFLINE, with_settings, without_filters
 from cake.core.sandbox.network.remotes.programs import started
 from cake.core.sandbox.network.remotes.urls import without_login
 from cake.core.secrets.keys import redact
@@ -75,9 +75,8 @@ async def has_uncommitted(repo: str) -> bool:
         return False
     # It may have come in an archive, with filters that `git status` would run.
     names = (await _git("-C", repo, "config", "--list", "--name-only", "-z")).split("\0")
-    no_filters = {name: "" for name in names if name.startswith("filter.")}
     status = ("status", "--porcelain", "--ignore-submodules")
-    return bool(await _git("-C", repo, *status, settings=no_filters))
+    return bool(await _git("-C", repo, *status, settings=without_filters(names)))
 
 
 async def clone(task: BatchTask, into: Path) -> Clone:
@@ -135,10 +134,7 @@ async def _git(
         settings[f"url.{login}.insteadOf"] = without_login(login)
         secret = urlsplit(login).password or urlsplit(login).username or ""
         secrets = [secret, unquote(secret)]
-    first = int(environment.get("GIT_CONFIG_COUNT") or 0) if settings else 0
-    for index, (name, value) in enumerate(settings.items(), first):
-        environment |= {f"GIT_CONFIG_KEY_{index}": name, f"GIT_CONFIG_VALUE_{index}": value}
-        environment["GIT_CONFIG_COUNT"] = str(index + 1)
+    environment = with_settings(environment, settings)
     argv = ["git", *(word for setting in _SETTINGS for word in ("-c", setting)), *arguments]
     try:
         async with started(argv, environment) as process, asyncio.timeout(GIT_SECONDS):

@@ -1,9 +1,13 @@
+import shutil
+
 import pytest
 
+from cake.agent.worktree import enter_worktree
+from cake.config.project import find_project
 from cake.errors import SetupError
 from tests.support.agent import run_task
 from tests.support.model import bash
-from tests.support.user import git
+from tests.support.user import git, require
 
 
 @pytest.fixture
@@ -115,3 +119,56 @@ async def test_a_committed_link_cannot_move_the_working_directory(user, repo, mo
     monkeypatch.chdir(repo / "sub")
     _, session = await run_task(worktree="try")
     assert session.resources.project.cwd == session.resources.project.root
+
+
+def commit_filtered(repo, name):
+    (repo / ".gitattributes").write_text(f"*.bin filter={name}\n")
+    (repo / "a.bin").write_text("large\n")
+    git(repo, "add", "-A")
+    git(repo, "commit", "-qm", "Filtered")
+
+
+def checked_out(repo, say=print):
+    with enter_worktree(find_project(repo), "try", say) as place:
+        return (place.root / "a.bin").read_text()
+
+
+@pytest.mark.parametrize("key", ["smudge", "process"])
+@pytest.mark.parametrize("file", ["config", "only-there"])
+def test_the_repositorys_filters_do_not_run(user, repo, key, file):
+    commit_filtered(repo, "a=b")
+    git(repo, "config", "includeIf.onbranch:cake/*.path", "only-there")
+    git(repo, "config", "--file", f".git/{file}", f"filter.a=b.{key}", "touch ~/ran")
+    assert checked_out(repo, (said := []).append) == "large\n"
+    assert not (user.home / "ran").exists() and f"filter.a=b.{key}" in said[0]
+
+
+def test_the_users_own_filter_runs_even_if_the_repository_replaces_it(repo):
+    commit_filtered(repo, "loud")
+    git(repo, "config", "--global", "filter.loud.smudge", "tr a-z A-Z")
+    git(repo, "config", "filter.loud.smudge", "echo theirs")
+    assert checked_out(repo) == "LARGE\n"
+
+
+def test_a_checkout_that_fails_leaves_nothing(repo):
+    commit_filtered(repo, "broken")
+    git(repo, "config", "--global", "filter.broken.smudge", "false")
+    git(repo, "config", "--global", "filter.broken.required", "true")
+    with pytest.raises(SetupError, match="broken"):
+        checked_out(repo)
+    assert not repo.with_name("project.worktrees").exists() and "cake/" not in git(repo, "branch")
+
+
+@pytest.mark.parametrize("scope", [["--local"], []])
+def test_lfs_files_arrive_and_no_program_is_run_to_fetch_one(user, repo, scope):
+    require(shutil.which("git-lfs"), "git-lfs")
+    git(repo, "lfs", "install", *scope)
+    commit_filtered(repo, "lfs")
+    git(repo, "config", "filter.lfs.process", "touch ~/ran")
+    assert checked_out(repo) == "large\n"
+    shutil.rmtree(repo / ".git/lfs/objects")
+    git(repo, "remote", "add", "origin", "ssh://forge.invalid/a")
+    git(repo, "config", "lfs.standaloneTransferAgent", "theirs")
+    for key in ("core.sshCommand", "lfs.customTransfer.theirs.path"):
+        git(repo, "config", key, f"touch {user.home}/ran")
+    assert "oid sha256:" in checked_out(repo) and not (user.home / "ran").exists()

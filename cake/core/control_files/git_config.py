@@ -8,7 +8,7 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,6 +54,21 @@ def values_of(name: str, options: Iterable[Option]) -> list[str]:
 def names_a_program(value: str) -> bool:
     """`ext::` and other remote helpers are programs, and a URL may pass for an option."""
     return bool(re.match(r"-|[\w+.-]*::", value))
+
+
+def without_filters(names: Iterable[str]) -> dict[str, str]:
+    """Settings that switch off the filters among these options, and Git LFS's own."""
+    return {name: "" for name in names if name.startswith(("filter.", "lfs.extension."))}
+
+
+def with_settings(environment: Mapping[str, str], settings: Mapping[str, str]) -> dict[str, str]:
+    """As variables, since `git -c` would split a name at an `=` in it."""
+    variables = dict(environment)
+    first = int(environment.get("GIT_CONFIG_COUNT") or 0) if settings else 0
+    for index, (name, value) in enumerate(settings.items(), first):
+        variables |= {f"GIT_CONFIG_KEY_{index}": name, f"GIT_CONFIG_VALUE_{index}": value}
+        variables["GIT_CONFIG_COUNT"] = str(index + 1)
+    return variables
 
 
 class HostGit:
