@@ -16,6 +16,9 @@ _MOST_RESERVED = 1024 * MB
 _MOST_SPARE = 16 * MB
 _NEAR = 2048 * MB
 _FEW_INODES = 100
+_MOST_INODES_RESERVED = 20_000
+_BYTES_PER_INODE = 16_384
+"""What can be written in the time that it takes to make a file."""
 _MATCHES_TO_BLAME = 3
 _CLOCK_LAG_NS = 20 * 10**6
 
@@ -25,6 +28,19 @@ class _Writing(NamedTuple):
     """Bytes that the command has written to any disk."""
     files: dict[int, os.stat_result]
     """What it has open for writing on this one, by inode."""
+
+
+def _floor(reserve: int, free: int) -> int:
+    """A disk that was short of room before the command still takes modest writes."""
+    return max(min(reserve, free // 2), reserve // 4)
+
+
+def _filling(folder: Path, left: str) -> str:
+    return (
+        f"it was filling the disk that holds {folder}, where {left}. cake keeps that room for "
+        "undo, and no setting lifts this limit. Remove what was written, or ask the user to free "
+        "space"
+    )
 
 
 class DiskGauge:
@@ -48,9 +64,8 @@ class DiskGauge:
         return disk.f_bavail * disk.f_frsize
 
     def begin(self) -> None:
-        """A disk that was short of room before the command still takes modest writes."""
         self._free, self._since = self.free(), time.time_ns()
-        self._floor = max(min(self._reserve, self._free // 2), self._reserve // 4)
+        self._floor = _floor(self._reserve, self._free)
         self.room = self._free - self._floor
 
     def is_short(self) -> bool:
@@ -94,11 +109,7 @@ class DiskGauge:
         return max((tree for tree in trees if share(tree) > taken // 4), key=share, default=None)
 
     def reason(self) -> str:
-        return (
-            f"it was filling the disk that holds {self.folder}, where {self._free // MB:,} MB are "
-            "left. cake keeps that room for undo, and no setting lifts this limit. Remove what "
-            "was written, or ask the user to free space"
-        )
+        return _filling(self.folder, f"{self._free // MB:,} MB are left")
 
     def _sample(self, tree: CommandTree) -> _Writing:
         files = {}
@@ -110,6 +121,41 @@ class DiskGauge:
         # Only a file system on a block device is sure to count the pages that are dirtied.
         counter = "write_bytes" if os.major(self.device) else "wchar"
         return _Writing(tree.counted("io", counter)[counter], files)
+
+
+class InodeGauge:
+    """How many more files one file system can hold."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._ticks: dict[int, int] = {}
+        self._floor = self._free = 0
+        self.room = _NEAR
+
+    def begin(self) -> None:
+        with suppress(OSError):
+            disk = os.statvfs(self._folder)
+            self._free, self._ticks = disk.f_favail, {}
+            self._floor = _floor(min(disk.f_files // 4, _MOST_INODES_RESERVED), self._free)
+
+    def culprit(self, trees: Sequence[CommandTree]) -> CommandTree | None:
+        """The kernel does not count who makes files, but making them keeps it busy."""
+        if not self._floor:  # Some file systems count none.
+            return None
+        free = os.statvfs(self._folder).f_favail
+        taken, self._free = self._free - free, free
+        self.room = (free - self._floor) * _BYTES_PER_INODE
+        before, self._ticks = self._ticks, {tree.subreaper: tree.kernel_ticks for tree in trees}
+        if self.room >= 0 or taken <= 0:
+            return None
+
+        def work(tree: CommandTree) -> int:
+            return tree.kernel_ticks - before.get(tree.subreaper, tree.kernel_ticks)
+
+        return max((tree for tree in trees if work(tree) > 0), key=work, default=None)
+
+    def reason(self) -> str:
+        return _filling(self._folder, f"only {self._free:,} more files fit (inodes)")
 
 
 class SpareRoom:

@@ -19,6 +19,8 @@ class Member(NamedTuple):
     threads: int
     started: int
     resident: int
+    kernel_ticks: int
+    """Its time in the kernel, and that of the children that it has waited for."""
 
 
 class CommandTree(NamedTuple):
@@ -39,6 +41,10 @@ class CommandTree(NamedTuple):
     @property
     def started(self) -> int:
         return min(member.started for member in self.members)
+
+    @property
+    def kernel_ticks(self) -> int:
+        return sum(member.kernel_ticks for member in self.members)
 
     def counted(self, file: str, *names: str) -> dict[str, int]:
         """Sums of the lines in each /proc/PID/`file`, of those that can be read."""
@@ -126,4 +132,5 @@ def _member(pid: int) -> Member:
         threads=max(int(fields[17]), 1),
         started=int(fields[19]),
         resident=int(fields[21]) * _PAGE,
+        kernel_ticks=int(fields[12]) + int(fields[14]),
     )

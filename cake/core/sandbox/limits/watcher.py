@@ -18,7 +18,7 @@ from cake.config.paths import data_dir
 from cake.core.sandbox.interface import Command, Finished, Resource
 from cake.core.sandbox.limits.bounds import MB, Bounds
 from cake.core.sandbox.limits.cgroup import Cgroup, delegated_folder
-from cake.core.sandbox.limits.disk import DiskGauge, SpareRoom
+from cake.core.sandbox.limits.disk import DiskGauge, InodeGauge, SpareRoom
 from cake.core.sandbox.limits.memory import MemoryGauge
 from cake.core.sandbox.limits.processes import CommandTree, TreeFinder
 from cake.core.sandbox.policy import Policy
@@ -50,6 +50,8 @@ class LimitWatcher:
         self._private = ["/tmp", "/var/tmp", "/dev/shm"] if policy and not self._scratch else []
         self._measures_memory = bool(bounds.memory) and not engine_memory
         self._disks = _disks(setup, policy)
+        self._gauges: list[DiskGauge | InodeGauge] = [*self._disks]
+        self._gauges += [InodeGauge(disk.folder) for disk in self._disks]
         self._spare = SpareRoom(data_dir())
         self._finder: TreeFinder | None = None
         self._memory: MemoryGauge | None = None
@@ -93,8 +95,8 @@ class LimitWatcher:
         """Surrounds a command, and gives the token for `explain`."""
         call = object()
         if not self._calls:
-            for disk in self._disks:
-                disk.begin()
+            for gauge in self._gauges:
+                gauge.begin()
         self._calls |= {call}
         self._timer = self._timer or asyncio.get_running_loop().call_later(
             _SHORTEST_PAUSE, self._start
@@ -160,7 +162,8 @@ class LimitWatcher:
             with suppress(OSError):  # Such as no free descriptor, or a worker that has just gone.
                 self._check()
             work = time.thread_time() - started
-            room = min((g.room for g in (self._memory, *self._disks) if g), default=_FASTEST_GROWTH)
+            gauges = (self._memory, *self._gauges)
+            room = min((gauge.room for gauge in gauges if gauge), default=_FASTEST_GROWTH)
             pause = min(max(room / _FASTEST_GROWTH, _SHORTEST_PAUSE), _USUAL_PAUSE)
             time.sleep(
                 min(max(pause, work * _PAUSE_PER_WORK * pause / _USUAL_PAUSE), _LONGEST_PAUSE)
@@ -180,9 +183,9 @@ class LimitWatcher:
         elif self._memory and (tree := self._memory.culprit(trees)):
             self._kill(tree, "memory", self.bounds.memory_reason())
         else:
-            for disk in self._disks:
-                if tree := disk.culprit(trees):
-                    self._kill(tree, "disk", disk.reason())
+            for gauge in self._gauges:
+                if tree := gauge.culprit(trees):
+                    self._kill(tree, "disk", gauge.reason())
                     return
 
     def _kill(self, tree: CommandTree, limit: Resource, reason: str) -> None:

@@ -92,6 +92,20 @@ def test_undo_works_after_a_disk_was_filled(disk, user, repo, model, monkeypatch
 async def test_a_disk_without_inodes_is_named(disk, native):
     subprocess.run(["mount", "-o", "remount,nr_inodes=300", disk], check=True)
     await native.open(writable=[disk])
-    assert f"{disk} is full" in (await native.run(f"touch {disk}/{{1..400}}")).notes[0]
+    subprocess.run(["touch", *map(str, range(400))], cwd=disk, capture_output=True)
+    assert f"{disk} is full" in (await native.run(f"touch {disk}/one-more")).notes[0]
     await native.ok(f"rm {disk}/*")
     assert "is full" not in str((await native.run("echo a > /dev/full")).notes)
+
+
+async def test_a_maker_of_empty_files_is_stopped_with_inodes_left(disk, native):
+    subprocess.run(["mount", "-o", "remount,nr_inodes=4000", disk], check=True)
+    await native.open(writable=[disk])
+    await native.ok(f"touch {disk}/fits{{1..2900}}; sleep .1; rm {disk}/fits1")
+    await native.ok(f"sleep 600 > /dev/null 2>&1 & echo $! > /tmp/idle; rm {disk}/*")
+    # It is slow enough near the limit for a watcher that stalls for many seconds.
+    script = f"cd {disk}; touch {{1..2900}}; while touch x$((i++)); do sleep .02; done"
+    done = await native.run(script)
+    assert done.exit_code == 137 and "more files fit" in done.notes[0]
+    assert os.statvfs(disk).f_favail > 0
+    await native.ok(f"rm {disk}/*; kill $(< /tmp/idle)")
