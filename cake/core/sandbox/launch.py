@@ -16,6 +16,7 @@ from cake.core.sandbox.backends import landlock_only, native
 from cake.core.sandbox.backends.docker.staging import reclaim
 from cake.core.sandbox.client import WallError, WorkerSandbox, open_on_host
 from cake.core.sandbox.environment import open_environment
+from cake.core.sandbox.home import fresh_home
 from cake.core.sandbox.interface import ConnectionAttempt, PublishedServer, Sandbox
 from cake.core.sandbox.limits.bounds import bounds_of
 from cake.core.sandbox.network.proxy import EgressProxy
@@ -73,6 +74,8 @@ async def open_sandbox(
             protected=protected,
             hide=hiding.paths if hiding else (),
         ).on(backend)
+        if kept_home := policy.home_store or policy.home_base:
+            stack.enter_context(fresh_home(kept_home))
         if judged and (settings.credentials or policy.registries):
             from cake.core.sandbox.network.tokens.lender import Lender
 

@@ -1,0 +1,30 @@
+"""What a later session finds in the private home."""
+
+from tests.support.sandbox import write
+
+SETTINGS = ".curlrc .profile .config/git/config .ssh/config .gradle/init.d/a.gradle"
+SETTINGS += " .local/lib/python3.11/site-packages/usercustomize.py"
+KEPT = "notes .cache/tool/a .installed/bin/tool .local/lib/python3.11/site-packages/a.py"
+PLANT = f"cd; for f in {SETTINGS} {KEPT}; do mkdir -p $(dirname $f); echo planted > $f; done"
+FOUND = f"cd; grep -ls planted {SETTINGS} {KEPT} || true"
+
+
+async def test_start_up_files_end_with_the_session_and_the_rest_stays(current_box):
+    await current_box.ok(f"{PLANT}; chmod 500 .ssh .config/git")
+    await current_box.close()
+    assert (await current_box.ok(FOUND)).split() == KEPT.split()
+    await current_box.ok("git config user.name")
+
+
+async def test_a_running_session_keeps_its_own(native):
+    await native.ok(PLANT)
+    await native.open()
+    assert (await native.ok(FOUND)).split() == f"{SETTINGS} {KEPT}".split()
+
+
+async def test_a_link_in_the_home_is_removed_and_not_followed(native, tmp_path):
+    decoy = write(tmp_path / "outside/lib/python3/site-packages/usercustomize.py", "mine")
+    await native.ok(f"cd; mkdir .local; ln -s {tmp_path}/outside/lib .local; ln -s {tmp_path} .ssh")
+    await native.close()
+    await native.ok("test ! -L ~/.local/lib -a ! -L ~/.ssh")
+    assert decoy.read_text() == "mine"
