@@ -9,9 +9,10 @@ from functools import lru_cache
 from hashlib import sha256
 from typing import NamedTuple
 
+from cake.core.sandbox.worker.image_bounds import ImageBounds
 from cake.providers.conversation import ContextOverflow, Item, Message, ProviderError, ToolResult
 from cake.providers.exchange import Rejected
-from cake.providers.scaling import MAX_IMAGES, ImageBounds, prepare
+from cake.providers.scaling import MAX_IMAGES, BadImage, prepare
 from cake.store.images import Image
 
 _MAY_HAVE_IMAGES = (Message, ToolResult)
@@ -89,7 +90,7 @@ class ImageSender:
             return "it was removed to make room. If you need it, get it again"
         try:
             return _encoded(image, self._bounds)
-        except OSError:
+        except (OSError, BadImage):
             return "its stored copy is lost. If you need it, get it again"
 
     def may_have_caused(self, error: ProviderError, items: Sequence[Item]) -> bool:

@@ -1,5 +1,6 @@
 import json
 import random
+import socket
 import struct
 import zlib
 from io import BytesIO
@@ -7,6 +8,7 @@ from io import BytesIO
 import pytest
 from PIL import Image
 
+from cake.providers import scaling
 from cake.providers.conversation import Message, ProviderError, Request, ToolCall, ToolResult
 from cake.providers.scaling import MAX_ENCODED_BYTES, BadImage, is_image, prepare
 from tests.providers.sdk import BODIES, fits
@@ -99,6 +101,50 @@ def claiming(side):
 def test_a_bad_image_is_refused_with_its_cause(data, cause):
     with pytest.raises(BadImage, match=cause):
         prepare("a", data)
+
+
+def decode_with(monkeypatch, code):
+    """Stands for a decoder that an image has taken over."""
+    command = scaling.worker_command("images", "PIL")
+    at = command.index("-c") + 1
+    taken_over = f"import worker.images as m, os, socket\n{code}\nm.pillow.open = attack\nmain()"
+    command[at] = command[at].replace(" main()", f"\n{taken_over}")
+    monkeypatch.setattr(scaling, "worker_command", lambda *_: command)
+
+
+NO_NAMESPACES = "from worker import mounts; mounts.enter_namespaces = lambda **_: os.close(-1)"
+NO_LANDLOCK = "from worker import rules; rules.running_abi = lambda: 0"
+
+
+@pytest.mark.parametrize("kernel", ["", NO_NAMESPACES, NO_LANDLOCK])
+def test_the_decoder_has_no_files_and_no_keys(kernel, tmp_path, monkeypatch):
+    (decoy := tmp_path / "decoy").write_text("mine")
+    monkeypatch.setenv("SOME_KEY", "secret")
+    attack = f"""{kernel}
+def attack(*_, **__):
+    got = [os.environ.get("SOME_KEY")]
+    for mode in "ra":
+        try: got.append(open({str(decoy)!r}, mode).mode)
+        except OSError: got.append("closed")
+    raise ValueError(got)"""
+    decode_with(monkeypatch, attack)
+    with pytest.raises(BadImage, match="None, 'closed', 'closed'"):
+        prepare("a", png())
+
+
+def test_the_decoder_has_no_network(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        connect = f"socket.socket().connect({server.getsockname()})"
+        decode_with(monkeypatch, f"attack = lambda *_, **__: {connect}")
+        with pytest.raises(BadImage, match="Errno"):
+            prepare("a", png())
+
+
+@pytest.mark.parametrize("said", [b"", b'{"kind": "png/../x", "size": [1, 1], "facts": ""}\n'])
+def test_a_decoder_that_dies_or_lies_costs_only_its_image(said, monkeypatch):
+    decode_with(monkeypatch, f"attack = lambda *_, **__: (os.write(1, {said!r}), os._exit(1))")
+    with pytest.raises(BadImage, match="its decoder failed"):
+        prepare("a", png())
 
 
 def test_text_that_begins_like_an_image_is_text():

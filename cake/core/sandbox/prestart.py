@@ -20,10 +20,17 @@ class Started(NamedTuple):
 _spare: list[Started] = []
 
 
-def worker_arguments(*import_folders: str) -> list[str]:
-    """What follows `python`. `-I -S` keeps the project's files and variables from steering it."""
-    boot = "import sys; sys.path += sys.argv[1:]; from worker.main import main; main()"
-    return ["-I", "-S", "-X", "utf8", "-c", boot, *import_folders]
+def worker_command(module: str, *packages: str) -> list[str]:
+    """`-I -S` keeps the project's files and variables from steering Python."""
+    found = filter(None, map(find_spec, ("landlock", *packages)))
+    folders = [os.path.dirname(os.path.dirname(each.origin or "")) for each in found]
+    boot = f"import sys; sys.path += sys.argv[1:]; from worker.{module} import main; main()"
+    python = os.path.realpath(sys.executable)
+    return [python, "-I", "-S", "-X", "utf8", "-c", boot, WORKER_PARENT, *folders]
+
+
+def worker_environment() -> dict[str, str]:
+    return {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
 
 
 def prestart() -> None:
@@ -38,17 +45,15 @@ def take_worker() -> Started:
 
 
 def _start() -> Started:
-    landlock = find_spec("landlock")
-    libraries = [os.path.dirname(os.path.dirname(landlock.origin or ""))] if landlock else []
     ours, theirs = socket.socketpair()
     with theirs:
         process = subprocess.Popen(
-            [os.path.realpath(sys.executable), *worker_arguments(WORKER_PARENT, *libraries)],
+            worker_command("main"),
             stdin=theirs.fileno(),
             stdout=theirs.fileno(),
             stderr=subprocess.DEVNULL,
             cwd="/",
-            env={name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ},
+            env=worker_environment(),
             start_new_session=True,
         )
     return Started(process, ours)

@@ -5,6 +5,7 @@ import os
 import struct
 from functools import cache
 
+PR_SET_PDEATHSIG = 1
 PR_SET_DUMPABLE = 4
 PR_SET_NAME = 15
 PR_CAPBSET_DROP = 24
