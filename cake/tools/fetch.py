@@ -25,7 +25,13 @@ from cake.config.settings import Settings, UrlPolicy
 from cake.core.gate.tool import CallContext, JudgedCommand, Output
 from cake.core.sandbox.interface import ConnectionAttempt
 from cake.core.sandbox.network.addresses import Kind, is_local, plain_host
-from cake.core.sandbox.network.rules import AllowedHost, HostRefused, HostRules, NotGranted
+from cake.core.sandbox.network.rules import (
+    AllowedHost,
+    HostRefused,
+    HostRules,
+    NotGranted,
+    to_ask_for,
+)
 from cake.core.secrets.mask import Masker
 from cake.errors import SetupError, ToolError
 from cake.text import authority, one_line, visible
@@ -104,10 +110,13 @@ class Fetch(TypedTool[FetchArgs]):
     async def run(self, args: FetchArgs, call: CallContext) -> Output:
         rules = HostRules(self._settings.sandbox, self._on_connection)
         asked = url = parse_url(args.url)
+        granted = list(call.hosts)
+        if host_of(url) in granted:  # The judge has read the port in the URL.
+            granted.append(authority(host_of(url), _port_of(url)))
         try:
             async with asyncio.timeout(MAX_SECONDS):
                 for _ in range(MAX_REDIRECTS + 1):
-                    route = await self._route(url, rules, call.hosts)
+                    route = await self._route(url, rules, granted)
                     response, body = await _get(url, route, self._tls)
                     if not response.has_redirect_location:
                         masker = await call.secrets.refresh()
@@ -115,7 +124,8 @@ class Fetch(TypedTool[FetchArgs]):
                     url = parse_url(str(url.join(response.headers["location"])))
         except HostRefused as refusal:
             text = f"{url} was refused: {refusal}."
-            wanted = [host_of(url)] if isinstance(refusal, NotGranted) else []
+            place = to_ask_for(host_of(url), _port_of(url), granted)
+            wanted = [place] if isinstance(refusal, NotGranted) else []
             if url != asked:
                 advice = " Fetch that URL to ask for it." if wanted else ""
                 text = f"The redirect to {text}{advice}"

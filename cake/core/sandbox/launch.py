@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -58,7 +59,13 @@ async def open_sandbox(
     def proxy() -> EgressProxy | None:
         if not judged:
             return GitOnlyProxy() if settings.sandbox.network == "host" else None
-        return EgressProxy(settings.sandbox, on_connection, on_server=on_server, lender=lender)
+        return EgressProxy(
+            settings.sandbox,
+            on_connection,
+            on_server=on_server,
+            lender=lender,
+            registries=_named_ports(policy),
+        )
 
     with ExitStack() as stack:
         hiding = None
@@ -93,6 +100,13 @@ async def open_sandbox(
         sandbox.use_remotes(RemoteAccess(known, () if settings.attempt else settings.git.push))
         sandbox.resources.push(stack.pop_all())
         return sandbox
+
+
+def _named_ports(policy: Policy) -> list[tuple[str, int]]:
+    """Those in the URLs of the user's package settings."""
+    text = " ".join([*policy.home_files.values(), *policy.environment.values()]).lower()
+    found = re.findall(r"//([\w.-]+):([1-9]\d{0,4})\b", text)
+    return [(name, int(port)) for name, port in found if int(port) < 65_536]
 
 
 async def _open(

@@ -109,6 +109,12 @@ async def test_the_same_rules_as_a_command(site, docs, internet):
     assert "[url_policy] deny has 'preset:loopback'" in narrowed.text
 
 
+async def test_a_redirect_to_another_port_is_not_covered(site, docs, secure_site):
+    site.page("/away", status=302, location=f"https://docs.test:{secure_site.port}/")
+    refused = await fetch(f"{docs}/away")
+    assert refused.refused_hosts == [f"docs.test:{secure_site.port}"] and not secure_site.seen
+
+
 async def test_each_redirect_is_checked(site, docs):
     other, record = f"http://other.test:{site.port}/", []
     for path, target in {

@@ -24,6 +24,7 @@ from cake.core.sandbox.network.bridge import Bridge, Send, Serve
 from cake.core.sandbox.network.proxy import EgressProxy
 from cake.core.sandbox.network.rules import (
     NOT_GRANTED,
+    USUAL_PORTS,
     Grant,
     HostRefused,
     not_granted_note,
@@ -33,9 +34,6 @@ from cake.core.sandbox.worker import sockets, wire
 from cake.core.sandbox.worker.sockets import Endpoint
 from cake.core.sandbox.worker.wire import Fields
 from cake.text import authority
-
-USUAL_PORTS = (22, 80, 443)
-"""Opened for a host without a port. More would take ports away from the commands' own servers."""
 
 _DEFAULT_PORTS = {"psql": 5432, "postgres": 5432, "mysql": 3306, "redis": 6379, "mongo": 27017}
 _MAX_GUESSES = 8
@@ -103,8 +101,12 @@ class DirectNetwork:
     @contextmanager
     def grant(self, command: Command) -> Iterator[tuple[Grant, Fields]]:
         """Also gives the fields to send with the command."""
-        with self._proxy.grant(command.hosts) as grant:
-            self._commands[grant.login] = " ".join(command.argv)
+        text = " ".join(command.argv)
+        alone = [name for name, port in map(split_host, command.hosts) if not port]
+        # The judge has read these ports in the command.
+        seen = [authority(name, port) for name in alone for port in _guessed_ports(name, text)]
+        with self._proxy.grant([*command.hosts, *seen]) as grant:
+            self._commands[grant.login] = text
             plan = {
                 "login": grant.login,
                 "is_job": bool(command.on_background),

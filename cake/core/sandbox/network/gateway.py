@@ -31,6 +31,7 @@ from cake.core.sandbox.network.rules import (
     NotGranted,
     not_granted_note,
     refusal_of,
+    to_ask_for,
 )
 from cake.core.sandbox.network.tokens.connection import LendingConnection
 from cake.core.sandbox.network.tokens.lender import Lender
@@ -122,7 +123,9 @@ class Gateway:
                 status, note = explain(refusal, target, grant)
                 if grant and is_local(target.host):
                     grant.proxied_ports.add((target.host, target.port))
-                wanted = target.host if isinstance(refusal, NotGranted) else None
+                wanted = None
+                if isinstance(refusal, NotGranted):
+                    wanted = to_ask_for(target.host, target.port, hosts)
             except OSError as error:
                 status, note, wanted = 502, f"Could not reach {place}: {error}.", None
             else:
@@ -148,7 +151,7 @@ def explain(refusal: HostRefused, target: Destination, grant: Grant | None) -> t
     if not isinstance(refusal, NotGranted):
         status, why = 403, str(refusal)
     elif grant:
-        return 403, not_granted_note(place, target.host)
+        return 403, not_granted_note(place, to_ask_for(target.host, target.port, grant.hosts))
     elif target.login:
         status, why = 403, "the command that started this process has ended, and its grant with it"
     else:

@@ -1,7 +1,7 @@
 """The host side of the sandbox's only way out: an HTTP and CONNECT proxy that obeys grants."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -11,6 +11,7 @@ from cake.core.sandbox.network.addresses import StandingHost, is_local
 from cake.core.sandbox.network.publish import Publisher
 from cake.core.sandbox.network.remotes.access import RemoteAccess
 from cake.core.sandbox.network.rules import Grant, HostRules, Resolver
+from cake.text import authority
 
 if TYPE_CHECKING:
     import h11
@@ -31,6 +32,7 @@ class EgressProxy:
         *,
         on_server: Callable[[PublishedServer], None] | None = None,
         lender: "Lender | None" = None,
+        registries: Sequence[tuple[str, int]] = (),
     ) -> None:
         """Raises `SetupError` for a bad entry in `allow_hosts` or `deny_hosts`."""
         self.rules = HostRules(settings, on_connection or (lambda _: None), resolver)
@@ -42,10 +44,14 @@ class EgressProxy:
         self._connections: set[asyncio.Task[None]] = set()
         self._closed = False
         self._lender = lender
+        self._registries = registries
+        """A grant of a name also covers the ports that it has here."""
 
     @contextmanager
     def grant(self, hosts: Iterable[str]) -> Iterator[Grant]:
         """`hosts` are in the form that `plain_grant` gives."""
+        hosts = list(hosts)
+        hosts += [authority(name, port) for name, port in self._registries if name in hosts]
         grant = self._new_grant(hosts)
         self._logins.add(grant.login)
         if self._lender:

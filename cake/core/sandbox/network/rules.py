@@ -33,6 +33,8 @@ Resolver = Callable[[str], Awaitable[Sequence[str]]]
 Veto = Callable[[Kind], str | None]
 """A further rule's reason to refuse an address of this kind."""
 
+USUAL_PORTS = (22, 80, 443)
+"""Those that the judge's grant of a name alone covers."""
 RESOLVE_SECONDS = 10
 _LOCAL_SUFFIXES = (".localhost", ".local", ".localdomain", ".internal", ".home.arpa", ".lan")
 
@@ -75,6 +77,22 @@ class HostPattern(NamedTuple):
         if self.host.startswith("*."):
             return kind in ("public", "private_network")
         return kind != "cloud_metadata" or literal_address(self.host) is not None
+
+
+def granted_ports(granted: Iterable[str], host: str) -> set[int | None]:
+    """`None` stands for every port, which only the user can grant."""
+    ports: set[int | None] = set()
+    for each in granted:
+        name, port = split_host(each)
+        if name == host:
+            # On this machine the address rules decide, and say more of the way out.
+            is_exact = port or isinstance(each, ApprovedHost) or is_local(name)
+            ports.update([port] if is_exact else USUAL_PORTS)
+    return ports
+
+
+def to_ask_for(host: str, port: int, granted: Iterable[str]) -> str:
+    return authority(host, port) if granted_ports(granted, host) else host
 
 
 class HostRules:
@@ -142,7 +160,7 @@ class HostRules:
                 entries.append(HostPattern(host, port))
                 listed |= isinstance(each, StandingHost)
         # This comes before the look-up, since a DNS query carries data out too.
-        if not entries and not named:
+        if not entries and not {None, port} & granted_ports(named, host):
             if address := literal_address(host):  # Asking for an inner one would not help.
                 self._check_address(address, port, entries)
             raise NotGranted(NOT_GRANTED)
@@ -258,8 +276,7 @@ class Grant:
             return answer
 
     def ports(self, host: str) -> set[int | None]:
-        """`None` stands for every port."""
-        return {port for name, port in map(split_host, self.hosts) if name == host}
+        return granted_ports(self.hosts, host)
 
     def environment(self, port: int) -> dict[str, str]:
         url = f"http://{self.login}@127.0.0.1:{port}"

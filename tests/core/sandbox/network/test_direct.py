@@ -217,16 +217,28 @@ async def test_a_grant_with_a_port_covers_no_other(native, greeter):
         assert b"welcome" not in done.output and done.refused_hosts
 
 
-async def test_any_port_of_a_granted_name_works_until_the_grant_ends(native, greeter, repo):
+async def test_any_port_of_a_name_that_the_user_allowed_works_for_that_command(
+    native, greeter, repo
+):
     (repo / "port").write_text(str(port := await greeter()))
     script = f"{greet('docs.test', '$(<port)')}; getent ahostsv4 docs.test"
-    done = await native.run(script, hosts=["docs.test"])
+    done = await native.run(script, hosts=[ApprovedHost("docs.test")])
     greeting, address, *_ = done.output.decode().split()
     assert greeting == "welcome" and not done.notes
     assert b"refused" in (await native.fails(greet(address, port))).output
     # Only the look-up tells the worker of a grant, so here the model is asked to repeat the call.
-    unresolved = await native.run(greet(address, port), hosts=["docs.test"])
+    unresolved = await native.run(greet(address, port), hosts=[ApprovedHost("docs.test")])
     assert f'hosts: ["docs.test:{port}"]' in unresolved.notes[0]
+
+
+@pytest.mark.parametrize("way", ["", "--noproxy '*'"])
+async def test_a_port_that_the_judge_never_saw_must_be_asked_for(native, site, repo, way):
+    (repo / "port").write_text(str(site.port))
+    script = f"curl -fs {way} http://docs.test:$(<port)/"
+    refused = await native.run(script, hosts=["docs.test"])
+    assert refused.refused_hosts == [f"docs.test:{site.port}"] and not site.seen
+    assert f'hosts: ["docs.test:{site.port}"]' in refused.notes[0]
+    assert await native.ok(script, hosts=refused.refused_hosts) == "hello"
 
 
 async def test_localhost_keeps_both_families(native, tmp_path, monkeypatch):

@@ -61,7 +61,7 @@ async def test_a_tunnel_goes_to_the_address_that_was_checked(site, internet):
         return next(answers)
 
     client = Client(rebinding)
-    with client.proxy.grant(["docs.test"]) as grant:
+    with client.proxy.grant([f"docs.test:{site.port}"]) as grant:
         reply = await client.ask(head(f"CONNECT DOCS.test.:{site.port}", grant) + GET)
     assert reply.endswith(b"hello") and internet.dialled == [PUBLIC] and not internet.looked_up
     assert client.record == [ConnectionAttempt("docs.test", site.port, True, "granted")]
@@ -70,7 +70,7 @@ async def test_a_tunnel_goes_to_the_address_that_was_checked(site, internet):
 
 async def test_plain_http_names_the_real_host_and_keeps_the_login_to_itself(site):
     client, body = Client(), b"x" * 3_000_000
-    with client.proxy.grant(["docs.test"]) as grant:
+    with client.proxy.grant([f"docs.test:{site.port}"]) as grant:
         line = f"POST http://docs.test:{site.port}?q"
         await client.open(head(line, grant, f"Content-Length: {len(body)}", "Expect: 100-continue"))
         assert b" 100 " in await client.reader.readuntil(b"\r\n\r\n")
@@ -101,9 +101,9 @@ async def test_nobody_is_asked_for_what_a_grant_cannot_open(site):
 
 async def test_a_grant_needs_its_own_login(site):
     client, line = Client(), f"CONNECT docs.test:{site.port}"
-    with client.proxy.grant(["docs.test"]) as ended:
+    with client.proxy.grant([f"docs.test:{site.port}"]) as ended:
         pass
-    with client.proxy.grant(["docs.test"]):
+    with client.proxy.grant([f"docs.test:{site.port}"]):
         assert b"has ended" in await client.ask(head(line, ended))
         assert b"Proxy-Authenticate: Basic" in await client.ask(head(line, None))
     assert [each.allowed for each in client.record] == [False, False]
@@ -112,7 +112,7 @@ async def test_a_grant_needs_its_own_login(site):
 async def test_a_tunnel_ends_with_its_grant_unless_the_user_listed_the_host(site):
     client = Client(allow_hosts=["other.test"])
     for host, survives in (("docs.test", False), ("other.test", True)):
-        with client.proxy.grant(["docs.test"]) as grant:
+        with client.proxy.grant([f"docs.test:{site.port}"]) as grant:
             await client.tunnel(f"{host}:{site.port}", grant)
         client.writer.write(GET)
         assert (await client.rest()).endswith(b"hello") == survives
@@ -130,7 +130,7 @@ async def test_a_grant_that_ends_during_the_look_up_opens_nothing(site, internet
         return [PUBLIC]
 
     client = Client(slow)
-    with client.proxy.grant(["docs.test"]) as grant:
+    with client.proxy.grant([f"docs.test:{site.port}"]) as grant:
         await client.open(head(f"CONNECT docs.test:{site.port}", grant) + GET)
         await asked.wait()
     answer.set()
@@ -141,7 +141,7 @@ async def test_dead_addresses(site, internet):
     internet.names["docs.test"] = ["11.0.0.1", PUBLIC]
     internet.dead.add("11.0.0.1")
     client, line = Client(), f"GET http://docs.test:{site.port}/"
-    with client.proxy.grant(["docs.test"]) as grant:
+    with client.proxy.grant([f"docs.test:{site.port}"]) as grant:
         assert (await client.ask(head(line, grant))).endswith(b"hello")
         internet.dead.add(PUBLIC)
         assert b" 502 " in await client.ask(head(line, grant))
@@ -150,7 +150,7 @@ async def test_dead_addresses(site, internet):
 
 async def test_tunnels_chain_to_the_users_proxy(site, company_proxy):
     client, place = Client(), f"docs.test:{site.port}"
-    with client.proxy.grant(["docs.test"]) as grant:
+    with client.proxy.grant([f"docs.test:{site.port}"]) as grant:
         assert (await client.ask(head(f"CONNECT {place}", grant) + GET)).endswith(b"hello")
         company_proxy.page(place, status=403)
         assert b"proxy answered 403" in await client.ask(head(f"CONNECT {place}", grant))

@@ -40,6 +40,14 @@ async def test_a_grant_never_opens_an_inner_address(address):
         assert not isinstance(refusal.value, NotGranted)
 
 
+async def test_a_grant_of_a_name_alone_covers_ssh_and_the_web():
+    for port in (22, 80, 443):
+        assert await route("a.test", PUBLIC, port=port)
+    with pytest.raises(NotGranted):
+        await route("a.test", PUBLIC, port=25)
+    assert await route("a.test", PUBLIC, port=25, allow=["a.test"])
+
+
 async def test_a_grant_opens_public_addresses_but_not_this_machines(monkeypatch):
     for address in (PUBLIC, "2a11::1", f"64:ff9b::{PUBLIC}"):
         assert (await route("a.test", address)).addresses == [ip_address(address)]

@@ -34,7 +34,7 @@ from cake.core.sandbox.network.remotes.record import KnownRemotes
 from cake.core.sandbox.network.remotes.urls import parse_url
 from cake.core.sandbox.network.rules import AllowedHost, Grant, HostRefused, HostRules, NotGranted
 from cake.errors import CakeError
-from cake.text import one_line, plural
+from cake.text import authority, one_line, plural
 
 _MAX_OPERATIONS = 16
 _MAX_SHOWN = 20
@@ -262,10 +262,12 @@ class GitRelay:
         hosts = grant.hosts
         try:
             self._rules.check_denied(alias, port)
-            if alias != host and {None, port} & (
-                grant.ports(alias) | self._rules.listed_ports(alias)
+            # The port is the remote's own, so a grant need not name it.
+            if {alias, host} & {*hosts} or (
+                alias != host
+                and {None, port} & (grant.ports(alias) | self._rules.listed_ports(alias))
             ):
-                hosts = (*hosts, host)
+                hosts = (*hosts, authority(host, port))
             return await self._rules.route(host, port, hosts, tls=True)
         except HostRefused as refusal:
             _, note = explain(refusal, Destination(host, port, None, None), grant)

@@ -35,6 +35,7 @@ async def shell(native, service):
 
     async def run(script, hosts=HOSTS):
         env = {"URL": f"https://docs.test:{service.port}"}
+        hosts = [f"{host}:{service.port}" for host in hosts]
         done = await native.run(script, hosts=hosts, env=env)
         return "\n".join([done.output.decode(errors="replace"), *done.notes]).strip()
 
