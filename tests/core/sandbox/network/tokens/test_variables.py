@@ -35,7 +35,7 @@ async def shell(native, service):
 
     async def run(script, hosts=HOSTS):
         env = {"URL": f"https://docs.test:{service.port}"}
-        hosts = [f"{host}:{service.port}" for host in hosts]
+        hosts = [f"{host}:{service.port}" if host in HOSTS else host for host in hosts]
         done = await native.run(script, hosts=hosts, env=env)
         return "\n".join([done.output.decode(errors="replace"), *done.notes]).strip()
 
@@ -83,7 +83,8 @@ async def test_it_needs_the_usual_grant(shell, service):
 async def test_another_host_keeps_its_own_tls_and_gets_the_placeholder(shell, service, serve):
     other = serve()
     service.page("/away", status=302, location=f"https://index.test:{other.port}/")
-    said = await shell(f"curl -sv --location-trusted {BEARER} $URL/away 2>&1 | grep issuer:")
+    script = f"curl -sv --location-trusted {BEARER} $URL/away 2>&1 | grep issuer:"
+    said = await shell(script, ["docs.test", f"index.test:{other.port}"])
     first, second = said.splitlines()
     assert "O=cake" in first and "CN=authority" in second
     assert [headers["authorization"] for _, headers in other.requests] == [f"Bearer {PLACEHOLDER}"]
