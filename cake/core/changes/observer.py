@@ -42,6 +42,8 @@ class Observer:
         self._reads: Counter[str] = Counter()
         self._no_call = WritingCall("", "", "", 0)
         self._held = 0
+        self._unfinished: dict[str, Heard] = {}
+        """What was heard of files that were read between their opening and their first write."""
 
     def look(self, store: Store, tree: KnownTree) -> set[str]:
         """Take in all that was heard, and return the paths."""
@@ -56,6 +58,12 @@ class Observer:
         is_needed = any(e.moment.usage or (e.is_open and e.moment.could_write) for _, e in batch)
         usage = self._sample() if is_needed else {}
         authors = self._authorship.judge(known, batch, usage) if batch else {}
+        self._unfinished = {
+            change.path: events
+            for change, events in batch
+            if authors[change.path] == "uncertain" and _was_read_too_soon(store, change)
+        }
+        batch = [pair for pair in batch if pair[0].path not in self._unfinished]
         for call, group in groupby(batch, lambda pair: self._call_of(pair[1].moment)):
             pairs, writes = list(group), []
             for change, _ in pairs:
@@ -121,7 +129,7 @@ class Observer:
         return self._no_call
 
     def _hear(self, store: Store, tree: KnownTree) -> dict[str, Heard]:
-        heard: dict[str, Heard] = {}
+        heard, self._unfinished = self._unfinished, {}
         moved: dict[int, tuple[str, Heard]] = {}
         folders: dict[str, Heard] = {}
         for moment, event in self._watcher.take():
@@ -198,6 +206,14 @@ class Observer:
 
 def _is_live(entry: Entry | None) -> bool:
     return is_file(entry) and isinstance(entry.ref, str)
+
+
+def _was_read_too_soon(store: Store, change: Change) -> bool:
+    """Whether an empty file has moved on. Only the write that follows shows who opened it."""
+    if not is_file(change.new) or change.new.size:
+        return False
+    now = store.disk.entry(change.path)
+    return not is_file(now) or now.size > 0
 
 
 def _is_left_out(store: Store, tree: KnownTree, folder: str) -> bool:

@@ -8,7 +8,8 @@ import threading
 import pytest
 
 from cake import api
-from cake.core.changes import evidence
+from cake.core.changes import evidence, observer
+from cake.core.changes.authorship import Authorship
 from cake.core.changes.observer import Observer
 from tests.core.changes.test_authors import authors
 from tests.core.changes.test_beside import BUSY, IDLE, MOMENTS, counts, moments, pause  # noqa: F401
@@ -85,6 +86,25 @@ async def test_an_ordinary_command_stays_certain_however_late_it_writes(rig, mod
         rig.session = workspace.session_id
         await workspace.run(f"for n in {{1..99999}}; do :; done; {command}")
     assert set().union(*authors(rig).values()) == {"run"}
+
+
+async def test_a_file_that_is_read_before_its_first_write_stays_the_commands(
+    rig, model, monkeypatch
+):
+    judge = Authorship.judge
+
+    def judge_once_it_is_filled(self, known, batch, usage):
+        if any(change.path.endswith("/result") for change, _ in batch):
+            rig.sh("touch fill")
+            wait_until((rig.root / "closed").exists)
+        return judge(self, known, batch, usage)
+
+    monkeypatch.setattr(Authorship, "judge", judge_once_it_is_filled)
+    monkeypatch.setattr(observer, "SAVE_NS", 10**12)
+    waits = "until [[ -e {} ]]; do :; done".format
+    command = f"touch started; {waits('open')}; {{ {waits('fill')}; echo 1; }} > result; : > closed"
+    found = await beside(rig, f"{command}; {waits('stop')}", f"touch open; {waits('closed')}")
+    assert found["result"] == {"run"}
 
 
 async def test_two_sessions_that_write_at_once_do_not_take_each_others_work(rig, model):
