@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 _COUNTING_FILE_SYSTEMS = ("ext2", "ext3", "ext4")
 """They have no reflinks, which fill a file without dirtying a page."""
 _STATE, _PARENT, _CHILD_FAULTS, _IGNORED_SIGNALS = 0, 1, 8, 30
+_WORKER = b"cake-worker"
 
 Activity = Literal["ran", "spawned", "wrote", "dirtied"]
 
@@ -31,14 +32,17 @@ class UsageSample(NamedTuple):
     def activities_since(self, earlier: "UsageSample") -> set[Activity]:
         found: dict[Activity, bool] = {
             "ran": not self.is_idle_since(earlier),
-            "spawned": self.cpu.keys() != earlier.cpu.keys() or self.collected != earlier.collected,
+            "spawned": self._has_spawned(earlier),
             "wrote": self.written != earlier.written,
             "dirtied": self.dirtied_since(earlier) != 0,
         }
         return {activity for activity, happened in found.items() if happened}
 
     def is_idle_since(self, earlier: "UsageSample") -> bool:
-        return not self.is_running and self.cpu == earlier.cpu
+        return not self.is_running and self.cpu == earlier.cpu and not self._has_spawned(earlier)
+
+    def _has_spawned(self, earlier: "UsageSample") -> bool:
+        return self.cpu.keys() != earlier.cpu.keys() or self.collected != earlier.collected
 
     def dirtied_since(self, earlier: "UsageSample") -> int | None:
         """None if it is not known."""
@@ -83,13 +87,17 @@ class UsageMeter:
 
 def _usage(pids: list[int]) -> UsageSample:
     cpu, hidden, is_running, is_complete = {}, {}, False, True
-    dirtied = written = collected = 0
+    dirtied = written = collected = workers = 0
     for pid in pids:
         name, status = _status(pid)
+        workers += name == _WORKER
+        # The supervisor and the worker wake by themselves, as to look for ports, and write nothing
+        # then. A command can take their name, but not their place at the top.
+        is_ours = name == _WORKER and workers <= 2
         # The clock that `clock_getcpuclockid` gives, which counts every thread.
-        cpu[pid] = time.clock_gettime_ns(~pid << 3 | 2)
+        cpu[pid] = 0 if is_ours else time.clock_gettime_ns(~pid << 3 | 2)
         collected += int(status[_CHILD_FAULTS])
-        is_running |= status[_STATE] in (b"R", b"D")
+        is_running |= status[_STATE] in (b"R", b"D") and not is_ours
         # The children of a process that ignores them take their counts with them.
         is_complete &= not int(status[_IGNORED_SIGNALS]) >> signal.SIGCHLD - 1 & 1
         try:
@@ -98,7 +106,7 @@ def _usage(pids: list[int]) -> UsageSample:
             dirtied += int(counts[11])
         except PermissionError:
             # cake's own processes only pass output on, but they collect the commands.
-            hidden[pid] = int(status[_CHILD_FAULTS]), 0 if name == b"cake-worker" else cpu[pid]
+            hidden[pid] = int(status[_CHILD_FAULTS]), 0 if name == _WORKER else cpu[pid]
     unread = hidden if is_complete else None
     return UsageSample(time.time_ns(), cpu, is_running, dirtied, written, unread, collected)
 

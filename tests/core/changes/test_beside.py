@@ -83,6 +83,20 @@ async def test_beside_a_waiting_command_all_that_the_user_does_stays(rig, model,
     assert rig.sh("git log -1 --format=%s") == "mine\n"
 
 
+async def test_the_workers_look_for_ports_does_not_make_a_waiting_command_busy(rig, model):
+    rig.sh("mkdir d; touch d/{1..40}")
+    deletes = "for name in d/*; do rm $name; sleep .02; done"
+    found = await beside(rig, IDLE, deletes)
+    assert {author for n in range(1, 41) for author in found[f"d/{n}"]} == {"other"}
+
+
+async def test_a_command_that_takes_the_workers_name_is_still_busy(rig, model):
+    rig.sh("touch gone")
+    command = f"ln -s /bin/bash cake-worker; exec ./cake-worker -c '{BUSY}'"
+    found = await beside(rig, command, "rm gone")
+    assert "other" not in found["gone"]
+
+
 async def test_beside_a_busy_command_saves_stay_and_nothing_else_is_cleared(rig, model):
     rig.sh("echo old | tee plain vim atomic gone emptied")
     saves = ["echo mine > plain", VIM.format("vim"), ATOMIC.format("atomic")]
