@@ -36,6 +36,7 @@ class ChangeSet:
         self.changes, self.caveats, self.store = changes, caveats, base.store
         self.steps: Sequence[Step] = ()
         """Those that it was made from."""
+        self.any_author = False
         self._dependencies: dict[str, bool] = {}
         self.before = base.with_on_top({change.path: change.old for change in changes})
         self.after = base.with_on_top({change.path: change.new for change in changes})
@@ -56,7 +57,7 @@ class ChangeSet:
         changes = writes.net_changes(store, chosen, every)
         base, caveats = View(store, steps[0].before, {}), writes.caveats(store, steps)
         made = ChangeSet(session_id, "direct", steps[-1].roots, changes, base, caveats)
-        made.steps = steps
+        made.steps, made.any_author = steps, any_author
         return made
 
     @staticmethod

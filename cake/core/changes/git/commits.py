@@ -1,8 +1,9 @@
 """Asks git about the commits of a change set."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,14 +11,13 @@ from cake.core.changes.changeset import ChangeSet
 from cake.core.changes.git import files as gitfiles
 from cake.core.changes.git.files import blob_id, is_object_id
 from cake.core.changes.git.scratch import MAX_COPIED_BYTES, ask_git, scratch_repository
+from cake.core.changes.store.snapshot import EMPTY, View
 from cake.core.entries import Change, Entry, ancestors
 
 MAX_COMMITS = 100
 
-_LOG = (
-    *("log", "--ignore-missing", "--stdin", "--date-order", f"-{MAX_COMMITS}"),
-    *("-z", "--format=%H%n%an%n%<(200,trunc)%s"),
-)
+_WALK = ("--ignore-missing", "--stdin", "--date-order")
+_LOG = ("log", *_WALK, "-z", "--format=%H%n%an%n%<(200,trunc)%s")
 
 
 class Commit(NamedTuple):
@@ -35,15 +35,53 @@ def new_commits(changes: ChangeSet) -> list[Commit]:
         tips = [m.new for m in moves if is_object_id(m.new) and m.name != gitfiles.STASH]
         if not tips:
             continue
-        refs = gitfiles.Refs(changes.before, git_dir)
-        known = [move.old for move in moves] + [refs[name] for name in refs.names()]
-        revisions = [*tips, *(f"^{value}" for value in known if is_object_id(value))]
+        known = {move.old for move in moves} | _ref_values(changes.before, git_dir)
+        if changes.state in ("staged", "ephemeral"):  # What the project has is not staged.
+            known |= _ref_values(View(changes.store, EMPTY, {}), git_dir)
         with _scratch(changes, git_dir, len(tips[0])) as scratch:
-            output = ask_git(scratch, _LOG, revisions) or b""
+            others = _made_by_others(changes, git_dir, scratch)
+            log = (*_LOG, f"-{MAX_COMMITS + len(others)}")
+            output = ask_git(scratch, log, _revisions(tips, known)) or b""
+        commits = []
         for record in output.decode(errors="replace").split("\0"):
-            if len(fields := record.split("\n", 2)) == 3:
-                found.append(Commit(fields[0], fields[1][:200], fields[2].rstrip()))
+            if len(fields := record.split("\n", 2)) == 3 and fields[0] not in others:
+                commits.append(Commit(fields[0], fields[1][:200], fields[2].rstrip()))
+        found += commits[:MAX_COMMITS]
     return found
+
+
+def _made_by_others(changes: ChangeSet, git_dir: str, scratch: Path) -> set[str]:
+    """Commits that someone else's ref led to first. The run may have pushed or built on them."""
+    found, seen = set[str](), _ref_values(changes.before, git_dir)
+    for values, is_others in _ref_history(changes, git_dir):
+        if is_others and (new := values - seen):
+            listed = ask_git(scratch, ("rev-list", *_WALK), _revisions(new, seen)) or b""
+            found.update(listed.decode().split())
+        seen |= values
+    return found
+
+
+def _ref_history(changes: ChangeSet, git_dir: str) -> Iterator[tuple[set[str], bool]]:
+    """The values that refs took, oldest first, and whether someone else gave them those."""
+    for step in changes.steps:
+        view = View(changes.store, step.before, {})
+        yield _ref_values(view, git_dir), step is not changes.steps[0]
+        for call in step.calls:
+            for author, group in groupby(call.writes, lambda write: write.author):
+                written = [c for c, _ in group if gitfiles.ref_at(step.roots, c.path)[0] == git_dir]
+                before, view = view, view.with_on_top({c.path: c.new for c in written})
+                values = {move.new for move in gitfiles.moves(step.roots, written, before, view)}
+                yield values, author == "other" and not changes.any_author
+
+
+def _ref_values(view: View, git_dir: str) -> set[str]:
+    refs = gitfiles.Refs(view, git_dir)
+    return {refs[name] for name in refs.names()}
+
+
+def _revisions(tips: Iterable[str], known: Iterable[str]) -> list[str]:
+    """Checked, since a command can write anything into a ref."""
+    return [*filter(is_object_id, tips), *(f"^{value}" for value in known if is_object_id(value))]
 
 
 def in_no_commit(changes: ChangeSet, deleted: Sequence[Change]) -> list[Change]:
