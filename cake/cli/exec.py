@@ -64,6 +64,7 @@ async def _exec(
     from cake.core.sandbox.network.addresses import is_local
     from cake.core.sandbox.network.rules import refusal_of
     from cake.presentation.verdicts import verdict_line
+    from cake.presentation.wall_notes import to_the_user
     from cake.text import authority
 
     already_shown: set[str] = set()
@@ -97,7 +98,7 @@ async def _exec(
         return BLOCKED if output.refusal == "blocked" else CANNOT_JUDGE_OR_CONFINE
     for note in command.finished.notes:
         if not note.startswith(tuple(already_shown)):
-            say(f"cake: {note}", "yellow")
+            say(f"cake: {to_the_user(note)}", "yellow")
     if refused := [host for host in command.finished.refused_hosts if not is_local(host)]:
         flags = " ".join(f"--host {host}" for host in refused)
         say(f"cake: to ask the judge for access, add {flags}")

@@ -8,6 +8,7 @@ from cake.agent import events
 from cake.core.changes.results import Summary
 from cake.presentation.changes import summary_lines
 from cake.presentation.cost import amount
+from cake.presentation.wall_notes import to_the_user
 from cake.text import authority, one_line, plural, visible
 
 _SUBJECT_KEYS = ("command", "pattern", "path", "url", "task", "text")
@@ -28,7 +29,8 @@ def remark(event: events.Event) -> Remark | None:
             return Remark(f"The reply failed, retrying: {event.text}", True)
         case events.Connected(allowed=False):
             where = authority(event.host, event.port) if event.port else event.host
-            return Remark(f"The sandbox refused a connection to {where}: {event.reason}", True)
+            reason = to_the_user(event.reason)
+            return Remark(f"The sandbox refused a connection to {where}: {reason}", True)
         case events.Published():
             return Remark(f"The server on the sandbox's port {event.port} is at {event.url}")
         case events.JobState():

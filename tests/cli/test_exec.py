@@ -35,6 +35,13 @@ def test_a_refused_connection_is_reported_once(user, repo, model, place):
     assert "the user" not in shown and "repeat the call" not in shown
 
 
+def test_notes_speak_to_the_user_and_leave_names_alone(user, repo, model):
+    user.configure(sandbox={"hide": ["the user guide.md"]})
+    (repo / "the user guide.md").write_text("decoy\n")
+    shown = user.cake("exec", "--", "cat 'the user guide.md'", expect=None).stderr
+    assert "cake: You keep the user guide.md out of the sandbox" in shown
+
+
 def test_a_timeout(user, repo, model):
     user.cake("exec", "--timeout", "0.1", "--", "sleep", "600", expect=124)
 

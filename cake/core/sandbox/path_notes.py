@@ -202,7 +202,8 @@ class PathNotes:
                 return None
             return (
                 f"The sandbox keeps system folders read-only, and with them {shown}. Install into "
-                "the project, or ask the user to run this or to list it in `[sandbox] writable`."
+                "the project, or ask the user to run this outside or list it in "
+                "`[sandbox] writable`."
             )
         if not outside and not _user_may_write(path):
             return None
