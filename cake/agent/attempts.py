@@ -112,7 +112,7 @@ class Attempts:
         settings = ask_trust(self.project, self._options, operator).settings
         _require_own_walls(settings)
         for name in {each.model for each in self.all if each.model}:
-            await find_model(settings.model_copy(update={"default_model": name}), lambda _: None)
+            await find_model(settings.with_default_model(name), lambda _: None)
 
         async def open_one(each: TaskAttempt) -> None:
             options = replace(self._options, model=each.model)

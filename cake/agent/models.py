@@ -45,7 +45,7 @@ class ProviderCache:
         """The model called `name`, else the agent's."""
         name = name or self.settings.default_model
         if name not in self._providers:
-            wanted = self.settings.model_copy(update={"default_model": name})
+            wanted = self.settings.with_default_model(name)
             if self._download:
                 model = await choose_model(wanted, self._say)
             elif is_embedded(model := await find_model(wanted, self._say)):

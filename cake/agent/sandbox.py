@@ -76,7 +76,7 @@ class TrackedSandbox:
         self._user_is_writing = False
         self._new_servers: dict[int, PublishedServer] = {}
         self._seen = SeenContent()
-        keys = key_values(*(model.api_key_env for model in self.settings.models))
+        keys = key_values(*self.settings.key_variables)
         self.secrets = ProjectSecrets(keys)
         self.jobs = Jobs(self.settings.limits, self.outputs, self.secrets, self.report_job)
 

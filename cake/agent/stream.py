@@ -116,7 +116,7 @@ class EarlierSession:
         names = [model.name for model in settings.models]
         if options.model or options.profile or self._model_name not in names:
             return settings
-        return settings.model_copy(update={"default_model": self._model_name})
+        return settings.with_default_model(self._model_name)
 
     def replay(self, stream: Stream) -> list[events.Event]:
         """Rebuild the history. A record that is JSON but not what it claims counts as lost."""
@@ -148,4 +148,4 @@ def _checker(record_type: str) -> Callable[[events.Event], object]:
 def open_transcript(session_id: str, settings: Settings, options: Options) -> Transcript | None:
     if options.no_session:
         return None
-    return Transcript(session_id, key_values(*(model.api_key_env for model in settings.models)))
+    return Transcript(session_id, key_values(*settings.key_variables))

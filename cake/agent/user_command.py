@@ -79,7 +79,7 @@ async def _report(
 def _environment_masker(settings: Settings) -> Masker:
     """Unlike the model's commands, this one has all of the user's variables."""
     values = key_values(
-        *(model.api_key_env for model in settings.models),
+        *settings.key_variables,
         *(entry.env for entry in settings.credentials),
         *filter(_SECRET_VARIABLE.search, os.environ),
     )

@@ -142,7 +142,7 @@ class LocalCheck:
         return self._faults[asked]
 
     async def _check_model(self, name: str | None) -> None:
-        wanted = self.settings.model_copy(update={"default_model": name} if name else {})
+        wanted = self.settings.with_default_model(name or self.settings.default_model)
         model = await find_model(wanted, self._say)
         if self.settings.limits.max_cost is not None:
             require_price(model)

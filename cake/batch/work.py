@@ -125,7 +125,7 @@ class _TaskRun:
         session = await start_session(project, options, operator, "unattended")
         session.is_kept = False
         async with aclosing(session):
-            keys = key_values(*(m.api_key_env for m in session.resources.settings.models))
+            keys = key_values(*session.resources.settings.key_variables)
             session.subscribe(self._hear)
             session.stream.emit(events.Said("developer", _ON_A_CLONE))
             done = await session.prompt(task.task, last=True)

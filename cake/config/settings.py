@@ -239,6 +239,14 @@ class Settings(Section):
     def judge(self) -> JudgeSettings:
         return self.tools.bash.judge
 
+    @property
+    def key_variables(self) -> list[str]:
+        """Those that hold the keys of `models`."""
+        return [model.api_key_env for model in self.models if model.api_key_env]
+
+    def with_default_model(self, name: str | None) -> "Settings":
+        return self.model_copy(update={"default_model": name})
+
     def model_named(self, name: str) -> ModelSettings:
         for model in self.models:
             if model.name == name:

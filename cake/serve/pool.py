@@ -84,7 +84,7 @@ class Pool:
         self.limits = limits
         self.say = operator.say
         self._operator = operator
-        self.secrets = key_values(*(model.api_key_env for model in settings.models))
+        self.secrets = key_values(*settings.key_variables)
         self.open: set[PooledSession] = set()
         self._options = options
         self._settings = settings

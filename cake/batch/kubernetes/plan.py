@@ -107,7 +107,7 @@ class Planner:
         self._variables: dict[str, Any] = {}
         self._wanted: list[str] = []
         """The entries that the Secret must have."""
-        variables = [model.api_key_env for model in self.settings.models]
+        variables = self.settings.key_variables
         variables += [key for vendor in VENDORS.values() for key in vendor.key_variables]
         self._keys = key_values(*variables, *(each.env for each in self.settings.credentials))
 
@@ -178,7 +178,7 @@ class Planner:
         if name not in names and (name or not agent_candidates(self.settings)):
             self._add_vendor(name)
             return
-        wanted = self.settings.model_copy(update={"default_model": name})
+        wanted = self.settings.with_default_model(name)
         model = await find_model(wanted, self._say)
         if is_embedded(model):
             raise SetupError(f"model {model.name!r} is embedded; a pod needs one that has a server")

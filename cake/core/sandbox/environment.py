@@ -14,8 +14,7 @@ _SHORTEST_KEY = 8
 
 def without_provider_keys(variables: Mapping[str, str], settings: Settings) -> dict[str, str]:
     """Drop each key by its name, and every other variable that holds a copy of one."""
-    names = {model.api_key_env for model in settings.models if model.api_key_env}
-    names.update(defaults("environment")["provider_keys"])
+    names = {*settings.key_variables, *defaults("environment")["provider_keys"]}
     keys = [key for name in names if len(key := os.environ.get(name, "").strip()) >= _SHORTEST_KEY]
     return {
         name: value
