@@ -16,8 +16,8 @@ from cake.core.changes.store.content import Store
 from cake.core.changes.store.dependencies import is_by_product
 from cake.core.changes.store.history import ChangeHistory, Overlay
 from cake.core.entries import Change, Entry, is_file
+from cake.core.gate.gate import call_label
 from cake.errors import explained
-from cake.text import one_line
 
 _BYTES_PER_LINE = 80
 _USUAL_OUTPUT = re.compile(
@@ -82,7 +82,7 @@ def _as_lines(binary: Entry | None) -> int:
 
 def _written_by(check: str, session_id: str, staging: Overlay) -> set[str]:
     """Not what a file tool also wrote, since a check may run a formatter."""
-    label = one_line(f"Bash: {check}", 80)
+    label = call_label("Bash", check)
     with closing(StagedCalls(session_id, staging)) as calls:
         return {
             path

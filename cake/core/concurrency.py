@@ -2,7 +2,9 @@
 
 import asyncio
 import resource
+import threading
 from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -38,3 +40,18 @@ async def to_the_end(work: Callable[[], Result]) -> Result:
         return await asyncio.shield(running)
     finally:
         await asyncio.wait([running])
+
+
+def in_daemon_thread(work: Callable[[], Result]) -> asyncio.Future[Result]:
+    """Like `to_thread`, but neither an interrupt nor cake's exit waits for it."""
+    result: Future[Result] = Future()
+
+    def perform() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(work())
+            except Exception as error:
+                result.set_exception(error)
+
+    threading.Thread(target=perform, daemon=True).start()
+    return asyncio.wrap_future(result)

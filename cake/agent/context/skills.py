@@ -11,6 +11,7 @@ from cake.agent import events
 from cake.config.options import Options
 from cake.config.project import Project
 from cake.config.settings import Settings
+from cake.core.gate.gate import parse_arguments
 from cake.core.sandbox.interface import Sandbox
 from cake.errors import SetupError
 from cake.text import MAX_TYPED_FILE_BYTES, decode_typed
@@ -141,7 +142,7 @@ def watch_skill_reads(skills: Sequence[Skill], cwd: Path, emit: events.Emit) -> 
             case events.TaskStart():
                 task = event
             case events.Called(name="Read", arguments_parse_error=None):
-                path = str(json.loads(event.arguments.strip() or "{}").get("path"))
+                path = str(parse_arguments(event.arguments).get("path"))
                 reads[event.call_id] = os.path.normpath(cwd / path)
             case events.Returned() if event.call_id in reads:
                 path = reads.pop(event.call_id)

@@ -3,10 +3,8 @@
 import asyncio
 import json
 import os
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import closing
 from typing import TypeVar
 
@@ -14,6 +12,7 @@ import yaml
 from kubernetes import client, config, stream
 
 from cake.batch.kubernetes.manifests import Json
+from cake.core.concurrency import in_daemon_thread
 from cake.errors import CakeError, SetupError
 from cake.text import one_line
 
@@ -177,18 +176,8 @@ class Cluster:
 
     async def _in_thread(self, function: Callable[[], Result], seconds: float) -> Result:
         """In one that nothing waits for, since the library opens a websocket with no time limit."""
-        future: Future[Result] = Future()
-        future.set_running_or_notify_cancel()
-
-        def run() -> None:
-            try:
-                future.set_result(function())
-            except Exception as error:
-                future.set_exception(error)
-
-        threading.Thread(target=run, daemon=True).start()
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(future), seconds)
+            return await asyncio.wait_for(in_daemon_thread(function), seconds)
         except Exception as error:  # The library lets those of urllib3, ssl and websocket through.
             cause = str(getattr(error, "reason", None) or error) or "no answer in time"
             raise ClusterUnreachable(

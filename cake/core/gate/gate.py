@@ -78,6 +78,11 @@ def parse_arguments(text: str) -> dict[str, Any]:
     return arguments
 
 
+def call_label(tool_name: str, subject: str) -> str:
+    """What the record of changes names a call by."""
+    return one_line(f"{tool_name}: {subject}", 80)
+
+
 def validate(call: ToolCall, tools: Mapping[str, Tool[Any]]) -> Checked:
     if call.name not in tools:
         raise ToolError(f"no tool is called {call.name!r}; use one of: {', '.join(tools)}")
@@ -230,7 +235,7 @@ class Gate:
         if judged:
             ask = partial(self.permissions.ask_meanwhile, self.caller, original, judged.command)
             context = context._replace(ask=ask)
-        label = one_line(f"{tool.name}: {tool.describe(call.args)}", 80)
+        label = call_label(tool.name, tool.describe(call.args))
         command = judged.command if judged and tool.where == "sandbox" else None
         step = self.sandbox.step(call.call_id, self.caller.id, label, command)
         async with step if tool.writes else nullcontext():

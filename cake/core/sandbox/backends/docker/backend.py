@@ -4,17 +4,15 @@ import asyncio
 import os
 import re
 import sys
-import threading
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 from cake.config.paths import trace
 from cake.config.settings import Settings
+from cake.core.concurrency import in_daemon_thread
 from cake.core.control_files.repair import Repaired
 from cake.core.sandbox.backends.docker.container import USUAL_VARIABLES, Container
 from cake.core.sandbox.backends.docker.engine import Engine, limits, memory_bytes
@@ -32,8 +30,6 @@ from cake.core.sandbox.paths import inside, outermost
 from cake.core.sandbox.policy import Policy
 from cake.core.sandbox.worker.wire import Fields
 from cake.errors import SandboxError
-
-T = TypeVar("T")
 
 _SECONDS_TO_FILL_MEMORY = 0.02
 _KILL_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
@@ -76,7 +72,8 @@ async def _open(
             engine.api.close()
             raise
 
-    sandbox = DockerSandbox(*await _abandonable(prepare), settings, proxy)
+    # Ctrl-C need not wait for a build, which the engine ends when cake goes.
+    sandbox = DockerSandbox(*await in_daemon_thread(prepare), settings, proxy)
     await sandbox.start()
     return sandbox
 
@@ -197,21 +194,6 @@ class DockerSandbox(WorkerSandbox):
 
     def _memory_note(self) -> str:
         return f"A process was killed: {self.container.bounds.memory_reason()}."
-
-
-async def _abandonable(work: Callable[[], T]) -> T:
-    """Like `to_thread`, but Ctrl-C need not wait for a build; the engine ends it when cake goes."""
-    result: Future[T] = Future()
-
-    def perform() -> None:
-        if result.set_running_or_notify_cancel():
-            try:
-                result.set_result(work())
-            except Exception as error:
-                result.set_exception(error)
-
-    threading.Thread(target=perform, daemon=True).start()
-    return await asyncio.wrap_future(result)
 
 
 def _container_environment(
