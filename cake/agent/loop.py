@@ -104,7 +104,7 @@ class Loop:
 
     def _hear(self, part: Delta | ToolCall) -> None:
         if isinstance(part, ToolCall):
-            self.gate.foresee(part)
+            self.gate.prefetch_verdict(part)
         else:
             self.stream.emit(events.Streamed(part.kind, part.text))
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from cake.agent.events import Said
 from cake.agent.resources import SessionResources
-from cake.agent.rewind import Target, WritingCall, events_for, targets
+from cake.agent.rewind import RewindableCall, Target, events_for, targets
 from cake.agent.stream import Stream
 from cake.core.changes.results import Revised, Revision
 from cake.core.changes.review import Review
@@ -67,7 +67,7 @@ class SessionReview:
         return revised_lines(done, slash=True) if done else []
 
     async def targets(self) -> list[Target]:
-        calls: Sequence[WritingCall]
+        calls: Sequence[RewindableCall]
         if staged := self.resources.sandbox.staged:
             calls = await asyncio.to_thread(staged.calls.calls)
         else:

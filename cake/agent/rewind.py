@@ -22,7 +22,7 @@ class Moment(NamedTuple):
     """How many writing calls going back to it would take back."""
 
 
-WritingCall = RewindPoint | StagedCall
+RewindableCall = RewindPoint | StagedCall
 
 
 class Target(NamedTuple):
@@ -30,14 +30,14 @@ class Target(NamedTuple):
     time: int
     mark: Mark | None
     """Where the conversation is cut. None if nothing in it came later."""
-    later: Sequence[WritingCall]
+    later: Sequence[RewindableCall]
 
     @property
     def label(self) -> str:
         return one_line(self.moment.text, 60)
 
 
-def targets(history: Conversation, writing: Iterable[WritingCall]) -> list[Target]:
+def targets(history: Conversation, writing: Iterable[RewindableCall]) -> list[Target]:
     """Oldest first."""
     calls, found = sorted(writing, key=lambda call: call.time), []
     prompts = [mark for mark in history.marks if not mark.call_id]
@@ -54,7 +54,7 @@ def targets(history: Conversation, writing: Iterable[WritingCall]) -> list[Targe
     return sorted(found, key=lambda target: target.time)
 
 
-def _mark_of(call: WritingCall, marks: Sequence[Mark]) -> Mark | None:
+def _mark_of(call: RewindableCall, marks: Sequence[Mark]) -> Mark | None:
     """A subagent's call is not in the conversation, but the call that started it ends next."""
     # Stored times are cut to the millisecond.
     later = [mark for mark in marks if mark.time >= call.time - 1_000_000]

@@ -102,7 +102,7 @@ class Gate:
     secrets: ProjectSecrets = field(default_factory=ProjectSecrets)
     _explained_placeholders: bool = False
 
-    def foresee(self, call: ToolCall) -> None:
+    def prefetch_verdict(self, call: ToolCall) -> None:
         """Fetch the verdict of a call that has streamed in, unless a hook could yet stop it."""
         if not self.caller.hooks.matches("PreToolUse", call.name):
             with suppress(ToolError):

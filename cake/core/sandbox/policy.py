@@ -25,7 +25,7 @@ from cake.core.sandbox.paths import inside, outermost, planted_link, read_small
 from cake.core.sandbox.toolchains.caches import WarmCache
 from cake.core.sandbox.toolchains.places import Places
 from cake.core.sandbox.toolchains.registries import Registry
-from cake.core.sandbox.toolchains.setup import find_user_tools, spare_venv
+from cake.core.sandbox.toolchains.setup import find_user_tools, protect_venv
 from cake.errors import SandboxError
 from cake.store.files import private_dir, write_private
 
@@ -149,7 +149,7 @@ class Policy:
     def guarded_environment(self) -> dict[str, str]:
         """`environment`, with what keeps a tool from harming what it cannot see."""
         shown = [*self.writable, *self.readable, *self.system]
-        return {**self.environment, **spare_venv(self.pythons, shown, self.links, self.hide)}
+        return {**self.environment, **protect_venv(self.pythons, shown, self.links, self.hide)}
 
     @cached_property
     def pinned(self) -> list[Path]:

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 from cake.config.paths import data_dir
 from cake.config.settings import SandboxSettings
-from cake.core.sandbox.backends.refusal import Refusal, diagnose
+from cake.core.sandbox.backends.refusal import Diagnosis, diagnose
 from cake.core.sandbox.defaults import defaults
 from cake.core.sandbox.environment import at_home
 from cake.core.sandbox.paths import inside
@@ -91,7 +91,7 @@ def running_abi() -> int:
     return rules.running_abi()
 
 
-def _ways_out(refusal: Refusal, *, landlock: bool) -> str:
+def _ways_out(refusal: Diagnosis, *, landlock: bool) -> str:
     """The first is one that works where cake runs."""
     full = [f"{refusal.remedy}, for the full sandbox"] if refusal.remedy else []
     weaker = ["pass --sandbox-backend landlock, which accepts weaker walls"] if landlock else []

@@ -15,7 +15,7 @@ _UNMASK = "--security-opt systempaths=unconfined"
 _POD_REMEDY = "use a pod that may make them (`cake batch --sandbox-backend native` asks for one)"
 
 
-class Refusal(NamedTuple):
+class Diagnosis(NamedTuple):
     cause: str
     remedy: str = ""
     """What gives the full sandbox, if that is known."""
@@ -23,7 +23,7 @@ class Refusal(NamedTuple):
     """The remedy cannot be applied from where cake runs."""
 
 
-def diagnose(reason: str, root: Path = Path("/")) -> Refusal:
+def diagnose(reason: str, root: Path = Path("/")) -> Diagnosis:
     """`reason` is the step that failed and the kernel's word. `root` holds `proc`."""
 
     def read(name: str) -> str:
@@ -32,15 +32,15 @@ def diagnose(reason: str, root: Path = Path("/")) -> Refusal:
     in_pod = "KUBERNETES_SERVICE_HOST=" in read("self/environ")
     contained = in_pod or any(os.path.lexists(root / mark) for mark in _CONTAINER_MARKS)
 
-    def sysctl(cause: str, setting: str) -> Refusal:
+    def sysctl(cause: str, setting: str) -> Diagnosis:
         where = " on the container's host" if contained else ""
-        return Refusal(cause, f"run `sudo sysctl -w {setting}`{where}", contained)
+        return Diagnosis(cause, f"run `sudo sysctl -w {setting}`{where}", contained)
 
     if reason.endswith(os.strerror(errno.ENOSPC)) and reason.startswith("unshare"):
         for name in (f"max_{kind}_namespaces" for kind in _LIMITS):
             if read(f"sys/user/{name}") == "0":
                 return sysctl(f"the sysctl user.{name} is 0", f"user.{name}=15000")
-        return Refusal(
+        return Diagnosis(
             "a limit such as user.max_user_namespaces is used up, here or in an outer namespace",
             "raise that limit with sysctl",
             from_outside=True,
@@ -53,14 +53,14 @@ def diagnose(reason: str, root: Path = Path("/")) -> Refusal:
     if profiled:
         options.append("--security-opt apparmor=unconfined")
 
-    def restart(cause: str, *more: str) -> Refusal:
+    def restart(cause: str, *more: str) -> Diagnosis:
         if in_pod:
-            return Refusal(f"{cause}, as is usual in a Kubernetes cluster", _POD_REMEDY, True)
-        return Refusal(cause, f"start the container with `{' '.join([*more, *options])}`", True)
+            return Diagnosis(f"{cause}, as is usual in a Kubernetes cluster", _POD_REMEDY, True)
+        return Diagnosis(cause, f"start the container with `{' '.join([*more, *options])}`", True)
 
     if reason.startswith("unshare"):
         if mounts and "/" not in mounts:
-            return Refusal("cake runs in a chroot", "run cake outside the chroot", True)
+            return Diagnosis("cake runs in a chroot", "run cake outside the chroot", True)
         filtered = "Seccomp:\t2" in read("self/status")
         if filtered and contained:
             cause = "this container's seccomp profile forbids them"
@@ -69,7 +69,7 @@ def diagnose(reason: str, root: Path = Path("/")) -> Refusal:
             name = "kernel.unprivileged_userns_clone"
             return sysctl(f"the sysctl {name} is 0", f"{name}=1")
         if filtered:
-            return Refusal(
+            return Diagnosis(
                 "a seccomp filter forbids them, from a container, a service or another sandbox",
                 "start cake without that filter (for systemd, RestrictNamespaces=no)",
                 from_outside=True,
@@ -81,11 +81,11 @@ def diagnose(reason: str, root: Path = Path("/")) -> Refusal:
     if read("sys/kernel/apparmor_restrict_unprivileged_userns") == "1":
         name = "kernel.apparmor_restrict_unprivileged_userns"
         cause = f"AppArmor restricts them ({name} is 1)"
-        return sysctl(cause, f"{name}=0") if contained else Refusal(cause, _install_profile())
+        return sysctl(cause, f"{name}=0") if contained else Diagnosis(cause, _install_profile())
     if reason == f"unshare: {os.strerror(errno.EPERM)}":
         # A chroot onto a mount point leaves no mark, and is the kernel's usual other reason.
-        return Refusal(f"{reason}, most likely for a chroot", "run cake outside the chroot", True)
-    return Refusal(reason)
+        return Diagnosis(f"{reason}, most likely for a chroot", "run cake outside the chroot", True)
+    return Diagnosis(reason)
 
 
 def _install_profile() -> str:

@@ -62,7 +62,7 @@ def find_user_tools(
     )
 
 
-def spare_venv(
+def protect_venv(
     pythons: Iterable[ResolvedPath],
     shown: Sequence[Path],
     links: Container[Path],

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from . import files, kernel, mounts, wire
+from .commands import CommandRunner
 from .copies import protect_control_files
-from .jobs import CommandRunner
 from .limits import KillOrder
 from .loopback import Loopback, prepare_namespace, replace_name_files
 from .relay import Relay
@@ -75,7 +75,7 @@ class _Server:
         kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
         kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
         files.write_home_files(setup["home_files"])
-        self._jobs = CommandRunner(loop, setup, self._loopback, order)
+        self._commands = CommandRunner(loop, setup, self._loopback, order)
         loop.watch(incoming, self._serve)
         loop.watch(self._supervisor.fileno(), self._on_supervisor_gone)
 
@@ -86,9 +86,9 @@ class _Server:
     def _serve(self) -> None:
         kind, number, payload = wire.receive(self._incoming)
         if kind == wire.RUN:
-            self._jobs.start(number, *wire.unpack(payload))
+            self._commands.start(number, *wire.unpack(payload))
         elif kind == wire.KILL:
-            self._jobs.kill(number)
+            self._commands.kill(number)
         elif kind == wire.NETWORK and self._loopback:
             self._loopback.handle(wire.unpack(payload)[0])
         elif kind in (wire.OPENED, wire.DATA, wire.ACK, wire.CLOSED):

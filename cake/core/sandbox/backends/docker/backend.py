@@ -16,7 +16,7 @@ from cake.core.concurrency import in_daemon_thread
 from cake.core.control_files.repair import Repaired
 from cake.core.sandbox.backends.docker.container import USUAL_VARIABLES, Container
 from cake.core.sandbox.backends.docker.engine import Engine, limits, memory_bytes
-from cake.core.sandbox.backends.docker.image import DockerImage, Progress, choose_image
+from cake.core.sandbox.backends.docker.image import DockerImage, ShowProgress, choose_image
 from cake.core.sandbox.backends.native import NEWEST_ABI, home_files, planned_mounts
 from cake.core.sandbox.channel import Channel, WorkerStreams
 from cake.core.sandbox.client import WorkerSandbox
@@ -42,7 +42,7 @@ async def open_container(
     policy: Policy,
     settings: Settings,
     proxy: Callable[[], EgressProxy | None],
-    progress: Progress,
+    progress: ShowProgress,
 ) -> "DockerSandbox":
     """With warm caches where the engine can mount them, and otherwise without."""
     portable = [each for each in policy.caches if each.portable]
@@ -53,7 +53,7 @@ async def open_container(
 
 
 async def _open(
-    policy: Policy, settings: Settings, proxy: EgressProxy | None, progress: Progress
+    policy: Policy, settings: Settings, proxy: EgressProxy | None, progress: ShowProgress
 ) -> "DockerSandbox":
     memory = None if settings.sandbox.memory is None else memory_bytes(settings.sandbox.memory)
 

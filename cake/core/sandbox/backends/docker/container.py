@@ -14,7 +14,7 @@ from typing import Any, SupportsIndex
 
 from docker.errors import APIError, DockerException
 
-from cake.core.sandbox.backends.docker.engine import Engine, explained, labels_for, reason
+from cake.core.sandbox.backends.docker.engine import Engine, engine_errors, error_text, labels_for
 from cake.core.sandbox.backends.docker.image import DockerImage
 from cake.core.sandbox.backends.docker.mounts import HOSTNAME, SUPPORT, Mounts, SupportFiles
 from cake.core.sandbox.backends.docker.staging import reclaim
@@ -143,7 +143,7 @@ class Container:
 
     def _start(self, name: str) -> socket.socket:
         api = self._engine.api
-        with explained("start the container"):
+        with engine_errors("start the container"):
             self.files.lay_out()
             labels, podman = labels_for(name), self._engine.podman
             mounts = Mounts(self.policy, self.files.folder, self._owner, labels, self._slot, podman)
@@ -158,7 +158,7 @@ class Container:
             except BaseException as error:
                 if line:
                     line.close()
-                if isinstance(error, APIError) and (cause := self._known_cause(reason(error))):
+                if isinstance(error, APIError) and (cause := self._known_cause(error_text(error))):
                     raise cause from error
                 raise
         return line
@@ -243,7 +243,7 @@ class Container:
             said = api.exec_start(call).decode(errors="replace")
             failed = api.exec_inspect(call)["ExitCode"]
         except APIError as error:
-            said, failed = reason(error), True
+            said, failed = error_text(error), True
         with suppress(APIError):  # If it has ended, its own last words say more.
             if failed and api.inspect_container(name)["State"]["Running"]:
                 raise SandboxError(f"cannot stage writes: /bin/chmod: {one_line(said, 300)}")
@@ -268,7 +268,7 @@ class Container:
             raise self._unseen("it has another folder at that path")
 
     def _host_names(self) -> list[str]:
-        with explained("read the project"):
+        with engine_errors("read the project"):
             return os.listdir(self.policy.workspace)
 
     def _known_cause(self, said: str) -> SandboxError | None:

@@ -31,7 +31,7 @@ class Engine:
     """Every method blocks."""
 
     def __init__(self) -> None:
-        with explained("find the Docker engine"):
+        with engine_errors("find the Docker engine"):
             self.address = os.environ.get("DOCKER_HOST") or _context_address()
         if not self.address.startswith("unix://"):
             raise SandboxError(
@@ -40,7 +40,7 @@ class Engine:
             )
         self.socket = Path("/", self.address.removeprefix("unix://"))
         self._check_socket()
-        with explained(f"use the Docker engine at {self.address}"):
+        with engine_errors(f"use the Docker engine at {self.address}"):
             # The library's type stubs leave half of these calls untyped.
             self.api: Any = docker.APIClient(f"unix://{self.socket}", timeout=_SECONDS_TO_ANSWER)
 
@@ -63,7 +63,7 @@ class Engine:
 
     @cached_property
     def info(self) -> dict[str, Any]:
-        with explained("ask the Docker engine what it can enforce"):
+        with engine_errors("ask the Docker engine what it can enforce"):
             return dict(self.api.info())
 
     @property
@@ -90,7 +90,7 @@ class Engine:
     def remove_leftovers(self) -> None:
         """What a cake that no longer runs left behind."""
         mine = f"{MACHINE}={this_machine()}"
-        with explained("remove what an earlier run left in Docker"):
+        with engine_errors("remove what an earlier run left in Docker"):
             found = [*self.api.containers(all=True, filters={"label": mine}), *self._volumes(mine)]
         labels = [each["Labels"] for each in found]
         for name in {each[CONTAINER] for each in labels if not _runs(int(each[PROCESS]))}:
@@ -114,14 +114,14 @@ def this_machine() -> str:
 
 
 @contextmanager
-def explained(doing: str) -> Iterator[None]:
+def engine_errors(doing: str) -> Iterator[None]:
     try:
         yield
     except (DockerException, OSError) as error:
-        raise SandboxError(f"cannot {doing}: {reason(error)}") from error
+        raise SandboxError(f"cannot {doing}: {error_text(error)}") from error
 
 
-def reason(error: Exception) -> str:
+def error_text(error: Exception) -> str:
     return one_line(str(getattr(error, "explanation", None) or error).strip(), 1000)
 
 

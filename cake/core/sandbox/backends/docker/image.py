@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from docker.errors import APIError, NotFound
 
 from cake.config.paths import shipped
-from cake.core.sandbox.backends.docker.engine import Engine, explained, reason
+from cake.core.sandbox.backends.docker.engine import Engine, engine_errors, error_text
 from cake.errors import SandboxError
 from cake.text import one_line
 
 DEFAULT_IMAGE = "cake-sandbox:latest"
 _RECIPE, _BASE = "cake.recipe", "cake.base"
 
-Progress = Callable[[str], None]
+ShowProgress = Callable[[str], None]
 
 
 class DockerImage(NamedTuple):
@@ -26,7 +26,7 @@ class DockerImage(NamedTuple):
     labels: dict[str, str]
 
 
-def choose_image(engine: Engine, wanted: str | None, progress: Progress) -> DockerImage:
+def choose_image(engine: Engine, wanted: str | None, progress: ShowProgress) -> DockerImage:
     """A named image is never built or pulled."""
     image = _inspect(engine, DEFAULT_IMAGE if wanted is None else wanted)
     if wanted is not None:
@@ -42,14 +42,14 @@ def choose_image(engine: Engine, wanted: str | None, progress: Progress) -> Dock
     return build_image(engine, image.labels.get(_BASE) if image else None, progress)
 
 
-def build_image(engine: Engine, base: str | None, progress: Progress) -> DockerImage:
+def build_image(engine: Engine, base: str | None, progress: ShowProgress) -> DockerImage:
     text, digest = _recipe()
     if base is None:
         base = re.findall(r"^ARG BASE=(\S+)", text.decode(), re.MULTILINE)[0]
     if not base or not base.isprintable() or " " in base or len(base) > 512:
         raise SandboxError(f"{one_line(base, 200)!r} is not an image name, such as node:22")
     progress(f"Building the Docker image {DEFAULT_IMAGE} from {base}.")
-    with explained(f"build {DEFAULT_IMAGE} from {base}"):
+    with engine_errors(f"build {DEFAULT_IMAGE} from {base}"):
         steps = engine.api.build(
             fileobj=io.BytesIO(text),
             tag=DEFAULT_IMAGE,
@@ -84,13 +84,13 @@ def _recipe() -> tuple[bytes, str]:
 
 
 def _inspect(engine: Engine, name: str) -> DockerImage | None:
-    with explained(f"look up the image {one_line(name, 200)!r}"):
+    with engine_errors(f"look up the image {one_line(name, 200)!r}"):
         try:
             found = engine.api.inspect_image(name)
         except NotFound:
             return None
         except APIError as error:
-            raise SandboxError(f"cannot use {one_line(name, 200)}: {reason(error)}") from error
+            raise SandboxError(f"cannot use {one_line(name, 200)}: {error_text(error)}") from error
     config = found.get("Config") or {}
     pairs = (line.partition("=") for line in config.get("Env") or [])
     environment = {variable: value for variable, _, value in pairs}

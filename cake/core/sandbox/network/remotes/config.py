@@ -11,7 +11,12 @@ from typing import NamedTuple
 from cake.config.paths import trace
 from cake.core.control_files.git_config import HostGit, Option, config_text, values_of
 from cake.core.sandbox.defaults import matches
-from cake.core.sandbox.network.remotes.urls import RemoteUrl, beside, parse_url, without_login
+from cake.core.sandbox.network.remotes.urls import (
+    RemoteUrl,
+    parse_url,
+    submodule_address,
+    without_login,
+)
 from cake.core.sandbox.paths import inside, planted_link
 
 _ACCESS = (
@@ -106,7 +111,7 @@ class RemoteConfig:
         }
 
     @property
-    def weighty(self) -> set[str]:
+    def risky_marks(self) -> set[str]:
         """Marks of what runs a program or weakens TLS. The repository may come from an archive."""
         return {
             _mark(option.name, option.value)
@@ -142,7 +147,9 @@ class RemoteConfig:
         found = (
             remote
             for url in urls[-_MAX_SUBMODULES:]
-            for address in dict.fromkeys(beside(base, url.value) for base in bases or [""])
+            for address in dict.fromkeys(
+                submodule_address(base, url.value) for base in bases or [""]
+            )
             for remote in self._addresses(
                 _submodule_name(url), [url._replace(scope="local", value=address)], []
             )

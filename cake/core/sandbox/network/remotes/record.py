@@ -87,7 +87,9 @@ class KnownRemotes:
             for mark in config.marks.keys() - record.confirmed.keys():
                 if in_doubt:
                     _doubt_file(mark).touch()
-                record.confirmed[mark] = not (mark in config.weighty or _doubt_file(mark).exists())
+                record.confirmed[mark] = not (
+                    mark in config.risky_marks or _doubt_file(mark).exists()
+                )
         self._stamps = stamps
 
     def begin(self) -> None:

@@ -65,7 +65,7 @@ def _split(text: str) -> RemoteUrl:
     return RemoteUrl("ssh", host, parts.port, re.sub("^/~", "~", unquote(parts.path)), user)
 
 
-def beside(base: str, address: str) -> str:
+def submodule_address(base: str, address: str) -> str:
     """A submodule's address, which may be relative to that of a remote."""
     if not address.startswith(("./", "../")):
         return address

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from cake.core.sandbox.network.remotes.record import KnownRemotes
-from cake.core.sandbox.network.remotes.urls import beside, parse_url, without_secrets
+from cake.core.sandbox.network.remotes.urls import parse_url, submodule_address, without_secrets
 from tests.support.user import git
 
 URL = "https://forge.test/app.git"
@@ -114,7 +114,7 @@ def test_a_relative_submodule_is_where_git_looks(repo, base):
     (repo / ".gitmodules").write_text('[submodule "lib"]\npath = lib\nurl = ../lib.git\n')
     git(repo, "update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},lib")
     git(repo, "submodule", "-q", "init")
-    assert beside(base, "../lib.git") == git(repo, "config", "submodule.lib.url").strip()
+    assert submodule_address(base, "../lib.git") == git(repo, "config", "submodule.lib.url").strip()
 
 
 def test_secrets_leave_the_settings_however_they_are_written(repo):

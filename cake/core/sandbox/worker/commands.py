@@ -93,7 +93,7 @@ def _run(request: Fields, streams: list[int], setup: Fields) -> int:
     return code if code >= 0 else 128 - code
 
 
-class _Job:
+class _Command:
     def __init__(self, number: int, request: Fields, subreaper: _Subreaper) -> None:
         self.number = number
         self.subreaper = subreaper
@@ -115,14 +115,14 @@ class CommandRunner:
         if loopback:
             loopback.subreapers = self._busy_subreapers
         self._setup = setup
-        self._running: dict[int, _Job] = {}
+        self._running: dict[int, _Command] = {}
         self._idle: list[_Subreaper] = []
         self._lingering: set[_Subreaper] = set()
         self._release(_Subreaper(setup, order))
 
     def start(self, number: int, request: Fields, stdin: bytes) -> None:
         subreaper = self._idle.pop() if self._idle else _Subreaper(self._setup, self._order)
-        job = self._running[number] = _Job(number, request, subreaper)
+        command = self._running[number] = _Command(number, request, subreaper)
         if self._loopback:
             self._loopback.before_command(subreaper.pid, request["network"])
         # A file in memory, so that a command that never reads its input holds nobody up.
@@ -133,30 +133,30 @@ class CommandRunner:
         for kind in [wire.STDOUT] if request["merge_stderr"] else [wire.STDOUT, wire.STDERR]:
             ours, theirs = os.pipe()
             os.set_blocking(ours, False)
-            job.pipes[ours] = kind
+            command.pipes[ours] = kind
             ends.append(theirs)
-            self._loop.watch(ours, partial(self._on_output, job, ours))
-        self._loop.watch(subreaper.socket.fileno(), partial(self._on_exit, job))
+            self._loop.watch(ours, partial(self._on_output, command, ours))
+        self._loop.watch(subreaper.socket.fileno(), partial(self._on_exit, command))
         with suppress(ConnectionError):  # A subreaper that was just killed is noticed by the loop.
             subreaper.start(request, [ends[0], ends[1], ends[-1]])
         for fd in ends:
             os.close(fd)
 
     def kill(self, number: int) -> None:
-        if job := self._running.pop(number, None):
-            self._end_tree(job.subreaper)
-            self._finish(job, _KILLED)
+        if command := self._running.pop(number, None):
+            self._end_tree(command.subreaper)
+            self._finish(command, _KILLED)
 
     def _busy_subreapers(self) -> set[int]:
-        running = (job.subreaper for job in self._running.values())
+        running = (command.subreaper for command in self._running.values())
         return {subreaper.pid for subreaper in (*running, *self._lingering)}
 
-    def _on_output(self, job: _Job, pipe: int) -> None:
-        self._read(job, pipe, wire.CHUNK)
-        if job.kill_after is not None and sum(job.sizes.values()) > job.kill_after:
-            self.kill(job.number)
+    def _on_output(self, command: _Command, pipe: int) -> None:
+        self._read(command, pipe, wire.CHUNK)
+        if command.kill_after is not None and sum(command.sizes.values()) > command.kill_after:
+            self.kill(command.number)
 
-    def _read(self, job: _Job, pipe: int, limit: int) -> None:
+    def _read(self, command: _Command, pipe: int, limit: int) -> None:
         try:
             data = os.read(pipe, limit)
         except BlockingIOError:
@@ -164,35 +164,35 @@ class CommandRunner:
         if not data:
             self._loop.forget(pipe)
             os.close(pipe)
-            del job.pipes[pipe]
-        elif not job.finished:  # Later output is drained, so that a server gets no SIGPIPE.
-            kind = job.pipes[pipe]
-            room = len(data) if job.keep is None else max(job.keep - job.sizes[kind], 0)
-            job.sizes[kind] += len(data)
+            del command.pipes[pipe]
+        elif not command.finished:  # Later output is drained, so that a server gets no SIGPIPE.
+            kind = command.pipes[pipe]
+            room = len(data) if command.keep is None else max(command.keep - command.sizes[kind], 0)
+            command.sizes[kind] += len(data)
             if room:
-                self._loop.send(kind, job.number, data[:room])
+                self._loop.send(kind, command.number, data[:room])
             if kind == wire.STDOUT and room < len(data):
-                job.tail = (job.tail + data[room:])[-wire.TAIL :]
+                command.tail = (command.tail + data[room:])[-wire.TAIL :]
 
-    def _on_exit(self, job: _Job) -> None:
-        outcome = job.subreaper.outcome()
+    def _on_exit(self, command: _Command) -> None:
+        outcome = command.subreaper.outcome()
         if outcome is None:
-            self.kill(job.number)
+            self.kill(command.number)
             return
-        del self._running[job.number]
+        del self._running[command.number]
         code, lingering = outcome
-        self._release(job.subreaper, lingering=lingering)
-        self._finish(job, code)
+        self._release(command.subreaper, lingering=lingering)
+        self._finish(command, code)
 
-    def _finish(self, job: _Job, code: int) -> None:
+    def _finish(self, command: _Command, code: int) -> None:
         # One read takes all that the command wrote; a background writer could go on for ever.
-        for pipe in list(job.pipes):
-            self._read(job, pipe, fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ))
-        job.finished = True
+        for pipe in list(command.pipes):
+            self._read(command, pipe, fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ))
+        command.finished = True
         if self._loopback:
-            self._loopback.after_command(job.subreaper.pid)
-        fields = {"code": code, "size": sum(job.sizes.values())}
-        self._loop.send(wire.DONE, job.number, wire.pack(fields, job.tail))
+            self._loopback.after_command(command.subreaper.pid)
+        fields = {"code": code, "size": sum(command.sizes.values())}
+        self._loop.send(wire.DONE, command.number, wire.pack(fields, command.tail))
 
     def _release(self, subreaper: _Subreaper, *, lingering: bool = False) -> None:
         if lingering:
@@ -216,5 +216,9 @@ class CommandRunner:
         """End a subreaper with all below it, also if a command killed the subreaper first."""
         self._loop.forget(subreaper.socket.fileno())
         subreaper.socket.close()
-        others = [*self._idle, *self._lingering, *(job.subreaper for job in self._running.values())]
+        others = [
+            *self._idle,
+            *self._lingering,
+            *(command.subreaper for command in self._running.values()),
+        ]
         end_descendants(spare={other.pid for other in others})
