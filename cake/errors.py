@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+INTERRUPTED = 130
+"""The exit code after Ctrl-C, as in a shell."""
+
 
 class CakeError(Exception):
     """The run failed."""

@@ -10,7 +10,7 @@ from cake.agent.cost import Ledger, Spender
 from cake.agent.events import Json, Subtype, TaskComplete
 from cake.config.settings import Limits, ModelSettings
 from cake.core.gate.permissions import TaskRulings
-from cake.errors import CakeError, CheckFailed, LimitError, NotDone, SchemaUnmet, Stuck
+from cake.errors import INTERRUPTED, CakeError, CheckFailed, LimitError, NotDone, SchemaUnmet, Stuck
 from cake.providers.conversation import Usage
 from cake.store.log import logged
 from cake.text import dollars, plural
@@ -145,7 +145,7 @@ def conclude(
         return done._replace(result=ending)
     if isinstance(ending, asyncio.CancelledError):
         return done._replace(
-            subtype="interrupted", is_error=True, error="interrupted", exit_code=130
+            subtype="interrupted", is_error=True, error="interrupted", exit_code=INTERRUPTED
         )
     subtypes: dict[type, Subtype] = {
         LimitError: "limit_exceeded",

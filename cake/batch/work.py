@@ -30,7 +30,7 @@ from cake.core.trust.scan import TrustScan
 from cake.errors import CakeError, SetupError, explained
 from cake.providers.throttle import Throttle
 from cake.store.files import private_dir, write_private
-from cake.store.log import logged
+from cake.store.log import as_cake_error
 from cake.store.sessions import list_sessions, session_path
 from cake.text import some, visible
 
@@ -60,7 +60,7 @@ async def do_task(
                 with throttle.applied():
                     status = await work.run(options)
             except Exception as error:
-                known = error if isinstance(error, CakeError) else logged(error)
+                known = as_cake_error(error)
                 status, work.facts["error"] = "error", str(known)
                 if isinstance(error, NamespacesRefused):
                     throttle.stop(str(error))

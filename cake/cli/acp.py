@@ -2,7 +2,6 @@
 
 import json
 import os
-import stat
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any, BinaryIO
@@ -11,6 +10,7 @@ import click
 
 from cake.cli.flags import make_options, plan_flag, run_flags
 from cake.cli.launch import launch
+from cake.cli.terminal import is_pipe
 from cake.config.options import Options
 from cake.errors import SetupError
 
@@ -20,7 +20,7 @@ from cake.errors import SetupError
 @plan_flag
 def acp_command(**flags: Any) -> int:
     """Be an editor's agent over stdin and stdout. The flags hold for every session."""
-    if any(stat.S_IFMT(os.fstat(n).st_mode) not in (stat.S_IFIFO, stat.S_IFSOCK) for n in (0, 1)):
+    if not (is_pipe(0) and is_pipe(1)):
         raise SetupError("this talks over pipes; name `cake acp` in an editor's agent settings")
     incoming, outgoing = _take_pipes()
     try:

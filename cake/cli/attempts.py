@@ -15,7 +15,7 @@ from cake.config.options import Options
 from cake.config.project import find_project
 from cake.core.changes.review import Review
 from cake.core.concurrency import allow_descriptors
-from cake.errors import CakeError, LimitError
+from cake.errors import INTERRUPTED, CakeError, LimitError
 from cake.presentation import attempts as words
 from cake.presentation.changes import revise
 from cake.presentation.closing import closing_lines
@@ -50,7 +50,7 @@ async def run_attempts(
     except CakeError as failure:
         error, status = str(failure), failure.exit_code
     if attempts.interrupted:
-        error, status = "interrupted", 130
+        error, status = "interrupted", INTERRUPTED
     if line := words.others_line(attempts):
         say(line)
     if error:

@@ -10,6 +10,7 @@ from typing import Any
 
 from cake.cli.terminal import INTERRUPTS
 from cake.core.sandbox.prestart import prestart
+from cake.errors import INTERRUPTED
 from cake.store.log import start_logging
 
 
@@ -29,7 +30,8 @@ def launch(main: Callable[[], Coroutine[Any, Any, int]]) -> int:
                 with suppress(OSError):
                     os.write(2, b"cake: winding up; interrupt once more to quit at once\n")
             else:
-                os._exit(130)  # As safe as a kill: the sandbox ends, and the session resumes.
+                # As safe as a kill: the sandbox ends, and the session resumes.
+                os._exit(INTERRUPTED)
 
         for number in INTERRUPTS:
             if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):  # nohup
@@ -38,6 +40,6 @@ def launch(main: Callable[[], Coroutine[Any, Any, int]]) -> int:
         try:
             return await task
         except asyncio.CancelledError:
-            return 130
+            return INTERRUPTED
 
     return asyncio.run(interruptible())

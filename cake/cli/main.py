@@ -11,7 +11,7 @@ from click.shell_completion import CompletionItem, get_completion_class
 from cake import __version__
 from cake.cli.terminal import report, say, standard_streams
 from cake.core.sandbox.installation import narrow_import_path
-from cake.errors import SetupError
+from cake.errors import INTERRUPTED, SetupError
 
 # Name, module and summary. A module is imported only when its command runs, to keep start-up short.
 COMMANDS = {
@@ -151,7 +151,7 @@ def main() -> None:
                 error.show()
             status = SetupError.exit_code
         except (click.Abort, KeyboardInterrupt):
-            status = 130
+            status = INTERRUPTED
         except Exception as error:
             status = report(error)
     sys.exit(status or 0)

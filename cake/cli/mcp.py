@@ -1,7 +1,5 @@
 """`cake mcp serve`: offers the judged, sandboxed Bash and file tools to an MCP client."""
 
-import os
-import stat
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -10,7 +8,7 @@ import click
 
 from cake.cli.flags import FOLDER, judge_flags, make_options, no_session_flag, sandbox_flags
 from cake.cli.launch import launch
-from cake.cli.terminal import say
+from cake.cli.terminal import is_pipe, say
 from cake.config.options import Options
 from cake.errors import SetupError
 
@@ -34,7 +32,7 @@ def serve_command(folder: Path | None, **flags: Any) -> int:
     options = make_options(flags)
     if not find_spec("mcp_types"):
         raise SetupError("this needs the MCP SDK; reinstall cake with its `mcp` extra")
-    if stat.S_IFMT(os.fstat(0).st_mode) not in (stat.S_IFIFO, stat.S_IFSOCK):
+    if not is_pipe(0):
         raise SetupError("this talks over pipes; name `cake mcp serve` in an MCP client's settings")
     return launch(lambda: _serve(options, folder))
 

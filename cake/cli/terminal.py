@@ -4,6 +4,7 @@ import io
 import os
 import select
 import signal
+import stat
 import sys
 import termios
 from collections.abc import Callable, Iterator
@@ -98,6 +99,11 @@ def require_terminal() -> None:
             "the interactive session needs a terminal that can move its cursor;"
             ' without one, give a task: cake [--continue | --resume ID] "task"'
         )
+
+
+def is_pipe(descriptor: int) -> bool:
+    """A socket counts, since Node gives its children those."""
+    return stat.S_IFMT(os.fstat(descriptor).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK)
 
 
 def piped_input() -> bytes:

@@ -20,7 +20,7 @@ from cake.config.options import EditorOptions, Options
 from cake.config.project import Project, find_project
 from cake.editor.session import EditorSession
 from cake.errors import CakeError
-from cake.store.log import logged
+from cake.store.log import as_cake_error, logged
 from cake.store.sessions import UnknownSession, find_session, list_sessions, session_path
 from cake.text import one_line, visible
 
@@ -65,7 +65,7 @@ def _reported() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        known = error if isinstance(error, CakeError) else logged(error)
+        known = as_cake_error(error)
         code = _NOT_FOUND if isinstance(error, UnknownSession) else _FAILED
         raise RequestError(code, f"cake: {visible(str(known))}") from error
 

@@ -19,7 +19,7 @@ from contextlib import closing, suppress
 
 from cake.agent.events import TRANSIENT, Event, TaskComplete, to_record
 from cake.config.paths import cache_dir
-from cake.errors import SetupError
+from cake.errors import INTERRUPTED, SetupError
 from cake.serve.limits import BadRequest
 from cake.store.files import private_dir
 from cake.store.sessions import Transcript, record_line, session_path
@@ -181,7 +181,7 @@ def close_killed_task(session_id: str) -> None:
                 if task_id := _open_task(session_id):
                     done = TaskComplete("interrupted", True, 0, 0, 0, session_id, task_id, {})
                     error = "cake stopped before this task ended"
-                    transcript.append(to_record(done._replace(error=error, exit_code=130)))
+                    transcript.append(to_record(done._replace(error=error, exit_code=INTERRUPTED)))
 
 
 def _open_task(session_id: str) -> str | None:

@@ -52,3 +52,8 @@ def logged(error: Exception) -> CakeError:
     logging.getLogger("cake").error("unexpected error", exc_info=error)
     cause = str(error) if isinstance(error, OSError) else f"internal error: {error!r}"
     return CakeError(f"{cause}; details are in {log_path()}")
+
+
+def as_cake_error(error: Exception) -> CakeError:
+    """The error itself if a user can read it. Any other is `logged`."""
+    return error if isinstance(error, CakeError) else logged(error)

@@ -17,9 +17,9 @@ from cake.agent.handle import Handle, Status
 from cake.agent.slash import parse
 from cake.client.client import RemoteSession
 from cake.client.connection import ServerError, Unreachable
-from cake.errors import CakeError
+from cake.errors import INTERRUPTED, CakeError
 from cake.presentation.verdicts import question_heading
-from cake.store.log import logged
+from cake.store.log import as_cake_error
 from cake.text import one_line
 from cake.tui.commands import Commands
 from cake.tui.composer import Composer, PromptCompleter, edit
@@ -49,7 +49,7 @@ async def run(
     try:
         await _Terminal(handle, screen or Screen(), await handle.status(), recorded, shell).run()
     except EOFError:
-        return 130
+        return INTERRUPTED
     return 0
 
 
@@ -128,7 +128,7 @@ class _Terminal:
         try:
             yield
         except Exception as error:
-            known = error if isinstance(error, CakeError) else logged(error)
+            known = as_cake_error(error)
             self._screen.say(f"✗ {known}", "error")
 
     def _open(self) -> None:

@@ -21,10 +21,10 @@ from cake.batch.work import do_task
 from cake.config.options import Options
 from cake.config.paths import config_dir
 from cake.core.secrets.keys import redact
-from cake.errors import CakeError, SetupError, explained
+from cake.errors import SetupError, explained
 from cake.providers.throttle import Throttle
 from cake.store.files import write_private
-from cake.store.log import logged
+from cake.store.log import as_cake_error
 from cake.text import visible
 
 _SHORTEST_SECRET = 8
@@ -60,7 +60,7 @@ class TaskPod:
         try:
             return await self._do_task()
         except Exception as error:
-            known = error if isinstance(error, CakeError) else logged(error)
+            known = as_cake_error(error)
             self._say(str(known))
             return known.exit_code
 
