@@ -15,8 +15,8 @@ from tests.support.user import require
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount a small disk")
 
 MB = 1 << 20
-ONE_FILE = "for i in $(seq 200); do head -c 1M /dev/zero; sleep .01; done > {}/fill"
-MANY_FILES = "for i in $(seq 200); do head -c 1M /dev/zero > {}/fill$i; sleep .01; done"
+ONE_FILE = "for i in $(seq 200); do head -c 1M /dev/zero; {pause}; done > {folder}/fill"
+MANY_FILES = "for i in $(seq 200); do head -c 1M /dev/zero > {folder}/fill$i; {pause}; done"
 
 
 @pytest.fixture
@@ -38,27 +38,29 @@ def stopped(done, disk):
 
 
 @pytest.mark.parametrize("script", [ONE_FILE, MANY_FILES])
-async def test_a_writer_is_stopped_with_room_left_and_rm_still_runs(disk, native, script):
-    await native.open(writable=[disk])
-    assert stopped(await native.run(script.format(disk)), disk)
+async def test_a_writer_is_stopped_with_room_left_and_rm_still_runs(disk, native, checks, script):
+    await native.open(writable=[disk], read_only=[checks.folder])
+    assert stopped(await native.run(script.format(folder=disk, pause=checks.wait)), disk)
+    assert min(checks.pauses) < 0.05, "so near the limit, it checks more often than usual"
     await native.ok(f"head -c 2M /dev/zero > {disk}/note; sleep .1; rm {disk}/fill*")
     await native.ok(f"head -c 50M /dev/zero > {disk}/fits; sleep .1")
 
 
-async def test_the_private_home_is_watched(disk, current_box, monkeypatch):
+async def test_the_private_home_is_watched(disk, current_box, checks, monkeypatch):
     monkeypatch.setenv("CAKE_DATA_DIR", str(disk))
-    assert stopped(await current_box.run(ONE_FILE.format("~")), disk)
+    await current_box.open(read_only=[checks.folder])
+    assert stopped(await current_box.run(ONE_FILE.format(folder="~", pause=checks.wait)), disk)
 
 
-async def test_an_overlay_is_watched(disk, mounted_box, repo):
+async def test_an_overlay_is_watched(disk, mounted_box, checks, repo):
     for name in ("upper", "work"):
         (disk / name).mkdir()
     layers = [Layer(repo, disk / "upper", disk / "work")]
-    await mounted_box.open(mode="overlay", call={"layers": layers})
-    assert stopped(await mounted_box.run(ONE_FILE.format(".")), disk)
+    await mounted_box.open(mode="overlay", read_only=[checks.folder], call={"layers": layers})
+    assert stopped(await mounted_box.run(ONE_FILE.format(folder=".", pause=checks.wait)), disk)
 
 
-async def test_a_command_is_not_blamed_for_what_someone_else_writes(disk, native):
+async def test_a_command_is_not_blamed_for_what_someone_else_writes(disk, native, checks):
     await native.open(writable=[disk])
     busy = "head -c 20M /dev/zero > /dev/null; echo line; sleep .01"
     script = f"until [ -e {disk}/done ]; do {busy}; done > {disk}/log"
@@ -67,21 +69,24 @@ async def test_a_command_is_not_blamed_for_what_someone_else_writes(disk, native
     with open(disk / "theirs", "wb") as file:
         for _ in range(46):
             file.write(bytes(2 * MB))
-            await asyncio.sleep(0.015)
+            await checks.next()
     (disk / "done").touch()
     done = await running
     assert (done.exit_code, done.notes) == (0, [])
 
 
 @pytest.mark.parametrize(
-    ("disk", "script"), [("tmpfs", ONE_FILE), ("ext4", "fallocate -l 200M x")], indirect=["disk"]
+    ("disk", "script"),
+    [("tmpfs", ONE_FILE), ("ext4", "fallocate -l 200M x")],
+    indirect=["disk"],
 )
 def test_undo_works_after_a_disk_was_filled(disk, user, repo, model, monkeypatch, script):
     project = shutil.copytree(repo, disk / "project")
     monkeypatch.chdir(project)
     monkeypatch.setenv("CAKE_DATA_DIR", str(disk / "data"))
     before = {path.name: path.read_text() for path in project.iterdir() if path.is_file()}
-    model.script(bash(f"echo spoilt > README.md; {script.format('.')}"))
+    fill = script.format(folder=".", pause="sleep .01")
+    model.script(bash(f"echo spoilt > README.md; {fill}"))
     ran = user.cake("Fill it.", cwd=project)
     assert "disk" in model.results[0], ran.stderr
     undone = user.cake("undo", cwd=project)
