@@ -27,14 +27,22 @@ from cake.core.changes.store.snapshot import View
 from cake.core.changes.store.steps import Author
 from cake.core.changes.store.writers import open_for_writing
 from cake.core.changes.usage import UsageSample, counts_dirty_pages
-from cake.core.entries import Change, ancestors, basename, is_dir, is_file, parent, within
+from cake.core.entries import (
+    CLOCK_TICK_NS,
+    Change,
+    ancestors,
+    basename,
+    is_dir,
+    is_file,
+    parent,
+    within,
+)
+from cake.core.procfs import written_files
 
 CLEAN_AFTER_NS = 120 * 10**9
 """The kernel writes a dirty page out after about half a minute."""
 SAVE_NS = 10**9
 """The longest that an editor is taken to need between the parts of one save."""
-TICK_NS = 10**7
-"""How far the clock that stamps files may be behind."""
 HOLDERS_NS = 2 * 10**9
 _EDITORS_FILE = re.compile(r".*(~|\.sw[a-px]|\.kate-swp|___jb_\w+)|\.#.*|#.*#|4913|\.cake-\w+-\d+")
 
@@ -87,7 +95,7 @@ class Heard:
     """When the last event was heard."""
 
 
-def joint(one: Author | None, other: Author) -> Author:
+def author_of_both(one: Author | None, other: Author) -> Author:
     """The author of two writes that were not seen apart."""
     return other if one in (None, other) else "uncertain"
 
@@ -113,7 +121,7 @@ class Authorship:
     def top_pid(self) -> int | None:
         return self.sandbox.top_pid if self.sandbox else None
 
-    def judge(
+    def attribute(
         self, known: View, batch: Sequence[tuple[Change, Heard]], usage: Mapping[int, UsageSample]
     ) -> dict[str, Author]:
         """`usage` was sampled after the new content was read."""
@@ -126,14 +134,14 @@ class Authorship:
         def closing(pair: tuple[Change, Heard]) -> int:
             """After a burst the looks lag, and by then the sandbox has done much else."""
             (_, _, new), heard = pair
-            return bisect_left(times, max(heard.until, new.ctime + TICK_NS if new else 0))
+            return bisect_left(times, max(heard.until, new.ctime + CLOCK_TICK_NS if new else 0))
 
         authors: dict[str, Author] = {}
         for place, group in groupby(sorted(batch, key=closing), closing):
-            authors |= self._judge_together(known, list(group), samples[place][1] or usage)
+            authors |= self._attribute_together(known, list(group), samples[place][1] or usage)
         return authors
 
-    def _judge_together(
+    def _attribute_together(
         self, known: View, batch: Sequence[tuple[Change, Heard]], usage: Mapping[int, UsageSample]
     ) -> dict[str, Author]:
         authors = {c.path: self._author(known.store, c, heard, usage) for c, heard in batch}
@@ -390,8 +398,6 @@ def _is_about_to_be_filled(change: Change, now: UsageSample | None) -> bool:
 
 def _holds(pid: int, path: str) -> bool:
     with suppress(OSError):
-        for fd in os.listdir(f"/proc/{pid}/fd"):
-            with suppress(OSError):
-                if os.readlink(f"/proc/{pid}/fd/{fd}") == path:
-                    return True
+        file = os.lstat(path)
+        return any(os.path.samestat(file, found) for _, found in written_files(pid))
     return False

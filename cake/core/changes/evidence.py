@@ -21,10 +21,10 @@ from cake.core.entries import Change, ancestors, basename, is_dir, is_file, pare
 YOUNG_NS = 50 * 10**6
 """A command that is this young is about its business, whatever it writes."""
 ROUTINE_NS = 500 * 10**6
-"""Writes of one sort that go on for this long explain the sandbox's activity."""
+"""Writes of one kind that go on for this long explain the sandbox's activity."""
 MEMORY_NS = 3 * 10**9
 SERIES = 3
-"""After this many writes of one sort, the next belongs with them."""
+"""After this many writes of one kind, the next belongs with them."""
 BURST = 10
 PAGE_BYTES = 4096
 
@@ -33,7 +33,7 @@ _REMOVES = re.compile(r"\b(rm|rmdir|rmtree|mv|unlink|remove|rename|delete|trunca
 _LOCK_FILE = re.compile(r".*[.-]lock(\.json|\.yaml|b)?|go\.sum")
 
 Operation = Literal["created", "removed", "replaced", "rewritten"]
-Sort = tuple[Operation, str]
+WriteKind = tuple[Operation, str]
 """With a path, a folder and a slash, or a star and a suffix."""
 
 
@@ -69,13 +69,13 @@ class CommandEvidence:
         self._began, self._roots, self._command = call.time, roots, call.command or ""
         self._words: Counter[str] | None = None
         self._patterns: re.Pattern[str] | None = None
-        self._series: dict[Sort, _Series] = {}
+        self._series: dict[WriteKind, _Series] = {}
         self._writes: Counter[str] = Counter()
         self._folders: set[str] = set()
         self._unrelated: deque[tuple[int, set[Activity]]] = deque(maxlen=200)
 
     def note_unrelated(self, window: Window) -> None:
-        """Activity that comes without a new sort of write says nothing about the next one."""
+        """Activity that comes without a new kind of write says nothing about the next one."""
         if window.start > self._began + YOUNG_NS:
             self._unrelated.append((window.start, window.activities))
 
@@ -104,7 +104,7 @@ class CommandEvidence:
         """Those that fit the command's words, its earlier writes, or the amount that it wrote."""
         has_written = window.may_show("wrote", "dirtied")
         may_remove = window.may_show("spawned") or bool(_REMOVES.search(self._command))
-        filled = Counter(sort for c in changes if is_file(c.new) for sort in self._sorts(c)[1:])
+        filled = Counter(kind for c in changes if is_file(c.new) for kind in self._kinds(c)[1:])
         dirtied = window.dirtied
         ignored = Ignored(ChangeSet("", "direct", self._roots, [], known))
 
@@ -117,10 +117,10 @@ class CommandEvidence:
             has_content = is_file(change.new) and change.new.size > 0
             if has_content and not has_written:
                 return False
-            sorts = self._sorts(change)
+            kinds = self._kinds(change)
             return (
-                any(self._continues(sort, window.start) for sort in sorts)
-                or (has_content and any(is_burst(filled[sort]) for sort in sorts))
+                any(self._continues(kind, window.start) for kind in kinds)
+                or (has_content and any(is_burst(filled[kind]) for kind in kinds))
                 or ((has_content or may_remove) and self._is_named(change.path))
                 or (has_content and bool(_LOCK_FILE.fullmatch(basename(change.path))))
                 or (window.may_show("dirtied") and ignored.place_of(change) is not None)
@@ -141,7 +141,7 @@ class CommandEvidence:
         times = sum(self._words[name] for name in names)
         return times + bool(self._patterns and self._patterns.match(shown)) > self._writes[path]
 
-    def _sorts(self, change: Change) -> list[Sort]:
+    def _kinds(self, change: Change) -> list[WriteKind]:
         path, old, new = change
         operation: Operation = "removed" if not new else "created" if not old else "replaced"
         if old and new and old.inode == new.inode:
@@ -150,14 +150,14 @@ class CommandEvidence:
         names += [] if parent(path) == self._roots.workspace else [f"{parent(path)}/"]
         return [(operation, name) for name in names]
 
-    def _continues(self, sort: Sort, time: int) -> bool:
-        series = self._series.get(sort)
+    def _continues(self, kind: WriteKind, time: int) -> bool:
+        series = self._series.get(kind)
         return series is not None and series.length >= SERIES and time < series.last + MEMORY_NS
 
     def _is_routine(self, change: Change, time: int) -> bool:
         return self.keeps_writing(change.path) or any(
-            self._continues(sort, time) and time > self._series[sort].first + ROUTINE_NS
-            for sort in self._sorts(change)
+            self._continues(kind, time) and time > self._series[kind].first + ROUTINE_NS
+            for kind in self._kinds(change)
         )
 
     def _learn(self, change: Change, time: int) -> None:
@@ -166,9 +166,9 @@ class CommandEvidence:
         if is_dir(change.new) and not change.old:
             self._folders.add(change.path)
         # One file that is written again and again says nothing of the files like it.
-        for sort in self._sorts(change)[: 1 if self._writes[change.path] else None]:
-            series = self._series.get(sort)
+        for kind in self._kinds(change)[: 1 if self._writes[change.path] else None]:
+            series = self._series.get(kind)
             if series is None or time > series.last + MEMORY_NS:
                 series = _Series(time, time, 0)
-            self._series[sort] = _Series(series.first, time, series.length + 1)
+            self._series[kind] = _Series(series.first, time, series.length + 1)
         self._writes[change.path] += 1

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import groupby
 
 from cake.core.changes import watch
-from cake.core.changes.authorship import SAVE_NS, Authorship, Heard, WriteMoment, joint
+from cake.core.changes.authorship import SAVE_NS, Authorship, Heard, WriteMoment, author_of_both
 from cake.core.changes.git.authors import GitAuthors
 from cake.core.changes.git.files import is_object
 from cake.core.changes.known_tree import KnownTree, WritingCall
@@ -57,7 +57,7 @@ class Observer:
                 tree.learn([Change(path, old, old and new._replace(ref=old.ref))])
         is_needed = any(e.moment.usage or (e.is_open and e.moment.could_write) for _, e in batch)
         usage = self._sample() if is_needed else {}
-        authors = self._authorship.judge(known, batch, usage) if batch else {}
+        authors = self._authorship.attribute(known, batch, usage) if batch else {}
         self._unfinished = {
             change.path: events
             for change, events in batch
@@ -68,13 +68,13 @@ class Observer:
             pairs, writes = list(group), []
             for change, _ in pairs:
                 earlier = self.postponed.pop(change.path, (call, None))[1]
-                author = joint(earlier, authors[change.path])
+                author = author_of_both(earlier, authors[change.path])
                 if _is_live(change.new):
                     self.postponed[change.path] = call, author
                 else:
                     writes.append(PathWrite(change, self._repaired(store, tree, change, author)))
             if call.command is not None or (not call.label and pairs[0][1].moment.lingers):
-                writes = self._judged_by_git(known, writes, call)
+                writes = self._attributed_by_git(known, writes, call)
             tree.add(call, writes)
         if self._held > MAX_HELD_BYTES:
             self.save(store, tree)
@@ -102,12 +102,12 @@ class Observer:
         tree.save(store)
         self._held = 0
 
-    def _judged_by_git(
+    def _attributed_by_git(
         self, known: View, writes: list[PathWrite], call: WritingCall
     ) -> list[PathWrite]:
         """Git's own evidence is weaker than the proof that nothing in the sandbox ran."""
         others = {write.change.path for write in writes if write.author == "other"}
-        judged = self._git.judge(known, writes, call.command or "")
+        judged = self._git.attribute(known, writes, call.command or "")
         return [w._replace(author="other") if w.change.path in others else w for w in judged]
 
     def _repaired(self, store: Store, tree: KnownTree, change: Change, author: Author) -> Author:
@@ -135,7 +135,9 @@ class Observer:
         for moment, event in self._watcher.take():
             path, mask, cookie, when = event
             if not path:
-                self.lost = joint(self.lost, "uncertain" if moment.could_write else "other")
+                self.lost = author_of_both(
+                    self.lost, "uncertain" if moment.could_write else "other"
+                )
                 continue
             events = heard.setdefault(path, Heard(moment))
             if moment.could_write != events.moment.could_write and mask != watch.CLOSE_WRITE:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from cake.core.changes.authorship import Authorship, WriteMoment, joint
+from cake.core.changes.authorship import Authorship, WriteMoment, author_of_both
 from cake.core.changes.changeset import ChangeSet
 from cake.core.changes.ending import conclude, settle_killed
 from cake.core.changes.git.authors import GitAuthors
@@ -256,7 +256,7 @@ class Recorder:
             self.note_writers()
         if not pause:
             self._stopped = threading.Event()
-            for work in (self._attend, self._keep_time):
+            for work in (self._follow_writes, self._heartbeat):
                 threading.Thread(target=work, args=(self._stopped,), daemon=True).start()
         return self._history.snapshot(
             store, self._roots, self._progress, watch=self._watch, quick=True
@@ -306,7 +306,11 @@ class Recorder:
         elif not is_last:
             # Where there is no watcher to be had, every call would be uncertain.
             by_run: Author = "uncertain" if sys.platform == "linux" else "run"
-            author = joint(observer.lost, by_run) if self._could_write else observer.lost or "other"
+            author = (
+                author_of_both(observer.lost, by_run)
+                if self._could_write
+                else observer.lost or "other"
+            )
             observer.lost, watcher.inotify.is_deaf = None, watcher.inotify.fd < 0
         self._wrote_unscanned = bool(watcher and watcher.tag.could_write)
         since = tree.snapshot(store) if tree.now else tree.step.before
@@ -353,7 +357,7 @@ class Recorder:
                 if is_quiet and not watcher.queued_bytes:
                     self.authorship.note_quiet(moment, usage)
 
-    def _attend(self, stopped: threading.Event) -> None:
+    def _follow_writes(self, stopped: threading.Event) -> None:
         """Looks at writes as they happen, and keeps them from a kill."""
         watcher, wait, beat = self._watcher, FIRST_SAMPLE_SECONDS, time.monotonic()
         news = watcher.news if watcher else stopped
@@ -370,8 +374,8 @@ class Recorder:
                 beat = time.monotonic()
                 self._save_writes()
 
-    def _keep_time(self, stopped: threading.Event) -> None:
-        """Shows that the run is alive, and samples while a long look keeps `_attend` from it."""
+    def _heartbeat(self, stopped: threading.Event) -> None:
+        """Shows that the run is alive, and samples while `_follow_writes` is in a long look."""
         while not stopped.wait(LAST_SAMPLE_SECONDS / 2):
             if self.step:
                 with suppress(OSError):

@@ -8,10 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from cake.core.procfs import file_system_kinds, listed_processes, process_status
+
 _COUNTING_FILE_SYSTEMS = ("ext2", "ext3", "ext4")
 """They have no reflinks, which fill a file without dirtying a page."""
-_STATE, _PARENT, _CHILD_FAULTS, _IGNORED_SIGNALS = 0, 1, 8, 30
-_WORKER = b"cake-worker"
+_WORKER = "cake-worker"
 
 Activity = Literal["ran", "spawned", "wrote", "dirtied"]
 
@@ -64,16 +65,13 @@ class UsageMeter:
         return None
 
     def _tree(self, top: int) -> list[int]:
-        # The inode tells a process from an earlier one with its number.
-        with os.scandir("/proc") as found:
-            keys = [(int(each.name), each.inode()) for each in found if each.name.isdigit()]
-        alive = {pid for pid, _ in keys}
+        alive = listed_processes()
         parents, children = {}, dict[int, list[int]]()
-        for key in keys:
+        for key in alive.items():
             parent = self._parents.get(key)
             if parent != 0 and parent not in alive:
                 try:
-                    parent = int(_status(key[0])[1][_PARENT])
+                    parent = process_status(key[0]).parent
                 except OSError:
                     continue  # It has ended, so its parent has its counts.
             parents[key] = parent or 0
@@ -89,42 +87,34 @@ def _usage(pids: list[int]) -> UsageSample:
     cpu, hidden, is_running, is_complete = {}, {}, False, True
     dirtied = written = collected = workers = 0
     for pid in pids:
-        name, status = _status(pid)
-        workers += name == _WORKER
+        status = process_status(pid)
+        is_worker = status.name == _WORKER
+        workers += is_worker
         # The supervisor and the worker wake by themselves, as to look for ports, and write nothing
         # then. A command can take their name, but not their place at the top.
-        is_ours = name == _WORKER and workers <= 2
+        is_ours = is_worker and workers <= 2
         # The clock that `clock_getcpuclockid` gives, which counts every thread.
         cpu[pid] = 0 if is_ours else time.clock_gettime_ns(~pid << 3 | 2)
-        collected += int(status[_CHILD_FAULTS])
-        is_running |= status[_STATE] in (b"R", b"D") and not is_ours
+        collected += status.child_faults
+        is_running |= status.is_running and not is_ours
         # The children of a process that ignores them take their counts with them.
-        is_complete &= not int(status[_IGNORED_SIGNALS]) >> signal.SIGCHLD - 1 & 1
+        is_complete &= not status.ignored_signals >> signal.SIGCHLD - 1 & 1
         try:
             counts = Path(f"/proc/{pid}/io").read_bytes().split()
             written += int(counts[3])
             dirtied += int(counts[11])
         except PermissionError:
             # cake's own processes only pass output on, but they collect the commands.
-            hidden[pid] = int(status[_CHILD_FAULTS]), 0 if name == _WORKER else cpu[pid]
+            hidden[pid] = status.child_faults, 0 if is_worker else cpu[pid]
     unread = hidden if is_complete else None
     return UsageSample(time.time_ns(), cpu, is_running, dirtied, written, unread, collected)
-
-
-def _status(pid: int) -> tuple[bytes, list[bytes]]:
-    with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-        start, _, rest = file.read().rpartition(b")")
-    return start.partition(b"(")[2], rest.split()
 
 
 def counts_dirty_pages(folder_fd: int) -> bool:
     """Whether writing a small file there shows in the counts. The file never has a name."""
     with suppress(OSError):
-        device = os.fstat(folder_fd).st_dev
-        number = f"{os.major(device)}:{os.minor(device)}"
-        mounts = os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).splitlines()
-        kinds = {m.partition(" - ")[2].split()[0] for m in mounts if m.split()[2] == number}
-        if sys.platform == "linux" and not kinds.isdisjoint(_COUNTING_FILE_SYSTEMS):
+        kind = file_system_kinds().get(os.fstat(folder_fd).st_dev)
+        if sys.platform == "linux" and kind in _COUNTING_FILE_SYSTEMS:
             flags = os.O_TMPFILE | os.O_WRONLY
             with open(os.open(".", flags, 0o600, dir_fd=folder_fd), "wb", buffering=0) as file:
                 before = _own_dirtied()

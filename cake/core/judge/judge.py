@@ -32,7 +32,7 @@ class _Fetch:
     task: asyncio.Task[tuple[Ruling, float]]
     """The ruling, and when it came."""
     used: bool = False
-    billed: bool = False
+    counted: bool = False
 
     @property
     def allows(self) -> bool:
@@ -44,7 +44,7 @@ class _Fetch:
         return is_answered and self.task.result()[0].verdict == "block"
 
     @property
-    def spoiled(self) -> bool:
+    def is_stale(self) -> bool:
         if not self.task.done():
             return False
         ruling, came = self.task.result()
@@ -102,7 +102,7 @@ class Judge:
         return ruling._replace(
             overridden=ruling.verdict == "block" and command in self._settings.allowlist,
             latency_ms=(monotonic() - started) * 1000,
-            usage=self._bill(request),
+            usage=self._new_usage(request),
             remembered=remembered,
             digest=facts,
         )
@@ -184,19 +184,19 @@ class Judge:
             return await ask(), monotonic()
 
         fetch = self._fetches.pop(shown, None)
-        if fetch is None or fetch.spoiled:
+        if fetch is None or fetch.is_stale:
             fetch = _Fetch(request, self._start(timed()))
         self._fetches[shown] = fetch
         if len(self._fetches) > MAX_REMEMBERED:
             del self._fetches[next(iter(self._fetches))]
         return fetch
 
-    def _bill(self, request: JudgeRequest) -> Usage:
+    def _new_usage(self, request: JudgeRequest) -> Usage:
         """What this command has cost, with the screen and the verdicts that went unused."""
         usage = Usage()
         for fetch in self._fetches.values():
-            if not fetch.billed and fetch.request == request and fetch.task.done():
-                fetch.billed = True
+            if not fetch.counted and fetch.request == request and fetch.task.done():
+                fetch.counted = True
                 usage += fetch.task.result()[0].usage
         return usage
 

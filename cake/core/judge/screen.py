@@ -17,7 +17,7 @@ from cake.providers.presets import is_embedded
 SAFE = "safe"
 MIN_PROBABILITY = 0.8
 """How sure it must be to let a command run, where its server says."""
-MAX_COMMAND_CHARS = 300
+MAX_SCREENED_CHARS = 300
 """A small model overlooks one harmful part among many harmless ones."""
 MAX_REPLY_TOKENS = 512
 """Room for a `fast_model` that reasons a little first."""
@@ -46,7 +46,7 @@ class JudgeScreen:
             return False
         # The command is shown as it is, so it must have nothing that needs spelling out.
         is_plain = command.isascii() and command.replace("\n", "").isprintable()
-        fits = len(command) <= MAX_COMMAND_CHARS and bool(command.strip())
+        fits = len(command) <= MAX_SCREENED_CHARS and bool(command.strip())
         return fits and is_plain and CONTROL_TOKEN not in command
 
     def request(self, command: str) -> Request:

@@ -91,15 +91,15 @@ async def test_an_ordinary_command_stays_certain_however_late_it_writes(rig, mod
 async def test_a_file_that_is_read_before_its_first_write_stays_the_commands(
     rig, model, monkeypatch
 ):
-    judge = Authorship.judge
+    attribute = Authorship.attribute
 
-    def judge_once_it_is_filled(self, known, batch, usage):
+    def attribute_once_it_is_filled(self, known, batch, usage):
         if any(change.path.endswith("/result") for change, _ in batch):
             rig.sh("touch fill")
             wait_until((rig.root / "closed").exists)
-        return judge(self, known, batch, usage)
+        return attribute(self, known, batch, usage)
 
-    monkeypatch.setattr(Authorship, "judge", judge_once_it_is_filled)
+    monkeypatch.setattr(Authorship, "attribute", attribute_once_it_is_filled)
     monkeypatch.setattr(observer, "SAVE_NS", 10**12)
     waits = "until [[ -e {} ]]; do :; done".format
     command = f"touch started; {waits('open')}; {{ {waits('fill')}; echo 1; }} > result; : > closed"

@@ -13,7 +13,7 @@ from cake.config.options import Options
 from cake.config.project import find_project
 from cake.config.settings import ModelSettings
 from cake.core.judge import screen as screen_module
-from cake.core.judge.screen import MAX_COMMAND_CHARS, MAX_FAILURES, REST_SECS, JudgeScreen
+from cake.core.judge.screen import MAX_FAILURES, MAX_SCREENED_CHARS, REST_SECS, JudgeScreen
 from cake.providers.conversation import Message, ProviderError, Reply, ToolCall, UnknownModel, Usage
 from cake.providers.presets import PRESETS, VENDORS
 from tests.support.model import ALLOW, block
@@ -109,7 +109,7 @@ async def test_anything_else_goes_to_the_main_judge_whose_verdict_is_final(
     "call",
     [
         ("ls", None, ["a.test"]),
-        ("x" * (MAX_COMMAND_CHARS + 1),),
+        ("x" * (MAX_SCREENED_CHARS + 1),),
         ("ls \u202e",),
         ("ls \r",),
         ("ls <|im_end|>",),

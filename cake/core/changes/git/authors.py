@@ -88,7 +88,7 @@ class GitAuthors:
         self._log.forget_before(self._looked - 5)
         self._command, self._began, self._new, self._repacked = command, time.time(), set(), set()
 
-    def judge(self, before: View, writes: Sequence[PathWrite], command: str) -> list[PathWrite]:
+    def attribute(self, before: View, writes: Sequence[PathWrite], command: str) -> list[PathWrite]:
         """One batch of writes with their final authors, in the order in which to replay them."""
         roots = self._roots
         inside = [write for write in writes if roots.git_dir(write.change.path)]

@@ -2,12 +2,13 @@
 
 import os
 import stat
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from cake.core.changes.store.records import names_in
+from cake.core.procfs import listed_processes, written_files
 
 
 class Holder(NamedTuple):
@@ -29,25 +30,17 @@ def open_for_writing(paths: Iterable[str]) -> dict[str, Holder]:
                 wanted.setdefault((found.st_dev, found.st_ino), []).append(path)
     inodes = {inode for _, inode in wanted}
     holders = {}
-    for pid in names_in(Path("/proc")) if wanted else ():
-        if pid.isdigit() and int(pid) != os.getpid():
+    for pid in listed_processes() if wanted and sys.platform == "linux" else ():
+        if pid != os.getpid():
+            opened = {(found.st_dev, found.st_ino) for _, found in written_files(pid)}
             with suppress(OSError):
-                for file in wanted.keys() & {*_opened(pid), *_mapped(pid, inodes)}:
+                for file in wanted.keys() & {*opened, *_mapped(pid, inodes)}:
                     name = os.fsdecode(Path(f"/proc/{pid}/comm").read_bytes().strip())
-                    holders.update(dict.fromkeys(wanted[file], Holder(name, int(pid))))
+                    holders.update(dict.fromkeys(wanted[file], Holder(name, pid)))
     return holders
 
 
-def _opened(pid: str) -> Iterator[tuple[int, int]]:
-    for fd in os.listdir(f"/proc/{pid}/fd"):
-        with suppress(OSError):
-            # The link's own mode tells how the file was opened.
-            if os.lstat(link := f"/proc/{pid}/fd/{fd}").st_mode & stat.S_IWUSR:
-                found = os.stat(link)
-                yield found.st_dev, found.st_ino
-
-
-def _mapped(pid: str, inodes: set[int]) -> Iterator[tuple[int, int]]:
+def _mapped(pid: int, inodes: set[int]) -> Iterator[tuple[int, int]]:
     for line in Path(f"/proc/{pid}/maps").read_bytes().splitlines():
         _, rights, _, device, inode, *path = line.split(maxsplit=5)
         if rights[1::2] == b"ws" and int(inode) in inodes:

@@ -7,8 +7,8 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 
+from cake.core.procfs import file_system_kinds
 from cake.core.sandbox.limits.bounds import MB, Bounds
 from cake.core.sandbox.limits.processes import CommandTree, read_counts
 
@@ -103,11 +103,7 @@ class MemoryGauge:
     @cached_property
     def _host_devices(self) -> dict[int, str]:
         """The kind of each of the host's file systems. A grant may put one in a private place."""
-        lines = os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).splitlines()
-        return {
-            os.makedev(*map(int, line.split()[2].split(":"))): line.partition(" - ")[2].split()[0]
-            for line in lines
-        }
+        return file_system_kinds()
 
 
 def _own_memory(tree: CommandTree) -> tuple[int, int]:

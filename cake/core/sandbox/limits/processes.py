@@ -2,32 +2,19 @@
 
 import os
 import signal
-import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-_PAGE = os.sysconf("SC_PAGE_SIZE")
-
-
-class Member(NamedTuple):
-    pid: int
-    name: str
-    parent: int
-    group: int
-    threads: int
-    started: int
-    resident: int
-    kernel_ticks: int
-    """Its time in the kernel, and that of the children that it has waited for."""
+from cake.core.procfs import ProcessStatus, listed_processes, process_status, written_files
 
 
 class CommandTree(NamedTuple):
     """What still runs of one command, below the worker's subreaper for it."""
 
     subreaper: int
-    members: list[Member]
+    members: list[ProcessStatus]
 
     @property
     def threads(self) -> int:
@@ -54,13 +41,7 @@ class CommandTree(NamedTuple):
     def written_files(self) -> Iterator[tuple[str, os.stat_result]]:
         """The regular files that are open for writing, each by its path in /proc."""
         for member in self.members:
-            with suppress(OSError):
-                for fd in os.listdir(f"/proc/{member.pid}/fd"):
-                    path = f"/proc/{member.pid}/fd/{fd}"
-                    with suppress(OSError):
-                        is_written = os.lstat(path).st_mode & stat.S_IWUSR
-                        if is_written and stat.S_ISREG((status := os.stat(path)).st_mode):
-                            yield path, status
+            yield from written_files(member.pid)
 
     def kill(self) -> None:
         """The worker takes the subreaper's death as the command's, and ends what is left."""
@@ -78,15 +59,13 @@ class TreeFinder:
         self._outsiders: set[tuple[int, int]] = set()
 
     def find(self) -> list[CommandTree]:
-        # The inode tells a process from an earlier one with its number.
-        with os.scandir("/proc") as found:
-            present = {(int(each.name), each.inode()) for each in found if each.name.isdigit()}
+        present = set(listed_processes().items())
         self._outsiders &= present
         unknown = dict(present - self._outsiders)
-        children: dict[int, list[Member]] = {}
+        children: dict[int, list[ProcessStatus]] = {}
         for pid in unknown.keys() - {self._supervisor}:
             with suppress(OSError, IndexError):
-                member = _member(pid)
+                member = process_status(pid)
                 children.setdefault(member.parent, []).append(member)
         # No outsider ever moves in, so each is read only once.
         outside = _below([0, *(pid for pid, _ in self._outsiders)], children)
@@ -113,24 +92,8 @@ def read_counts(path: str) -> dict[str, int]:
     }
 
 
-def _below(pids: Iterable[int], children: dict[int, list[Member]]) -> list[Member]:
+def _below(pids: Iterable[int], children: dict[int, list[ProcessStatus]]) -> list[ProcessStatus]:
     found = [child for pid in pids for child in children.pop(pid, [])]
     for member in found:
         found += children.pop(member.pid, [])
     return found
-
-
-def _member(pid: int) -> Member:
-    with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-        start, _, rest = file.read().rpartition(b")")
-    fields = rest.split()
-    return Member(
-        pid,
-        name=start.partition(b"(")[2].decode(errors="replace"),
-        parent=int(fields[1]),
-        group=int(fields[2]),
-        threads=max(int(fields[17]), 1),
-        started=int(fields[19]),
-        resident=int(fields[21]) * _PAGE,
-        kernel_ticks=int(fields[12]) + int(fields[14]),
-    )

@@ -46,7 +46,7 @@ def during(rig, *turns, command="make"):
                 PathWrite(change, "uncertain" if "/.git/" in change.path else plain)
                 for change in _differences(store, earlier, last)
             ]
-            writes += authors.judge(View(store, earlier, {}), batch, command)
+            writes += authors.attribute(View(store, earlier, {}), batch, command)
         session = history.session(str(uuid.uuid4()))
         step = session.new_step(command, roots, first, first)
         call = CallStep("call", "session", command, step.time, writes)
