@@ -57,10 +57,12 @@ def config_command(key: str | None, as_json: bool, **flags: Any) -> None:
 
 
 def _settings_in_force(config: TrustedConfig, options: Options) -> Iterator[Setting]:
-    settings = config.settings
+    settings, origins = config.settings, config.origins.items()
     for key, value in _flat(settings.model_dump(mode="json")):
         if key != "models":
-            yield key, value, config.origins.get(key, ["default"])
+            # A table such as `kubernetes.limits` is set as a whole.
+            found = (each for name, each in origins if f"{key}.".startswith(f"{name}."))
+            yield key, value, next(found, ["default"])
     agent = settings.default_model or next((each.name for each in agent_candidates(settings)), None)
     for model in settings.models:
         flagged = with_flags(model, options) if model.name == agent else model

@@ -18,6 +18,12 @@ Values = dict[str, Any]
 AnySection = TypeVar("AnySection", bound=Section)
 
 _EXACT_TEXTS = ("allowlist", "stop")
+_BARE_TYPES = ("int_type", "float_type", "bool_type")
+_PASTED = {
+    "```": "a code fence; remove it",
+    "\N{NO-BREAK SPACE}": "a no-break space; type a plain one",
+    "\N{LEFT DOUBLE QUOTATION MARK}": "curly quotes; type straight ones",
+}
 
 
 class SettingsLayer(NamedTuple):
@@ -49,7 +55,7 @@ def parse_settings(
     try:
         table = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise SetupError(f"{path} is not valid TOML: {error}") from error
+        raise SetupError(f"{path} is not valid TOML: {error}{_pasted_in(text)}") from error
     reader = _Reader(path, from_project, strict)
     models = reader.models(table.pop("models", []))
     profiles = {}
@@ -63,10 +69,23 @@ def parse_settings(
     return SettingsFile(top, profiles, reader.warnings)
 
 
+def _pasted_in(text: str) -> str:
+    """What copying from a page leaves behind, which TOML's own message does not name."""
+    for number, line in enumerate(text.split("\n"), 1):
+        for mark, advice in _PASTED.items():
+            if mark in line.partition("#")[0]:
+                return f". Line {number} has {advice}"
+    return ""
+
+
 def _stripped(value: object) -> object:
     if isinstance(value, list):
         return [each.strip() if isinstance(each, str) else each for each in value]
     return value.strip() if isinstance(value, str) else value
+
+
+def _is_quoted(value: object) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(r"[\d.]+|true|false", value))
 
 
 class _Reader:
@@ -163,9 +182,15 @@ class _Reader:
             problem = "should be a valid array"
         elif first["type"] == "path_type":
             problem = "should be a valid string"
+        elif first["type"] == "string_pattern_mismatch":
+            problem = "should be a name of small letters, digits and dashes"
+        elif first["type"] in _BARE_TYPES and _is_quoted(
+            first["input"]
+        ):
+            problem += ", without quotes"
         elif name == "max_cost":
             problem = 'should be a number of US dollars above 0, or "unlimited"'
-        elif kind is Limits:
+        elif kind is Limits and name != "check_timeout_secs":
             problem = 'should be a whole number above 0, or "unlimited"'
         raise self.error(f"{name} in {place}: {problem}")
 

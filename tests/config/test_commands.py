@@ -26,6 +26,13 @@ def trusted():
     return load_trusted(find_project(), Options())
 
 
+def test_config_names_the_file_behind_an_entry_of_a_table(repo, user):
+    user.configure(kubernetes={"limits": {"cpu": 2}})
+    shown = json.loads(invoke(config_command, "kubernetes", "--json"))
+    assert shown["kubernetes.limits.cpu"]["from"] == [str(user.config / "settings.toml")]
+    assert shown["kubernetes.retries"]["from"] == ["default"]
+
+
 def test_init_writes_only_comments_and_leaves_the_folder_trusted(repo):
     said = invoke(init_command, "--hooks")
     assert said == f"Created {repo}/.cake/settings.toml\nCreated {repo}/.cake/hooks.json.example\n"
