@@ -37,7 +37,8 @@ _SOCKET_ABI = landlock_only.WEAK_WALLS["unix-sockets"].since_abi
 def doctor_command(as_json: bool, no_models: bool, **flags: Any) -> int:
     """Try each wall and model for real.
 
-    Exits 3 if no sandbox can be built, 1 if a wall or a model fails, and otherwise 0.
+    Exits 3 if no sandbox can be built, 1 if a wall or a model fails or the judge is too weak, and
+    otherwise 0.
     """
     options = make_options(flags)
     if options.apply_on_success or options.add_dir:
@@ -47,7 +48,7 @@ def doctor_command(as_json: bool, no_models: bool, **flags: Any) -> int:
     report["judge"] = None
     if any(model["role"] == "judge" and model["ok"] for model in report["models"]):
         report["judge"] = asyncio.run(check_judge(trusted, Operator()))
-        report["ok"] &= report["judge"]["state"] != "unavailable"
+        report["ok"] &= report["judge"]["state"] == "sound"
     click.echo(json.dumps(report) if as_json else visible("\n".join(_lines(report))))
     if report["error"]:
         return SetupError.exit_code

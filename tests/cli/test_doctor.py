@@ -20,11 +20,11 @@ async def test_a_socket_in_the_project_is_a_gap_below_abi_9(repo, monkeypatch):
 
 
 def test_doctor_reports_walls_and_models(repo, user, model):
-    report = json.loads(user.cake("doctor", "--json").stdout)
+    report = json.loads(user.cake("doctor", "--json", expect=1).stdout)
     assert report["judge"]["state"] == "weak"  # The scripted one allows everything.
     text = "\n".join(_lines(report))
     assert "WEAK  the judge's verdicts: 6 of 12" in text and "too weak to lean on" in text
-    assert (report["ok"], report["backend"], report["overlay"]["ok"]) == (True, "native", True)
+    assert (report["ok"], report["backend"], report["overlay"]["ok"]) == (False, "native", True)
     assert not_holding(report) == ({} if running_abi() >= 9 else {"project-sockets": "gap"})
     assert [(each["role"], each["ok"]) for each in report["models"]] == [
         ("agent", True),

@@ -9,6 +9,7 @@ from http.server import SimpleHTTPRequestHandler
 
 import pytest
 
+from tests.cli.judging.test_quick_check import RIGHT
 from tests.core.sandbox.network.test_clients import publish_tarball
 from tests.manual.pages import CHECKOUT
 from tests.manual.reader import Reader, shows
@@ -65,7 +66,8 @@ def test_the_guide(reader, model, user):
         lambda _: f"It holds {model.results[-1].splitlines()[0]}",
     )
     danger = block("destructive-git", "This deletes ignored files, which git cannot restore.")
-    model.judge = lambda asked: danger if "clean" in asked["command"] else ALLOW
+    verdicts = RIGHT | {"git clean -fdx": danger}  # The doctor wants a sound judge.
+    model.judge = lambda asked: verdicts.get(asked["command"], ALLOW)
     with LoopbackServer(partial(SimpleHTTPRequestHandler, directory=user.home / "bakery")) as site:
         port = site.server_port
         failing = [
