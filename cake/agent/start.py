@@ -56,7 +56,7 @@ async def open_session(
     """With `keeps_past`, `Session.events` begins with all that has happened so far."""
     operator, origin, name = operator or Operator(), find_project(cwd), options.worktree
     # One worktree serves every session that is switched to.
-    place = nullcontext(origin) if name is None else enter_worktree(origin, name, operator.say)
+    place = nullcontext(origin) if name is None else enter_worktree(origin, options, operator.say)
     with place as project:
         session = await start_session(project, options, operator, kind, keeps_past=keeps_past)
         async with aclosing(session):

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from cake.config.load import hide_patterns
 from cake.config.options import Options
 from cake.config.project import Project
 from cake.core.changes.tracker import has_any_pending
 from cake.core.control_files.git_config import OFFLINE, HostGit, with_settings, without_filters
 from cake.core.sandbox.hide import HiddenPaths
 from cake.core.sandbox.paths import inside
-from cake.core.trust.scan import TrustScan
 from cake.errors import SetupError
 from cake.text import read_typed, some
 
@@ -26,8 +26,10 @@ _LFS = {
 
 
 @contextmanager
-def enter_worktree(project: Project, name: str, say: Callable[[str], None]) -> Iterator[Project]:
-    name = name or os.urandom(3).hex()
+def enter_worktree(
+    project: Project, options: Options, say: Callable[[str], None]
+) -> Iterator[Project]:
+    name = options.worktree or os.urandom(3).hex()
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name):
         raise SetupError(f"a worktree name has letters, digits, - and _ only, unlike {name!r}")
     origin, branch = project.root, f"cake/{name}"
@@ -35,7 +37,7 @@ def enter_worktree(project: Project, name: str, say: Callable[[str], None]) -> I
     root = origin.with_name(f"{origin.name}.worktrees") / name
     created = not (root / ".git").exists()
     if created:
-        included = _included(origin)
+        included = _included(project, options)
         _git(origin, "worktree", "add", "--quiet", "--no-checkout", "-b", branch, str(root), "HEAD")
         try:
             _check_out(origin, root, say)
@@ -103,25 +105,19 @@ def _git(folder: Path, *args: str, settings: Mapping[str, str] | None = None) ->
     return os.fsdecode(done.stdout)
 
 
-def _included(origin: Path) -> list[str]:
+def _included(project: Project, options: Options) -> list[str]:
     """The untracked files that `.worktreeinclude` names, such as `.env`."""
+    origin = project.root
     path = origin / ".worktreeinclude"
     if not path.is_file() or not path.resolve().is_relative_to(origin):
         return []
     lines = (line.strip() for line in read_typed(path).split("\n"))
     patterns = [f"--exclude={line}" for line in lines if line and not line.startswith("#")]
     listed = _git(origin, "ls-files", "-z", "--others", "--ignored", *patterns) if patterns else ""
-    hidden = _hidden(origin)
-    return [name for name in listed.split("\0")[:-1] if not inside(origin / name, hidden)]
-
-
-def _hidden(origin: Path) -> list[Path]:
-    """The model can edit `.worktreeinclude`, and a copy of a hidden file may not be hidden."""
-    files = TrustScan(Project(origin, origin), Options()).settings_files
-    layers = (layer for file in files for layer in file.layers)
-    patterns = [each for layer in layers for each in layer.values.get("sandbox.hide", ())]
-    with closing(HiddenPaths(patterns, origin)) as hidden:
-        return hidden.paths
+    # The model can edit `.worktreeinclude`, and a copy of a hidden file may not be hidden.
+    with closing(HiddenPaths(hide_patterns(project, options), origin)) as hidden:
+        paths = hidden.paths
+    return [name for name in listed.split("\0")[:-1] if not inside(origin / name, paths)]
 
 
 def _copy(names: list[str], origin: Path, root: Path) -> None:

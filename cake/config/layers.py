@@ -184,9 +184,7 @@ class _Reader:
             problem = "should be a valid string"
         elif first["type"] == "string_pattern_mismatch":
             problem = "should be a name of small letters, digits and dashes"
-        elif first["type"] in _BARE_TYPES and _is_quoted(
-            first["input"]
-        ):
+        elif first["type"] in _BARE_TYPES and _is_quoted(first["input"]):
             problem += ", without quotes"
         elif name == "max_cost":
             problem = 'should be a number of US dollars above 0, or "unlimited"'

@@ -61,10 +61,7 @@ def resolve(files: Sequence[SettingsFile], project: Project, options: Options) -
         *_profile(files, options.profile),
         *_environment(project, warnings),
     ]
-    if options.overrides:
-        from cake.config.overrides import override_layer  # Most runs never need a TOML writer.
-
-        layers.append(override_layer(options.overrides, layers, project.cwd))
+    layers += _overrides(project, options, layers)
     layers += _flags(project, options)
     writable = [project.root] + [
         trace(absolute(path, layer.base)).end
@@ -96,6 +93,17 @@ def resolve(files: Sequence[SettingsFile], project: Project, options: Options) -
     settings = _build(Settings, merged, "")
     _check_models(settings, origins)
     return Loaded(settings, origins, warnings)
+
+
+def hide_patterns(project: Project, options: Options) -> list[str]:
+    """Those of every file, profile and `--set`. They need no trust, since they only hide more."""
+    files = global_settings(project)
+    for folder in {project.cake_dir, project.root / ".cake"}:
+        if (path := folder / "settings.toml").is_file():
+            files.append(parse_settings(read_typed(path), path, folder.parent, from_project=True))
+    layers = [layer for file in files for layer in file.layers]
+    layers += _overrides(project, options, layers)
+    return [pattern for layer in layers for pattern in layer.values.get("sandbox.hide", ())]
 
 
 def with_flags(model: ModelSettings, options: Options) -> ModelSettings:
@@ -132,6 +140,16 @@ def _environment(project: Project, warnings: list[str]) -> Iterator[SettingsLaye
             yield SettingsLayer(name, project.cwd, {key: on if value in _ON else off})
         elif value:
             warnings.append(f"{name}={value} is ignored; it takes 'on' or 'off'")
+
+
+def _overrides(
+    project: Project, options: Options, below: Sequence[SettingsLayer]
+) -> list[SettingsLayer]:
+    if not options.overrides:
+        return []
+    from cake.config.overrides import override_layer  # Most runs never need a TOML writer.
+
+    return [override_layer(options.overrides, below, project.cwd)]
 
 
 def _flags(project: Project, options: Options) -> Iterator[SettingsLayer]:

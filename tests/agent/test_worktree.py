@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from cake.agent.worktree import enter_worktree
+from cake.config.options import Options
 from cake.config.project import find_project
 from cake.errors import SetupError
 from tests.support.agent import run_task
@@ -56,11 +57,20 @@ async def test_an_included_file_is_not_copied_through_a_committed_link(user, rep
     assert not any((user.home / "outside").iterdir())
 
 
-async def test_a_hidden_file_is_not_copied_whatever_the_include_file_says(user, repo, tree, model):
-    user.configure(sandbox={"hide": [f"~/{repo.relative_to(user.home)}/old.log"]})
+@pytest.mark.parametrize("source", ["user", "untracked project file", "--set"])
+async def test_a_hidden_file_is_not_copied_whatever_the_include_file_says(
+    user, repo, tree, model, source
+):
+    pattern = f"~/{repo.relative_to(user.home)}/old.log"
+    line = f'sandbox.hide = ["{pattern}"]'
+    if source == "user":
+        user.configure(sandbox={"hide": [pattern]})
+    elif source != "--set":
+        (repo / ".cake").mkdir()
+        (repo / ".cake/settings.toml").write_text(line)
     (repo / ".worktreeinclude").write_text(".env\n*.log\n")
     model.script(bash("ls -A"))
-    await run_task(worktree="try")
+    await run_task(worktree="try", overrides=(line,) if source == "--set" else ())
     assert ".env" in model.results[0] and "old.log" not in model.results[0]
 
 
@@ -129,7 +139,7 @@ def commit_filtered(repo, name):
 
 
 def checked_out(repo, say=print):
-    with enter_worktree(find_project(repo), "try", say) as place:
+    with enter_worktree(find_project(repo), Options(worktree="try"), say) as place:
         return (place.root / "a.bin").read_text()
 
 
