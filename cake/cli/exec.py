@@ -62,17 +62,16 @@ async def _exec(
     from cake.agent.start import open_session
     from cake.cli.progress import announce_gaps, show_consequences
     from cake.core.sandbox.network.addresses import is_local
-    from cake.core.sandbox.network.rules import refusal_of
+    from cake.core.sandbox.network.rules import RefusalNote
     from cake.presentation.verdicts import verdict_line
     from cake.presentation.wall_notes import to_the_user
-    from cake.text import authority
 
     already_shown: set[str] = set()
-    """How the model's notes begin when they repeat a refusal that was shown as it happened."""
+    """The hosts whose refusal was shown as it happened."""
 
     def show(event: Event) -> None:
         if isinstance(event, Connected) and not event.allowed:
-            already_shown.update(map(refusal_of, (event.host, authority(event.host, event.port))))
+            already_shown.add(event.host)
         if isinstance(event, Verdict) and (event.verdict == "warn" or event.overridden):
             say(f"cake: {verdict_line(event)}", "yellow")
         show_consequences(event)
@@ -97,7 +96,7 @@ async def _exec(
         say(f"cake: {output.cause}", "red")
         return BLOCKED if output.refusal == "blocked" else CANNOT_JUDGE_OR_CONFINE
     for note in command.finished.notes:
-        if not note.startswith(tuple(already_shown)):
+        if not (isinstance(note, RefusalNote) and note.host in already_shown):
             say(f"cake: {to_the_user(note)}", "yellow")
     if refused := [host for host in command.finished.refused_hosts if not is_local(host)]:
         flags = " ".join(f"--host {host}" for host in refused)

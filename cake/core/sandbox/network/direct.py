@@ -28,7 +28,7 @@ from cake.core.sandbox.network.rules import (
     Grant,
     HostRefused,
     not_granted_note,
-    refusal_of,
+    refusal_note,
 )
 from cake.core.sandbox.worker import sockets, wire
 from cake.core.sandbox.worker.sockets import Endpoint
@@ -231,7 +231,7 @@ class DirectNetwork:
         if not self._is_denied(grant, name, 0):
             self._rules.record_refusal(name, 0, NOT_GRANTED)
             if grant and name not in grant.refused:
-                grant.report(not_granted_note(name, name), name)
+                grant.report(not_granted_note(name, None, name), name)
 
     def _explain_named(self, grant: Grant, name: str, port: int) -> None:
         place, ports = authority(name, port), self._rules.listed_ports(name) | grant.ports(name)
@@ -239,7 +239,7 @@ class DirectNetwork:
             return
         if None not in ports and port not in ports:
             self._rules.record_refusal(name, port, NOT_GRANTED)
-            grant.report(not_granted_note(place, place), place)
+            grant.report(not_granted_note(name, port, place), place)
         elif None in ports and port not in self._tried.setdefault(name, set()):
             self._tried[name].add(port)
             grant.report(
@@ -259,12 +259,11 @@ class DirectNetwork:
         else:
             reason = "it is a port of this machine, and is not in [sandbox] allow_hosts"
             self._rules.record_refusal(address, port, reason)
-            grant.report(
-                f"{refusal_of(place)} its localhost is its own, and what listens there"
-                f' on this machine is outside. Only the user can open it, by adding "{place}" to'
-                " [sandbox] allow_hosts.",
-                place,
+            why = (
+                "its localhost is its own, and what listens there on this machine is outside. Only"
+                f' the user can open it, by adding "{place}" to [sandbox] allow_hosts'
             )
+            grant.report(refusal_note(address, port, why), place)
 
     def _explain_in_use(self, grant: Grant, text: str) -> None:
         local = {place for place in self._listed if is_local(place[0])}
@@ -288,7 +287,7 @@ class DirectNetwork:
         except HostRefused as refusal:
             if grant and (host, port) not in grant.proxied_ports:
                 self._rules.record_refusal(host, port, str(refusal))
-                grant.report(f"{refusal_of(host)} {refusal}.")
+                grant.report(refusal_note(host, None, str(refusal)))
             return True
         return False
 

@@ -30,7 +30,7 @@ from cake.core.sandbox.network.rules import (
     HostRules,
     NotGranted,
     not_granted_note,
-    refusal_of,
+    refusal_note,
     to_ask_for,
 )
 from cake.core.sandbox.network.tokens.connection import LendingConnection
@@ -147,16 +147,16 @@ class Gateway:
 
 
 def explain(refusal: HostRefused, target: Destination, grant: Grant | None) -> tuple[int, str]:
-    place = authority(target.host, target.port)
+    host, port = target.host, target.port
     if not isinstance(refusal, NotGranted):
         status, why = 403, str(refusal)
     elif grant:
-        return 403, not_granted_note(place, to_ask_for(target.host, target.port, grant.hosts))
+        return 403, not_granted_note(host, port, to_ask_for(host, port, grant.hosts))
     elif target.login:
         status, why = 403, "the command that started this process has ended, and its grant with it"
     else:
         status, why = 407, "the request lacks the login that is part of $HTTPS_PROXY"
-    return status, f"{refusal_of(place)} {why}."
+    return status, refusal_note(host, port, why)
 
 
 @asynccontextmanager

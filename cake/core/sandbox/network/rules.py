@@ -159,6 +159,8 @@ class HostRules:
             if isinstance(each, ApprovedHost) and each != host and is_local(host):
                 entries.append(HostPattern(host, port))
                 listed |= isinstance(each, StandingHost)
+        if not entries and host == "localhost":
+            raise _only_the_user_opens(host, port, "loopback")
         # This comes before the look-up, since a DNS query carries data out too.
         if not entries and not {None, port} & granted_ports(named, host):
             if address := literal_address(host):  # Asking for an inner one would not help.
@@ -184,10 +186,7 @@ class HostRules:
         self.check_denied(plain, port)
         entries = entries + [entry for entry in self._allow if entry.covers(plain, port)]
         if kind != "public" and not any(entry.opens(kind) for entry in entries):
-            raise HostRefused(
-                f"{plain} is a {kind.replace('_', ' ')} address, which only the user can open, by"
-                f' adding "{authority(plain, port)}" to [sandbox] allow_hosts'
-            )
+            raise _only_the_user_opens(plain, port, kind)
 
     def check_denied(self, host: str, port: int) -> None:
         if any(entry.covers(host, port) for entry in self._deny):
@@ -205,6 +204,13 @@ class HostRules:
             raise OSError("its name was not found")
         # A missing IPv4 route fails at once, whereas broken IPv6 tends to hang.
         return sorted(found, key=lambda address: address.version)
+
+
+def _only_the_user_opens(host: str, port: int, kind: Kind) -> HostRefused:
+    return HostRefused(
+        f"{host} is a {kind.replace('_', ' ')} address, which only the user can open, by"
+        f' adding "{authority(host, port)}" to [sandbox] allow_hosts'
+    )
 
 
 async def _resolve(host: str) -> list[str]:
@@ -292,12 +298,18 @@ class Grant:
                 self.refused.append(refused_host)
 
 
-def refusal_of(place: str) -> str:
-    """The first words of every note about a refused connection."""
-    return f"The sandbox refused {place}:"
+class RefusalNote(str):
+    """A note about a refused connection, which a front end may have shown as it happened."""
+
+    host: str
 
 
-def not_granted_note(place: str, host: str) -> str:
-    return (
-        f'{refusal_of(place)} {NOT_GRANTED}. To ask for it, repeat the call with hosts: ["{host}"].'
-    )
+def refusal_note(host: str, port: int | None, why: str) -> RefusalNote:
+    note = RefusalNote(f"The sandbox refused {authority(host, port) if port else host}: {why}.")
+    note.host = host
+    return note
+
+
+def not_granted_note(host: str, port: int | None, wanted: str) -> RefusalNote:
+    why = f'{NOT_GRANTED}. To ask for it, repeat the call with hosts: ["{wanted}"]'
+    return refusal_note(host, port, why)

@@ -127,6 +127,15 @@ async def test_names_that_only_the_company_proxy_knows(monkeypatch):
     assert not (await route("b.a.test", PUBLIC)).upstream
 
 
+@pytest.mark.parametrize("granted", [False, True])
+async def test_localhost_is_refused_with_the_entry_that_opens_it(granted):
+    found = ("localhost", "127.0.0.1", "::1")
+    with pytest.raises(HostRefused, match='adding "localhost:443"') as refusal:
+        await route(*found, granted=granted)
+    assert not isinstance(refusal.value, NotGranted)  # That would advise a grant.
+    assert (await route(*found, granted=granted, allow=["localhost:443"])).listed
+
+
 async def test_a_proxy_that_cannot_be_used_is_not_bypassed(monkeypatch):
     monkeypatch.setenv("ALL_PROXY", "socks5://ada:secret@proxy.test")
     with pytest.raises(OSError, match="ALL_PROXY") as error:
