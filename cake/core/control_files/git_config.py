@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from cake.config.paths import config_home, data_dir, trace
 from cake.core.sandbox.defaults import defaults, matches
-from cake.core.sandbox.paths import inside, planted_link, read_small
+from cake.core.sandbox.paths import inside, is_exposed, planted_link, read_small
 from cake.errors import SandboxError
 from cake.store.files import private_dir
 
@@ -77,11 +77,10 @@ class HostGit:
     def __init__(self, writable: Sequence[Path]) -> None:
         self.program = None
         for folder in filter(os.path.isabs, [*os.get_exec_path(), *os.defpath.split(":")]):
-            if found := shutil.which("git", path=folder):
-                route = trace(Path(found))
-                if not inside(route.end, writable) and not planted_link(route, writable):
-                    self.program = found
-                    break
+            found = shutil.which("git", path=folder)
+            if found and not is_exposed(trace(Path(found)), writable):
+                self.program = found
+                break
 
     def options(self, folder: Path, git_dirs: Sequence[Path]) -> list[Option]:
         """Every option in force in `folder`, or that would be if its repository were whole."""

@@ -12,6 +12,11 @@ def planted_link(path: ResolvedPath, writable: Sequence[Path]) -> Path | None:
     return next((link for link in path.links if inside(link, writable)), None)
 
 
+def is_exposed(path: ResolvedPath, writable: Sequence[Path]) -> bool:
+    """Whether a command can write what it leads to, or make it lead elsewhere."""
+    return inside(path.end, writable) or planted_link(path, writable) is not None
+
+
 def inside(path: Path, folders: Iterable[Path]) -> bool:
     """Whether `path` is one of `folders` or lies in one."""
     text = f"{path}/"

@@ -21,7 +21,7 @@ from cake.core.sandbox import installation
 from cake.core.sandbox.defaults import defaults
 from cake.core.sandbox.environment import confined_environment, without_provider_keys
 from cake.core.sandbox.network.remotes.urls import without_secrets
-from cake.core.sandbox.paths import inside, outermost, planted_link, read_small
+from cake.core.sandbox.paths import inside, is_exposed, outermost, planted_link, read_small
 from cake.core.sandbox.toolchains.caches import WarmCache
 from cake.core.sandbox.toolchains.places import Places
 from cake.core.sandbox.toolchains.registries import Registry
@@ -377,8 +377,7 @@ def _found_by_name(project: Project, writable: Sequence[Path]) -> Iterator[Path]
     """What the user's next git or cake would find in a writable folder that is on a search path."""
 
     def is_writable(folder: Path | str) -> bool:
-        route = trace(Path(folder))
-        return inside(route.end, writable) or planted_link(route, writable) is not None
+        return is_exposed(trace(Path(folder)), writable)
 
     for folder in filter(is_writable, {project.cwd / entry for entry in os.get_exec_path()}):
         programs = (folder / name for name in defaults("grants")["host_programs"])

@@ -11,6 +11,7 @@ from cake.config.options import Options
 from cake.config.paths import config_dir, trace
 from cake.config.project import Project
 from cake.core.sandbox.environment import without_provider_keys
+from cake.core.sandbox.paths import inside, is_exposed
 from cake.core.trust.files import TrustedFiles
 from cake.core.trust.named import add_command_files
 from cake.core.trust.record import TrustChange, approve, pending_changes
@@ -51,16 +52,14 @@ class TrustedConfig:
 
     def model_can_write(self, path: Path) -> bool:
         """Whether `path`, or a link on the way to it, lies in the workspace or a writable grant."""
-        end, links = trace(path)
-        return any(map(self._is_writable, (end, *links)))
+        return is_exposed(trace(path), self.writable)
 
     def read(self, path: Path) -> str:
         """The text of a file that settings or `--system-prompt` name."""
         path = absolute(path, self._project.cwd)
         if entry := self._files.named.get(path):
             return decode_typed(entry.data, path)
-        end, links = trace(path)
-        if not any(map(self._files.inside, (end, *links))):
+        if not is_exposed(trace(path), [self._files.workspace]):
             return read_typed(path)
         probe = TrustedFiles(self._project)
         if not (entry := probe.add_file(path)):
@@ -123,7 +122,7 @@ class TrustedConfig:
         ]
 
     def _is_writable(self, path: Path) -> bool:
-        return any(map(path.is_relative_to, self.writable))
+        return inside(path, self.writable)
 
     def _find_protected(self) -> list[Path]:
         files = self._files

@@ -12,6 +12,7 @@ from cake.config.options import Options
 from cake.config.paths import trace
 from cake.config.project import Project
 from cake.config.settings import ModelSettings
+from cake.core.sandbox.paths import is_exposed
 from cake.core.trust import programs
 from cake.core.trust.claude_files import ClaudeFiles
 from cake.core.trust.files import TrustedFiles
@@ -89,8 +90,8 @@ class TrustScan:
     def _forget_workspace_files(self) -> None:
         for layer in (layer for file in self.settings_files for layer in file.layers):
             for key in layer.values.keys() & FILE_KEYS:
-                end, links = trace(path := absolute(layer.values[key], layer.base))
-                if any(map(self.files.inside, (end, *links))):
+                path = absolute(layer.values[key], layer.base)
+                if is_exposed(trace(path), [self.files.workspace]):
                     del layer.values[key]
                     self.warnings.append(f"--ignore-project leaves out {key}, which is {path}")
 

@@ -17,7 +17,7 @@ from cake.core.sandbox.network.remotes.urls import (
     submodule_address,
     without_login,
 )
-from cake.core.sandbox.paths import inside, planted_link
+from cake.core.sandbox.paths import is_exposed
 
 _ACCESS = (
     *("credential.*", "core.askpass", "core.sshcommand", "http.*extraheader"),
@@ -60,7 +60,8 @@ class RepositoryGit(HostGit):
     def read(self) -> list[Option]:
         """The user's own file counts as the repository's if it lies there, as dotfiles do."""
         options = self.options(Path("/"), [self._git_dir])
-        exposed = {file for file in {o.origin for o in options} if is_exposed(file, self._writable)}
+        files = {option.origin for option in options}
+        exposed = {file for file in files if is_exposed(trace(file), self._writable)}
         return [o._replace(scope="local") if o.origin in exposed else o for o in options]
 
     def for_url(self, options: Sequence[Option], url: str) -> list[tuple[str, str]]:
@@ -202,29 +203,29 @@ def host_environment(writable: Sequence[Path], access: Sequence[Option] = ()) ->
     }
 
 
-def is_exposed(path: Path, writable: Sequence[Path]) -> bool:
-    route = trace(path)
-    return inside(route.end, writable) or bool(planted_link(route, writable))
-
-
 def runs_any(command: str, writable: Sequence[Path]) -> bool:
     """Whether it names a file that commands can write, by its path or through a link on PATH."""
     path, words = _safe_path(writable), re.findall(r"[\w.+-]+", command)[:20]
     names = (start + word for word in words for start in ("", "git-credential-"))
     programs = filter(None, (shutil.which(name, path=path) for name in names))
-    return _names_any(command, writable) or any(is_exposed(Path(p), writable) for p in programs)
+    return _names_any(command, writable) or any(
+        is_exposed(trace(Path(p)), writable) for p in programs
+    )
 
 
 def _safe_path(writable: Sequence[Path]) -> str:
     folders = filter(os.path.isabs, os.get_exec_path())
-    return os.pathsep.join(f for f in folders if not is_exposed(Path(f), writable)) or os.defpath
+    return (
+        os.pathsep.join(f for f in folders if not is_exposed(trace(Path(f)), writable))
+        or os.defpath
+    )
 
 
 def _names_any(text: str, folders: Sequence[Path]) -> bool:
     text = re.sub(r"~(?=/)|\$HOME|\$\{HOME\}", lambda _: str(Path.home()), text)
     paths = re.findall(r"/[^\s:;'\"=]*", text[:4096])
     return any(f"{folder}/" in text for folder in folders) or any(
-        is_exposed(Path(path), folders) for path in paths
+        is_exposed(trace(Path(path)), folders) for path in paths
     )
 
 

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from cake.config.paths import trace
-from cake.core.sandbox.network.remotes.config import is_exposed, runs_any
+from cake.core.sandbox.network.remotes.config import runs_any
 from cake.core.sandbox.network.remotes.programs import output_of, started
 from cake.core.sandbox.network.remotes.push import RelayError
 from cake.core.sandbox.network.remotes.urls import RemoteUrl
-from cake.core.sandbox.paths import read_small
+from cake.core.sandbox.paths import is_exposed, read_small
 
 _OPTIONS = (
     *("BatchMode=yes", "ClearAllForwardings=yes", "ForwardAgent=no", "ForwardX11=no"),
@@ -111,9 +111,9 @@ def _exposed_part(command: str, writable: Sequence[Path]) -> str | None:
     files = [Path(os.path.expanduser(os.path.expandvars(name))) for name in named]
     files = files or [home / ".ssh/config" for home in homes]
     for file in files:
-        if is_exposed(file, writable):
+        if is_exposed(route := trace(file), writable):
             return "a configuration file in the project"
-        text = os.fsdecode(read_small(trace(file).end))
+        text = os.fsdecode(read_small(route.end))
         for key, value in _ACTIVE_LINE.findall(text):
             if key.lower() != "include":
                 if runs_any(value.replace("%d", "~"), writable):

@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.serialization import pkcs12
 
 from cake.config.paths import trace
 from cake.core.sandbox.defaults import defaults
-from cake.core.sandbox.paths import inside, planted_link, read_small
+from cake.core.sandbox.paths import is_exposed, read_small
 from cake.core.sandbox.policy import Policy
 
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[\w\s+/=]+-----END CERTIFICATE-----")
@@ -46,11 +46,7 @@ class SessionAuthority:
         routes = [trace(Path(path)) for path in named if os.path.isabs(path)]
         routes += policy.certificates
         # An authority that a command can plant must not vouch for a server that gets a token.
-        safe = [
-            route.end
-            for route in routes
-            if not planted_link(route, policy.writable) and not inside(route.end, policy.writable)
-        ]
+        safe = [route.end for route in routes if not is_exposed(route, policy.writable)]
         system = _certificates([ssl.get_default_verify_paths().openssl_cafile, *_SYSTEM_BUNDLES])
         system = system or _certificates([certifi.where()])
         self._trusted = [*system, *_certificates(safe)]
