@@ -3,7 +3,7 @@
 import asyncio
 import resource
 import threading
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Collection, Coroutine, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -21,10 +21,25 @@ async def together(work: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
         for task in done:
             task.result()
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)
     return [task.result() for task in tasks]
+
+
+def start_in(
+    tasks: set[asyncio.Task[Any]], work: Coroutine[Any, Any, Result]
+) -> asyncio.Task[Result]:
+    """A task that is one of `tasks` until it ends."""
+    task = asyncio.create_task(work)
+    tasks.add(task)
+    task.add_done_callback(tasks.discard)
+    return task
+
+
+async def cancel_all(tasks: Collection[asyncio.Future[Any]]) -> None:
+    """Returns once they have ended, however they did."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def allow_descriptors(sessions: int) -> None:

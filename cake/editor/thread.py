@@ -12,6 +12,7 @@ from acp import schema
 from acp.core import AgentSideConnection
 
 from cake.agent.events import Decision
+from cake.core.concurrency import start_in
 from cake.store.log import logged
 from cake.text import visible
 
@@ -122,9 +123,7 @@ class EditorThread:
             chosen = isinstance(reply.outcome, schema.AllowedOutcome) and reply.outcome.option_id
             return next((way for way in ways_to_allow if way == chosen), "deny")
 
-        self._questions.add(asking := asyncio.create_task(request()))
-        asking.add_done_callback(self._questions.discard)
-        return asking
+        return start_in(self._questions, request())
 
     async def confirm(self, title: str, text: str, *, is_lasting: bool = False) -> bool:
         """A question that belongs to no call of the model's."""

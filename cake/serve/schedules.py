@@ -17,6 +17,7 @@ from cake.client.registry import server_dir
 from cake.config.options import Mode, Options
 from cake.config.project import Project
 from cake.core.changes.store.records import Lock
+from cake.core.concurrency import cancel_all
 from cake.errors import CakeError, SetupError, explained
 from cake.serve.pool import Pool
 from cake.serve.unattended import WarnOnce, run_unattended
@@ -163,9 +164,7 @@ class Scheduler:
                 problems.about(await result_or_error(self.tick(time.time())))
                 await asyncio.sleep(1)
         finally:
-            for task in self.running.values():
-                task.cancel()
-            await asyncio.gather(*self.running.values(), return_exceptions=True)
+            await cancel_all(self.running.values())
 
     async def tick(self, now: float) -> None:
         if not any(_due(each, each.settled, now) for each in self._schedules.all()):

@@ -11,6 +11,7 @@ from mcp.server import Server
 from mcp.server.stdio import stdio_server
 
 from cake import __version__
+from cake.core.concurrency import start_in
 from cake.core.gate.tool import Output, Tool
 from cake.errors import CakeError
 from cake.store.images import Image
@@ -37,9 +38,7 @@ async def serve(tools: Sequence[Tool[Any]], call: Call) -> None:
     ) -> mcp_types.CallToolResult:
         if request.name not in names:
             return _result(f"Error: no such tool; use one of: {', '.join(names)}", True)
-        task = asyncio.create_task(call(request.name, request.arguments or {}))
-        running.add(task)
-        task.add_done_callback(running.discard)
+        task = start_in(running, call(request.name, request.arguments or {}))
         try:
             output = await asyncio.shield(task)
         except asyncio.CancelledError:

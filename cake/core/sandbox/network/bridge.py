@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
+from cake.core.concurrency import cancel_all
 from cake.core.sandbox.worker import wire
 
 Send = Callable[[int, int, bytes], None]
@@ -71,9 +72,7 @@ class Bridge:
         self._start(number, (client,), None)
 
     async def aclose(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_all(self._tasks)
 
     def _start(self, number: int, ends: tuple[socket.socket, ...], serve: Serve | None) -> None:
         stream = _BridgedStream()
@@ -111,9 +110,7 @@ class Bridge:
         finally:
             if self._streams.pop(number, None):
                 self._send(wire.CLOSED, number, b"")
-            for helper in helpers:
-                helper.cancel()
-            await asyncio.gather(*helpers, return_exceptions=True)
+            await cancel_all(helpers)
 
     async def _to_proxy(self, serve: Serve, end: socket.socket) -> None:
         reader, writer = await asyncio.open_connection(sock=end)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from cake.config.settings import SandboxSettings
+from cake.core.concurrency import cancel_all, start_in
 from cake.core.sandbox.interface import ConnectionAttempt, PublishedServer
 from cake.core.sandbox.network.addresses import StandingHost, is_local
 from cake.core.sandbox.network.publish import Publisher
@@ -93,9 +94,7 @@ class EgressProxy:
         else:
             work = gateway.serve(reader, writer)
         # A task of its own, so that the end of a grant does not cancel the caller.
-        task = asyncio.create_task(work)
-        self._connections.add(task)
-        task.add_done_callback(self._connections.discard)
+        task = start_in(self._connections, work)
         try:
             await asyncio.wait([task])
             if not task.cancelled():
@@ -118,6 +117,4 @@ class EgressProxy:
 
     async def aclose(self) -> None:
         self._closed = True
-        for task in self._connections:
-            task.cancel()
-        await asyncio.gather(*self._connections, return_exceptions=True)
+        await cancel_all(self._connections)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from ipaddress import ip_address
 from typing import NamedTuple
 
+from cake.core.concurrency import start_in
 from cake.core.sandbox.interface import PublishedServer
 from cake.core.sandbox.worker import sockets
 from cake.core.sandbox.worker.sockets import Endpoint
@@ -92,9 +93,7 @@ class Publisher:
     def _listen(self, port: int, number: int, connect: Connect) -> _PublishedPort | None:
         with suppress(OSError):  # The number may be taken, or privileged.
             opened = socket.create_server((self.address, number), backlog=128)
-            task = asyncio.create_task(self._serve(opened, port, connect))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+            task = start_in(self._tasks, self._serve(opened, port, connect))
             task.add_done_callback(lambda _: opened.close())
             return _PublishedPort(opened, task)
         return None
