@@ -10,7 +10,7 @@ from typing import BinaryIO, Self
 
 from cake.core.entries import Entry, from_stat, is_dir, parent, within
 
-_PASS = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
+PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 # Without O_NONBLOCK, a FIFO swapped in for a file would hang the open.
 READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
@@ -49,10 +49,10 @@ class Disk:
         while path and path not in self._folders:
             missing.append(path)
             path = parent(path)
-        fd = self._folders.pop(path) if path in self._folders else os.open("/", _PASS)
+        fd = self._folders.pop(path) if path in self._folders else os.open("/", PASS_THROUGH)
         self._folders[path] = fd
         for path in reversed(missing):
-            fd = self._folders[path] = os.open(path.rpartition("/")[2], _PASS, dir_fd=fd)
+            fd = self._folders[path] = os.open(path.rpartition("/")[2], PASS_THROUGH, dir_fd=fd)
             if len(self._folders) > _OPEN_FOLDERS:
                 os.close(self._folders.pop(next(iter(self._folders))))
             self._widen(path, os.fstat(fd), stat.S_IRUSR | stat.S_IXUSR)

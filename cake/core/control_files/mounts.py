@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from cake.core.disk import READ
+
 _MAX_HELD = 200
 
 
@@ -43,7 +45,7 @@ class ReadOnlyMounts:
         if path in self._held:
             os.close(self._held.pop(path))
         with suppress(OSError):
-            self._held[path] = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            self._held[path] = os.open(path, READ)
             return os.fstat(self._held[path]).st_ino == self.inodes[path]
         return False
 

@@ -106,12 +106,8 @@ def kinds_in(disk: Disk, folder: str) -> dict[str, int]:
     """
     with suppress(OSError):
         return _kinds(folder)
-    with suppress(OSError):
-        fd = disk.open_folder(folder)
-        try:
-            return _kinds(fd)
-        finally:
-            os.close(fd)
+    with suppress(OSError), disk.reading_folder(folder) as fd:
+        return _kinds(fd)
     return {}
 
 

@@ -16,7 +16,7 @@ from cake.core.changes.git import index as gitindex
 from cake.core.changes.git.files import is_in_index
 from cake.core.changes.store.dependencies import CACHE_NAMES
 from cake.core.changes.watch import MOVED_FROM, MOVED_TO, FileEvent, Inotify
-from cake.core.disk import READ
+from cake.core.disk import PASS_THROUGH, READ
 from cake.core.entries import FileStamp, ancestors, file_stamp, within
 from cake.core.masking.values import GIT_CONFIG, is_named_for_secrets, may_be_a_key
 
@@ -25,7 +25,6 @@ _MAX_KEY_BYTES = 16 << 10
 _MAX_GUESSES_IN_A_FOLDER = 200
 _SKIPPED = {".git", ".hg", ".jj", ".svn", "node_modules", "site-packages", *CACHE_NAMES}
 _MADE_BY_A_TOOL = {"pyvenv.cfg", "CACHEDIR.TAG"}
-_PASS = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 class FoundFile(NamedTuple):
@@ -197,10 +196,10 @@ def named_for_secrets_in(folder: str) -> Iterator[FoundFile]:
 @contextmanager
 def _opened(folder: str) -> Iterator[int]:
     """Not through `Disk`, which changes the mode of a closed folder under a running command."""
-    fd = os.open("/", _PASS)
+    fd = os.open("/", PASS_THROUGH)
     try:
         for name in filter(None, folder.split("/")):
-            outer, fd = fd, os.open(name, _PASS, dir_fd=fd)
+            outer, fd = fd, os.open(name, PASS_THROUGH, dir_fd=fd)
             os.close(outer)
         yield fd
     finally:

@@ -1,13 +1,12 @@
 """Says which of the values that were found count as secrets, given what git tracks."""
 
-import hashlib
-import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from cake.config.paths import data_dir
+from cake.config.project import Project
 from cake.core.masking.files import FoundFile, SecretFiles
 from cake.core.masking.placeholders import Placeholders
 from cake.core.masking.values import Secret, encoded, secrets_in
@@ -27,7 +26,7 @@ class SecretSources:
     """Remembers each value, so that a `git add` does not show it to the next session."""
 
     def __init__(self, workspace: Path, placeholders: Placeholders) -> None:
-        name = hashlib.sha256(os.fsencode(workspace)).hexdigest()[:24]
+        name = Project(workspace, workspace).key
         self._record = data_dir() / "masked" / f"{name}.json"
         self._placeholders = placeholders
         self._examples: set[str] = set()

@@ -1,6 +1,7 @@
 """Finds the command that is filling a disk, while there is still room for an undo."""
 
 import os
+import shutil
 import sys
 import tempfile
 import time
@@ -58,10 +59,9 @@ class DiskGauge:
 
     def free(self) -> int:
         try:
-            disk = os.statvfs(self.folder)
+            return shutil.disk_usage(self.folder).free
         except OSError:
             return self._free
-        return disk.f_bavail * disk.f_frsize
 
     def begin(self) -> None:
         self._free, self._since = self.free(), time.time_ns()
@@ -170,9 +170,8 @@ class SpareRoom:
         if sys.platform != "linux":
             return
         with suppress(OSError):
-            disk = os.statvfs(self._folder)
-            size = min(disk.f_blocks * disk.f_frsize // 32, _MOST_SPARE)
-            free = disk.f_bavail * disk.f_frsize
+            total, _, free = shutil.disk_usage(self._folder)
+            size = min(total // 32, _MOST_SPARE)
             if free < size:
                 self.release()
             # In memory they would cost as much, and a failed `fallocate` keeps nothing there.

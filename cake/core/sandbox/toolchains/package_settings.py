@@ -167,7 +167,7 @@ class PackageSettings:
                 path = f"{folder}/{name}"
                 # Between the home and the project, a link may be another project's.
                 if (folder == home or not os.path.islink(path)) and (text := self._text(path)):
-                    self.files[start + name] = text.replace("\r\n", "\n")
+                    self.files[start + name] = text
             for name in ("mise.toml", ".mise.toml"):
                 self._copy(SettingsCopy("mise", formats.TOML, start + name, [f"{folder}/{name}"]))
 
