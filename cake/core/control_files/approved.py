@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cake.config.paths import trace
 from cake.core.control_files.edits import UsersEdits
-from cake.core.control_files.git_config import HostGit, Values
+from cake.core.control_files.git_config import HostGit
 from cake.core.control_files.mounts import ReadOnlyMounts
 from cake.core.control_files.repair import Repair, Repaired
 from cake.core.control_files.rules import SEQUENCER_FILES, ControlFileRules, is_control_file
@@ -23,7 +23,7 @@ from cake.core.control_files.search import (
     kinds_in,
     read_control_file,
 )
-from cake.core.control_files.settings import SETTINGS_FILES, by_name, differences
+from cake.core.control_files.settings import SETTINGS_FILES, differences, values_in
 from cake.core.disk import Disk
 from cake.core.entries import from_stat, is_dir, is_file, is_link
 from cake.core.sandbox.defaults import matches
@@ -205,10 +205,9 @@ class ApprovedState:
         for path in before.keys() & self._approved.keys():
             old, new = before[path], self._approved[path]
             if path.name in SETTINGS_FILES and old.content != new.content:
-                UsersEdits.note(str(path), self._values(old.content), self._values(new.content))
-
-    def _values(self, text: bytes | None) -> Values:
-        return by_name(self._git.parse(text or b"") or [])
+                UsersEdits.note(
+                    str(path), values_in(self._git, old.content), values_in(self._git, new.content)
+                )
 
     @cached_property
     def _git(self) -> HostGit:
@@ -269,16 +268,18 @@ class ApprovedState:
         if safe is None or (is_open and old is None) or path.name not in SETTINGS_FILES:
             return None
         # No mount covers it, so any command can write it, and must not redirect the user's pushes.
-        known = self._values(old.content if old else None)
+        known = values_in(self._git, old.content if old else None)
         moved = [
-            name for name in differences(known, self._values(safe)) if matches(name, _DESTINATIONS)
+            name
+            for name in differences(known, values_in(self._git, safe))
+            if matches(name, _DESTINATIONS)
         ]
         return self._git.edit(safe, {name: known.get(name, []) for name in moved})
 
     def _lost_keys(self, path: Path, found: ControlFile, kept: ControlFile) -> list[str]:
-        if path.name not in SETTINGS_FILES or not (values := self._values(found.content)):
+        if path.name not in SETTINGS_FILES or not (values := values_in(self._git, found.content)):
             return []
-        return list(differences(self._values(kept.content), values))
+        return list(differences(values_in(self._git, kept.content), values))
 
     def _is_plain_repository(self, git_dir: str) -> bool:
         folder = Path(git_dir)

@@ -13,12 +13,12 @@ from pathlib import Path
 
 from cake.core.control_files import held
 from cake.core.control_files.copy_plan import CopyPlan
-from cake.core.control_files.git_config import HostGit, Values
+from cake.core.control_files.git_config import HostGit, Values, config_variables
 from cake.core.control_files.git_wrapper import REWRITING_COMMANDS
 from cake.core.control_files.held import HeldChanges, HeldKey, HookFile, HookFiles
 from cake.core.control_files.layout import way_to_git_dir
 from cake.core.control_files.rules import MAX_BYTES
-from cake.core.control_files.settings import by_name, differences
+from cake.core.control_files.settings import by_name, differences, values_in
 from cake.core.disk import Disk
 from cake.core.entries import CLOCK_TICK_NS, stamp_of
 from cake.core.sandbox.defaults import matches
@@ -142,10 +142,7 @@ class GitCopies:
                     raise SandboxError(f"{name} is set inside the sandbox only")
                 if name.startswith("filter."):
                     overrides[name] = key.base[-1] if key.base else ""
-        variables = {"GIT_CONFIG_COUNT": str(len(overrides))}
-        for number, (name, value) in enumerate(overrides.items()):
-            variables |= {f"GIT_CONFIG_KEY_{number}": name, f"GIT_CONFIG_VALUE_{number}": value}
-        return variables
+        return config_variables(overrides.items())
 
     def close(self) -> None:
         with suppress(OSError), Disk() as disk:
@@ -181,8 +178,8 @@ class GitCopies:
         host, found = read_small(file, MAX_BYTES), read_small(folder / file.name, MAX_BYTES)
         base, given = self._settings.get(file, (host, found))
         if found != given and (options := self._git.parse(found)):
-            known = self._values(base)
-            changed = differences(self._values(given), by_name(options))
+            known = values_in(self._git, base)
+            changed = differences(values_in(self._git, given), by_name(options))
             self._held.settings.setdefault(str(file), {}).update(
                 {name: HeldKey(known.get(name, []), values) for name, values in changed.items()}
             )
@@ -190,8 +187,10 @@ class GitCopies:
         if str(file) in self._held.settings:
             host, keys = self._carry(file, host)
             shown = without_secrets(host)
-            is_current = by_name(self._git.parse(found) or []) == {
-                name: values for name, values in (self._values(shown) | keys).items() if values
+            is_current = values_in(self._git, found) == {
+                name: values
+                for name, values in (values_in(self._git, shown) | keys).items()
+                if values
             }
             wanted = found if is_current else self._git.edit(shown, keys) or shown
         if wanted != found or not found:
@@ -201,14 +200,14 @@ class GitCopies:
 
     def _carry(self, file: Path, host: bytes) -> tuple[bytes, Values]:
         """The host's text once it has the routine keys, and the keys that are still held."""
-        values = self._values(host)
+        values = values_in(self._git, host)
         keys = self._held.settle_keys(file, values)
         routine = held.routine_keys(self._git, file, self._policy.workspace, values, keys)
         if routine and self._plan.mode == "bind":
             with suppress(FileExistsError):  # The user's git has the lock.
                 old, host = held.write_settings(self._git, file, routine, self._carrying(file))
                 self._on_carried(file, old, host)
-                keys = self._held.settle_keys(file, self._values(host))
+                keys = self._held.settle_keys(file, values_in(self._git, host))
         return host, keys
 
     @contextmanager
@@ -275,9 +274,6 @@ class GitCopies:
         layers = (layer for layer in self._policy.layers if inside(index, [layer.lower]))
         staged = (layer.in_upper(index) for layer in layers)
         return next(filter(os.path.isfile, staged), index)
-
-    def _values(self, text: bytes) -> Values:
-        return by_name(self._git.parse(text) or [])
 
     @cached_property
     def _git(self) -> HostGit:

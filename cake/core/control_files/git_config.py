@@ -8,7 +8,7 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,6 +42,11 @@ class Option(NamedTuple):
     name: str
     value: str
 
+    @property
+    def is_local(self) -> bool:
+        """Whether it is the repository's own."""
+        return self.scope not in ("system", "global")
+
 
 Values = dict[str, list[str]]
 """The values of each key, in order."""
@@ -49,6 +54,18 @@ Values = dict[str, list[str]]
 
 def values_of(name: str, options: Iterable[Option]) -> list[str]:
     return [option.value for option in options if option.name == name]
+
+
+def is_off(value: str) -> bool:
+    return value.lower() in ("false", "no", "off", "0")
+
+
+def config_variables(options: Collection[tuple[str, str]], first: int = 0) -> dict[str, str]:
+    """Variables that give git these options, after the `first` ones that it is given already."""
+    variables = {"GIT_CONFIG_COUNT": str(first + len(options))}
+    for number, (name, value) in enumerate(options, first):
+        variables |= {f"GIT_CONFIG_KEY_{number}": name, f"GIT_CONFIG_VALUE_{number}": value}
+    return variables
 
 
 def names_a_program(value: str) -> bool:
@@ -63,12 +80,10 @@ def without_filters(names: Iterable[str]) -> dict[str, str]:
 
 def with_settings(environment: Mapping[str, str], settings: Mapping[str, str]) -> dict[str, str]:
     """As variables, since `git -c` would split a name at an `=` in it."""
-    variables = dict(environment)
-    first = int(environment.get("GIT_CONFIG_COUNT") or 0) if settings else 0
-    for index, (name, value) in enumerate(settings.items(), first):
-        variables |= {f"GIT_CONFIG_KEY_{index}": name, f"GIT_CONFIG_VALUE_{index}": value}
-        variables["GIT_CONFIG_COUNT"] = str(index + 1)
-    return variables
+    if not settings:
+        return dict(environment)
+    first = int(environment.get("GIT_CONFIG_COUNT") or 0)
+    return {**environment, **config_variables(settings.items(), first)}
 
 
 class HostGit:
@@ -230,9 +245,7 @@ def identity_files(
     wanted = grants["git_options"] + (grants["git_signing_options"] if signing else [])
     ignore = config_home() / "git/ignore"
     kept = [("core.excludesfile", "~/.gitignore-global")]
-    for scope, _, name, value in options:
-        if scope not in ("system", "global"):
-            continue
+    for _, _, name, value in (option for option in options if not option.is_local):
         if name == "core.excludesfile":
             ignore = Path(os.path.expanduser(value))
         elif matches(name, wanted):

@@ -19,7 +19,7 @@ from cake.core.control_files.git_config import HostGit, Values, names_a_program
 from cake.core.control_files.layout import MAX_SEARCHED_INDEX_BYTES, way_to_git_dir
 from cake.core.control_files.repair import create_control_file
 from cake.core.control_files.search import ControlFile, ControlFiles, kinds_in, read_control_file
-from cake.core.control_files.settings import by_name
+from cake.core.control_files.settings import values_in
 from cake.core.disk import Disk
 from cake.core.entries import Entry, is_dir, is_file, is_link
 from cake.core.sandbox.paths import read_small
@@ -203,7 +203,7 @@ def routine_keys(git: HostGit, file: Path, workspace: Path, host: Values, held: 
                 routine |= upstream
         elif (found := re.fullmatch(r"(submodule\..+)\.url", name)) and name not in host:
             tree = file.parent / host["core.worktree"][-1] if "core.worktree" in host else workspace
-            listed = by_name(git.parse(read_small(tree / ".gitmodules")) or []).get(name, [])
+            listed = values_in(git, read_small(tree / ".gitmodules")).get(name, [])
             origin = host.get("remote.origin.url", [os.path.normpath(tree)])[0]
             if len(values) == len(listed) == 1 and _is_same_url(values[0], listed[0], origin):
                 routine[name] = values
@@ -220,16 +220,12 @@ def _is_same_url(url: str, listed: str, origin: str) -> bool:
     return posixpath.normpath(url) == posixpath.normpath(f"{origin}/{listed}")
 
 
-def host_values(git: HostGit, file: Path) -> Values:
-    return by_name(git.parse(read_small(file)) or [])
-
-
 def pending_changes(workspace: Path) -> HeldChanges:
     """What still differs from the host."""
     held, git = HeldChanges.load(record_path(workspace)) or HeldChanges(), HostGit([workspace])
     for file in map(Path, list(held.settings)):
         if os.path.isfile(file):
-            held.settle_keys(file, host_values(git, file))
+            held.settle_keys(file, values_in(git, read_small(file)))
         else:
             del held.settings[str(file)]
     held.follow_index(way_to_git_dir(workspace).end / "index")
@@ -255,5 +251,6 @@ def carry_routine_keys(workspace: Path) -> None:
     with suppress(OSError, CakeError):  # They stay held, and the next session carries them.
         for path, keys in pending_changes(workspace).settings.items():
             file, values = Path(path), {name: key.values for name, key in keys.items()}
-            if routine := routine_keys(git, file, workspace, host_values(git, file), values):
+            host = values_in(git, read_small(file))
+            if routine := routine_keys(git, file, workspace, host, values):
                 write_settings(git, file, routine)

@@ -20,7 +20,7 @@ from typing import Protocol
 from cake.config.paths import trace
 from cake.core.control_files import git_config, layout
 from cake.core.control_files.git_config import HostGit, Option
-from cake.core.control_files.settings import SETTINGS_FILES, by_name
+from cake.core.control_files.settings import SETTINGS_FILES, by_name, values_in
 from cake.core.disk import Disk
 from cake.core.entries import (
     Change,
@@ -311,7 +311,7 @@ class ControlFileRules:
     def _safe_config(self, git_dir: str, text: bytes, old: bytes) -> bytes | None:
         if not self._tree.entry(f"{git_dir}/HEAD") or (options := self._git.parse(text)) is None:
             return None
-        known = by_name((self._git.parse(old) if old else None) or [])
+        known = values_in(self._git, old)
         programs = [each for each in options if not self._runs_nothing(each, git_dir)]
         doubtful = {each.name for each in programs if each.value not in known.get(each.name, [])}
         values = by_name(options)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from cake.core.control_files.git_config import Option, Values
+from cake.core.control_files.git_config import HostGit, Option, Values
 
 SETTINGS_FILES = ("config", "config.worktree")
 
@@ -12,6 +12,11 @@ def by_name(options: Iterable[Option]) -> Values:
     for option in options:
         values.setdefault(option.name, []).append(option.value)
     return values
+
+
+def values_in(git: HostGit, text: bytes | None) -> Values:
+    """Empty if git cannot read it."""
+    return by_name(git.parse(text) or []) if text else {}
 
 
 def differences(old: Values, new: Values) -> Values:

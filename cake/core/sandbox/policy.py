@@ -325,8 +325,8 @@ def _signed_by_user(options: Sequence[git.Option]) -> list[str]:
         kind
         for kind in ("commit", "tag")
         if (option := last.get(f"{kind}.gpgsign"))
-        and option.scope in ("system", "global")
-        and option.value.lower() not in ("false", "no", "off", "0")
+        and not option.is_local
+        and not git.is_off(option.value)
     ]
 
 

@@ -83,9 +83,10 @@ class RepositoryGit(HostGit):
 class RemoteConfig:
     def __init__(self, options: Sequence[Option], modules: Sequence[Option] = ()) -> None:
         """`modules` are those of `.gitmodules`."""
-        self.files = {option.origin for option in options if _is_local(option)}
+        self.files = {option.origin for option in options if option.is_local}
         self._options = options
         self._access = [option for option in options if matches(option.name, _ACCESS)]
+        self._local_access = [option for option in self._access if option.is_local]
         names = (re.fullmatch(r"remote\.(.+)\.(?:push)?url", option.name) for option in options)
         self.remotes = [
             remote
@@ -108,7 +109,7 @@ class RemoteConfig:
             _mark(name, value): without_login(
                 name if "extraheader" in name else f"{name} = {_PASSWORD.sub('…', value)}"
             )
-            for _, _, name, value in filter(_is_local, self._access)
+            for _, _, name, value in self._local_access
         }
 
     @property
@@ -116,7 +117,7 @@ class RemoteConfig:
         """Marks of what runs a program or weakens TLS. The repository may come from an archive."""
         return {
             _mark(option.name, option.value)
-            for option in filter(_is_local, self._access)
+            for option in self._local_access
             if not matches(option.name, _PLAIN) and not _is_stock_helper(option)
         }
 
@@ -125,7 +126,7 @@ class RemoteConfig:
         return [
             option
             for option in self._access
-            if not _is_local(option) or _mark(option.name, option.value) in confirmed
+            if not option.is_local or _mark(option.name, option.value) in confirmed
             if _is_stock_helper(option)
             or not (matches(option.name, _PROGRAMS) and runs_any(option.value, writable))
         ]
@@ -169,9 +170,7 @@ class RemoteConfig:
             address = written = option.value
             if rule:
                 address = rule.name[4:].rpartition(".")[0] + written.removeprefix(rule.value)
-            said = [
-                part for each in (option, rule) if each and _is_local(each) for part in each[2:]
-            ]
+            said = [part for each in (option, rule) if each and each.is_local for part in each[2:]]
             if url := parse_url(address):
                 mark = _mark(name, push, *map(without_login, said)) if said else None
                 key = rule.name.rpartition(".")[2] if rule else None
@@ -236,10 +235,6 @@ def _submodule_name(url: Option) -> str:
 
 def _is_stock_helper(option: Option) -> bool:
     return option.name.endswith(".helper") and bool(_STOCK_HELPER.fullmatch(option.value))
-
-
-def _is_local(option: Option) -> bool:
-    return option.scope not in ("system", "global")
 
 
 def _mark(*facts: object) -> str:

@@ -12,7 +12,7 @@ from urllib.parse import quote, urljoin
 import h11
 
 from cake.config.proxy import basic
-from cake.core.control_files.git_config import Option
+from cake.core.control_files.git_config import Option, config_variables, is_off
 from cake.core.sandbox.network.addresses import kind_of, plain_host
 from cake.core.sandbox.network.gateway import dial
 from cake.core.sandbox.network.peer import Destination, Peer
@@ -166,10 +166,8 @@ class HttpRemote:
             "GIT_DIR": os.devnull,
             "GIT_CONFIG_NOSYSTEM": "1",
             "GIT_CONFIG_GLOBAL": os.devnull,
-            "GIT_CONFIG_COUNT": str(len(options)),
+            **config_variables([(option.name, option.value) for option in options]),
         }
-        for number, (_, _, name, value) in enumerate(options):
-            variables |= {f"GIT_CONFIG_KEY_{number}": name, f"GIT_CONFIG_VALUE_{number}": value}
         asked = f"url={self._address}\n" + (f"username={url.user}\n" if url.user else "")
         said = await output_of([str(self._git.program), "credential", "fill"], variables, asked)
         fields = dict(line.split("=", 1) for line in (said or "").split("\n") if "=" in line)
@@ -201,7 +199,7 @@ def _tls_context(options: dict[str, str], environment: dict[str, str]) -> ssl.SS
 
     context = ssl.create_default_context(cafile=path("cainfo"), capath=path("capath"))
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Git takes such company certificates.
-    if options.get("sslverify", "").lower() in ("false", "no", "off", "0"):
+    if is_off(options.get("sslverify", "")):
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     if certificate := path("cert"):
         context.load_cert_chain(certificate, path("key"), password=lambda: "")
