@@ -12,7 +12,8 @@ Address = IPv4Address | IPv6Address
 
 Kind = Literal["public", "private_network", "loopback", "link_local", "cloud_metadata"]
 
-LOCALHOST = ("localhost", "127.0.0.1", "::1")
+LOOPBACK_ADDRESSES = ("127.0.0.1", "::1")
+LOCALHOST = ("localhost", *LOOPBACK_ADDRESSES)
 
 # Credential services of cloud machines and containers. One of them looks public.
 _METADATA = {

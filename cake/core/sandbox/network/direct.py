@@ -13,6 +13,8 @@ from functools import partial
 from cake.core.sandbox.interface import Command
 from cake.core.sandbox.network import names
 from cake.core.sandbox.network.addresses import (
+    LOCALHOST,
+    LOOPBACK_ADDRESSES,
     ApprovedHost,
     StandingHost,
     is_local,
@@ -41,7 +43,6 @@ _SECONDS_FOR_HANDSHAKES = 1
 _MAX_REMEMBERED = 4096
 _REFUSED = re.compile(r"(?i)connection refused|ECONNREFUSED")
 _IN_USE = re.compile(rb"(?i)(address|port \d+ is) already in use|EADDRINUSE")
-_LOCALHOST = ("127.0.0.1", "::1")
 _MAX_NAMES = 250 * 250
 _LOCAL_PORT = re.compile(r"(localhost|127(?:\.\d{1,3}){3}|::1)\W{1,4}(?:port |-p )?(\d{1,5})\b")
 _ANY_ADDRESS = re.compile(r"(?<![\d.])0\.0\.0\.0")
@@ -52,8 +53,8 @@ def _relayed(hosts: Iterable[tuple[str, int | None]]) -> dict[Endpoint, str]:
     exact: dict[Endpoint, str] = {}
     aliases: dict[Endpoint, str] = {}
     for host, port in hosts:
-        if port and host in ("localhost", *_LOCALHOST):
-            aliases |= {(address, port): host for address in _LOCALHOST}
+        if port and host in LOCALHOST:
+            aliases |= {(address, port): host for address in LOOPBACK_ADDRESSES}
         if (address := literal_address(host)) and not address.is_unspecified:
             usual = () if address.is_loopback else USUAL_PORTS
             exact |= {(host, each): host for each in ([port] if port else usual)}
@@ -191,7 +192,7 @@ class DirectNetwork:
         (place,), login = _places([(fields["address"], fields["port"])]), str(fields["login"])
         hosts = _approved(self._proxy.grants.get(login)) | self._listed
         host = hosts.get(place) or self._names.get(place[0], place[0])
-        if host in _LOCALHOST and login in self._commands:
+        if host in LOOPBACK_ADDRESSES and login in self._commands:
             self._used.setdefault(login, set()).add((host, place[1]))
         return partial(self._proxy.serve, direct=(host, place[1], login))
 
@@ -274,7 +275,7 @@ class DirectNetwork:
             )
 
     def _explain_other_family(self, grant: Grant, listening: set[Endpoint], port: int) -> None:
-        for address in _LOCALHOST:
+        for address in LOOPBACK_ADDRESSES:
             if _would_answer(listening, address, port):
                 grant.report(
                     f"On this machine port {port} is served only at {address}. The user can put"
@@ -320,7 +321,7 @@ def _closed_ports(report: Fields, command: str, output: bytes) -> set[Endpoint]:
         return {
             (address, port)
             for host, port in found
-            for address in (_LOCALHOST if host == "localhost" else [host])
+            for address in (LOOPBACK_ADDRESSES if host == "localhost" else [host])
             if port not in report["served"] and literal_address(address)
         }
     if report["alone"] or _REFUSED.search(said):
@@ -335,6 +336,6 @@ def _mentioned(places: set[Endpoint], text: str) -> set[Endpoint]:
 
 def _would_answer(listening: set[Endpoint], address: str, port: int) -> bool:
     if address == "localhost":
-        return any(_would_answer(listening, each, port) for each in _LOCALHOST)
+        return any(_would_answer(listening, each, port) for each in LOOPBACK_ADDRESSES)
     wildcards = ("::",) if ":" in address else ("::", "0.0.0.0")
     return any((each, port) in listening for each in (address, *wildcards))

@@ -4,7 +4,6 @@ The client's bytes come from the sandbox and are untrusted.
 """
 
 import asyncio
-import base64
 import os
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
@@ -18,6 +17,7 @@ from cake.core.sandbox.network.peer import (
     CHUNK,
     Destination,
     Peer,
+    basic_login,
     copy_body,
     end_to_end,
     join,
@@ -59,10 +59,8 @@ def _parse_target(request: h11.Request) -> Destination:
 
 
 def _login(request: h11.Request) -> str | None:
-    scheme, _, encoded = dict(request.headers).get(b"proxy-authorization", b"").partition(b" ")
-    if scheme.lower() == b"basic":
-        with suppress(ValueError):
-            return base64.b64decode(encoded).decode()
+    with suppress(ValueError):
+        return basic_login(dict(request.headers).get(b"proxy-authorization", b"")).decode() or None
     return None
 
 
@@ -137,7 +135,7 @@ class Gateway:
                         await _forward(client, server, request, target, route)
                     return
                 if request:
-                    await client.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
+                    await client.accept_tunnel()
                 await (lending.carry_tunnel() if lending else join(client, server))
                 return
         if grant:
@@ -214,8 +212,8 @@ async def _forward(
     sending = asyncio.create_task(upload(client, server))
     try:
         while isinstance(reply := await server.receive(), h11.InformationalResponse):
-            if reply.status_code == 100 and client.http.they_are_waiting_for_100_continue:
-                await client.send(h11.InformationalResponse(status_code=100, headers=[]))
+            if reply.status_code == 100:
+                await client.ask_for_body()
         if not isinstance(reply, h11.Response):
             return
         headers = [*end_to_end(reply.headers.raw_items()), _CLOSE]

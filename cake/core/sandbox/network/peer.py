@@ -1,7 +1,9 @@
 """One side of a connection through the proxy, and what passes bytes from one to the other."""
 
 import asyncio
+import base64
 from collections.abc import Iterable
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
@@ -75,6 +77,14 @@ class Peer:
             self.writer.write(data)
             await self.writer.drain()
 
+    async def accept_tunnel(self) -> None:
+        await self.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
+
+    async def ask_for_body(self) -> None:
+        """Answers `Expect: 100-continue`, if the client sent it."""
+        if self.http.they_are_waiting_for_100_continue:
+            await self.send(h11.InformationalResponse(status_code=100, headers=[]))
+
     async def refuse(self, status: int, message: str) -> None:
         body = f"cake: {message}\n".encode(errors="replace")
         challenge = 'Proxy-Authenticate: Basic realm="cake"\r\n' if status == 407 else ""
@@ -123,3 +133,11 @@ def end_to_end(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
     if any(name.lower() == b"transfer-encoding" for name, _ in kept):
         kept = [(name, value) for name, value in kept if name.lower() != b"content-length"]
     return kept
+
+
+def basic_login(value: bytes) -> bytes:
+    """The name and password in a header's value. Empty for any other scheme."""
+    scheme, _, encoded = value.partition(b" ")
+    with suppress(ValueError):
+        return base64.b64decode(encoded) if scheme.lower() == b"basic" else b""
+    return b""

@@ -13,6 +13,8 @@ from cake.config.proxy import Upstream, upstream_for
 from cake.config.settings import SandboxSettings
 from cake.core.sandbox.interface import AskUser, ConnectionAttempt, UserAnswer, UserQuestion
 from cake.core.sandbox.network.addresses import (
+    LOCALHOST,
+    LOOPBACK_ADDRESSES,
     Address,
     ApprovedHost,
     Kind,
@@ -215,7 +217,7 @@ def _only_the_user_opens(host: str, port: int, kind: Kind) -> HostRefused:
 
 async def _resolve(host: str) -> list[str]:
     if host == "localhost":  # A hosts file may name only one, and a service may be on either.
-        return ["127.0.0.1", "::1"]
+        return list(LOOPBACK_ADDRESSES)
     found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
     return [str(entry[4][0]) for entry in found]
 
@@ -286,7 +288,7 @@ class Grant:
 
     def environment(self, port: int) -> dict[str, str]:
         url = f"http://{self.login}@127.0.0.1:{port}"
-        lower = {"http_proxy": url, "https_proxy": url, "no_proxy": "localhost,127.0.0.1,::1"}
+        lower = {"http_proxy": url, "https_proxy": url, "no_proxy": ",".join(LOCALHOST)}
         # Otherwise git first tries without the login, which would go on record as a refusal.
         git = {"GIT_HTTP_PROXY_AUTHMETHOD": "basic"}
         return lower | {name.upper(): value for name, value in lower.items()} | git | self.variables

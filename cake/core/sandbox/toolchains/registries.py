@@ -56,6 +56,10 @@ def with_variables(text: str) -> str:
     )
 
 
+def cargo_token_variable(registry: str) -> str:
+    return f"CARGO_REGISTRIES_{registry.upper().replace('-', '_')}_TOKEN"
+
+
 def logins(tool: str, table: Any) -> Iterator[Registry]:
     """The credentials that a tool keeps beside a registry's URL, and not in it."""
     readers = {"npm": _npm, "yarn": _yarn, "cargo": _cargo, "maven": _maven, "uv": _uv}
@@ -95,7 +99,7 @@ def _yarn(table: Table) -> Iterator[tuple[Any, str]]:
 def _cargo(table: Table) -> Iterator[tuple[Any, str]]:
     for registries in _tables(table, "registries"):
         for name, each in registries.items():
-            variable = f"CARGO_REGISTRIES_{name.upper().replace('-', '_')}_TOKEN"
+            variable = cargo_token_variable(name)
             if isinstance(each, dict) and (token := os.environ.get(variable) or each.get("token")):
                 yield each.get("index"), str(token)
 

@@ -48,8 +48,7 @@ async def http(
     kind = f"application/x-{service}-{'result' if posted else 'advertisement'}"
     head = h11.Response(status_code=200, headers=[("Content-Type", kind), ("Connection", "close")])
     with TemporaryFile(dir=private_dir(data_dir())) as body:
-        if client.http.they_are_waiting_for_100_continue:
-            await client.send(h11.InformationalResponse(status_code=100, headers=[]))
+        await client.ask_for_body()
         while isinstance(event := await client.receive(), h11.Data):
             _hold(body, event.data)
         answer = None

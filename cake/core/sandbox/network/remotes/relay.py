@@ -146,7 +146,7 @@ class GitRelay:
             key, _, rest = target.path[1:].partition("/")
             await self._join(key, client, request, rest)
             return
-        await client.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
+        await client.accept_tunnel()
         with suppress(ValueError, TypeError, KeyError, RecursionError, EOFError):
             hello = json.loads(await client.reader.readline())
             if "key" in hello:

@@ -171,8 +171,8 @@ class LendingConnection:
                     await client.send(h11.InformationalResponse(status_code=101, headers=headers))
                     await join(client, server)
                     return
-                if reply.status_code == 100 and client.http.they_are_waiting_for_100_continue:
-                    await client.send(h11.InformationalResponse(status_code=100, headers=[]))
+                if reply.status_code == 100:
+                    await client.ask_for_body()
             if not isinstance(reply, h11.Response):
                 return
             if outgoing.if_denied and reply.status_code in (401, 403, 404):

@@ -23,6 +23,7 @@ from cake.core.sandbox.network.tokens.loans import (
 )
 from cake.core.sandbox.policy import Policy
 from cake.core.sandbox.toolchains.package_settings import COPIED_LIST
+from cake.core.sandbox.toolchains.registries import cargo_token_variable
 from cake.errors import SandboxError
 from cake.store.files import private_dir
 
@@ -104,8 +105,7 @@ class Lender:
             variable: REGISTRY_PLACEHOLDER
             for name, each in registries.get("registries", {}).items()
             if str(each.get("index")).removeprefix("sparse+") in urls
-            and (variable := f"CARGO_REGISTRIES_{name.upper().replace('-', '_')}_TOKEN")
-            not in policy.environment
+            and (variable := cargo_token_variable(name)) not in policy.environment
         }
 
 

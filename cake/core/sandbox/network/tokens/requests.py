@@ -10,7 +10,7 @@ from urllib.parse import unquote
 import h11
 
 from cake.core.sandbox.network.addresses import split_authority
-from cake.core.sandbox.network.peer import Destination, Headers, end_to_end
+from cake.core.sandbox.network.peer import Destination, Headers, basic_login, end_to_end
 from cake.core.sandbox.network.tokens.loans import (
     REGISTRY_PLACEHOLDER,
     Loan,
@@ -114,7 +114,7 @@ def prepare(
 
 
 def holds_placeholder(headers: Headers, loans: Sequence[Loan]) -> bool:
-    texts = [text for _, value in headers for text in (value, _basic_login(value))]
+    texts = [text for _, value in headers for text in (value, basic_login(value))]
     return any(loan.placeholder.encode() in text for loan in loans for text in texts)
 
 
@@ -149,17 +149,10 @@ def _without(headers: Headers, key: bytes) -> Headers:
     return [(name, value) for name, value in headers if name.lower() != key]
 
 
-def _basic_login(value: bytes) -> bytes:
-    scheme, _, encoded = value.partition(b" ")
-    with suppress(ValueError):
-        return base64.b64decode(encoded) if scheme.lower() == b"basic" else b""
-    return b""
-
-
 def _swapped(
     name: bytes, value: bytes, loans: Sequence[VariableLoan], masks: dict[bytes, bytes]
 ) -> bytes:
-    before = after = _basic_login(value)
+    before = after = basic_login(value)
     for loan in loans:
         if not (_LOGIN_HEADER.fullmatch(_key(name)) or name.lower() == loan.header.encode()):
             continue
