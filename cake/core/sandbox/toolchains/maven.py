@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator
 
+from cake.core.sandbox.toolchains.path_tokens import without_path_tokens
 from cake.core.sandbox.toolchains.places import Places, matching
 from cake.core.sandbox.toolchains.registries import without_credentials
 
@@ -44,7 +45,10 @@ def without_passwords(text: str) -> str | None:
         has_header = "<httpHeaders>" in found[0] and re.search(_HEADER, found[0])
         return "" if has_header or re.search(_SECRET, found[0]) else found[0]
 
+    def address(found: re.Match[str]) -> str:
+        return without_path_tokens("maven", without_credentials(found[0]))
+
     text = re.sub(_COMMENT, "", text)
     shown = re.sub(_SECRET, "", re.sub(_SERVER, server, text))
-    shown = re.sub(r"(?<=<url>)[^<]*", lambda url: without_credentials(url[0]), shown)
+    shown = re.sub(r"(?<=<url>)[^<]*", address, shown)
     return shown if shown != text else None

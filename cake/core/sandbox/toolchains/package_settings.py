@@ -14,6 +14,7 @@ from cake.core.sandbox.defaults import defaults, matches
 from cake.core.sandbox.paths import inside, read_small
 from cake.core.sandbox.toolchains import formats, maven
 from cake.core.sandbox.toolchains.formats import FileFormat, Table
+from cake.core.sandbox.toolchains.path_tokens import without_path_tokens
 from cake.core.sandbox.toolchains.places import USUAL_PNPM_STORE, Places
 from cake.core.sandbox.toolchains.registries import (
     Registry,
@@ -223,6 +224,7 @@ class PackageSettings:
         text = without_credentials(text)
         if tool == "go":  # It reads an address without a scheme as HTTPS, with its login.
             text = without_credentials(_BARE_LOGIN.sub("https://", text))
+        text = without_path_tokens(tool, text)
         # These stop at a variable that is not set.
         return None if tool in ("npm", "yarn") and "${" in text else text
 

@@ -11,6 +11,7 @@ from cake.core.sandbox.paths import inside
 from cake.core.sandbox.toolchains.caches import WarmCache, find_caches
 from cake.core.sandbox.toolchains.discovery import Toolchains
 from cake.core.sandbox.toolchains.package_settings import PackageSettings
+from cake.core.sandbox.toolchains.path_tokens import path_tokens
 from cake.core.sandbox.toolchains.places import Places
 from cake.core.sandbox.toolchains.registries import Registry
 
@@ -26,7 +27,7 @@ class UserTools(NamedTuple):
     home_files: dict[str, str]
     caches: list[WarmCache]
     registries: list[Registry]
-    """Those with a login."""
+    """Those with a login, or a token in their path."""
 
 
 def find_user_tools(
@@ -55,7 +56,11 @@ def find_user_tools(
         cleaned=settings.cleaned,
         certificates=settings.certificates,
         pythons=toolchains.pythons,
-        registries=[each for each in settings.registries if each.authorization],
+        registries=[
+            each
+            for each in settings.registries
+            if each.authorization or path_tokens(each.tool, each.url)
+        ],
         variables=variables,
         home_files=settings.home_files(home_store),
         caches=find_caches(places, [*secrets, *hide], [*places.writable, *granted]),

@@ -17,6 +17,7 @@ from cake.core.sandbox.network.rules import HostPattern
 from cake.core.sandbox.network.tokens.loans import (
     REGISTRY_PLACEHOLDER,
     Loan,
+    path_loans,
     registry_loans,
     same_host,
     variable_loans,
@@ -38,7 +39,11 @@ class Lender:
         """Raises `SetupError` for a bad entry in `[[credentials]]`."""
         self._variables = variable_loans(settings)
         self._logins = list(registry_loans(policy.registries))
-        self.loans: Sequence[Loan] = [*self._variables, *self._logins]
+        self.loans: Sequence[Loan] = [
+            *self._variables,
+            *self._logins,
+            *path_loans(policy.registries),
+        ]
         parent = private_dir(cache_dir().resolve() / "authorities")
         self._folder = private_dir(parent / os.urandom(8).hex())
         for other in parent.iterdir():  # A session that crashed leaves its folder.

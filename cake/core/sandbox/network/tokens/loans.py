@@ -11,6 +11,7 @@ from urllib.parse import unquote, urlsplit
 from cake.config.settings import Settings
 from cake.core.sandbox.network.addresses import LOCALHOST, plain_host
 from cake.core.sandbox.network.rules import HostPattern, parse_pattern
+from cake.core.sandbox.toolchains.path_tokens import path_tokens, placeholder_for
 from cake.core.sandbox.toolchains.registries import Registry
 from cake.errors import SetupError
 
@@ -100,6 +101,14 @@ class RegistryLoan(Loan):
         return bool(is_near) and not _SOURCE_AREA.search(path)
 
 
+@dataclass(frozen=True)
+class PathLoan(Loan):
+    """A token in the path of a registry's URL."""
+
+    before: str
+    """The part of the path that leads up to it."""
+
+
 def variable_loans(settings: Settings) -> list[VariableLoan]:
     """Those whose variable is set. Raises `SetupError` for a bad entry."""
     loans = []
@@ -135,12 +144,33 @@ def registry_loans(registries: Iterable[Registry]) -> Iterator[RegistryLoan]:
                 )
 
 
+def path_loans(registries: Iterable[Registry]) -> Iterator[PathLoan]:
+    for registry in registries:
+        for token in path_tokens(registry.tool, registry.url):
+            with suppress(ValueError):
+                url = urlsplit(registry.url)
+                host = HostPattern(plain_host(url.hostname or ""), url.port or 443)
+                yield PathLoan([host], placeholder_for(token), token, url.path.partition(token)[0])
+
+
+def with_path_tokens(loans: Iterable[Loan], target: str) -> str:
+    """Only at its own place, since a server may store or repeat the rest of a path."""
+    for loan in () if _climbs(target) else loans:
+        if isinstance(loan, PathLoan) and target.startswith(loan.before + loan.placeholder):
+            target = target.replace(loan.placeholder, loan.value, 1)
+    return target
+
+
+def _climbs(target: str) -> bool:
+    """The server would resolve these, and so leave the registry's folder."""
+    return bool(re.search(r"[/\\]\.\.([/\\;#]|$)", unquote(unquote(target.partition("?")[0]))))
+
+
 def login_for(loans: Iterable[Loan], target: str) -> RegistryLoan | None:
     """The login that the user's own tool would send with a request for `target`."""
-    path = unquote(target.partition("?")[0])
-    # The server would resolve these, and so leave the registry's folder.
-    if re.search(r"[/\\]\.\.([/\\;#]|$)", unquote(path)):
+    if _climbs(target):
         return None
+    path = unquote(target.partition("?")[0])
     fitting = [
         loan
         for loan in loans

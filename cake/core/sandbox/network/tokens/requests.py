@@ -18,7 +18,9 @@ from cake.core.sandbox.network.tokens.loans import (
     VariableLoan,
     login_for,
     same_host,
+    with_path_tokens,
 )
+from cake.core.sandbox.toolchains.path_tokens import without_path_tokens
 from cake.text import authority, one_line
 
 # A server may store any other header, and serve it later from a place where nothing is masked.
@@ -70,6 +72,8 @@ def prepare(
             raise NotLent(f"The sandbox lent no token at {place}: {objection}.")
         return unlent
 
+    if tls and _only_reads(request):
+        path = with_path_tokens(loans, path)
     masks: dict[bytes, bytes] = {}
     variables = [loan for loan in loans if isinstance(loan, VariableLoan)]
     sent = [(name, _swapped(name, value, variables, masks)) for name, value in headers]
@@ -79,7 +83,7 @@ def prepare(
     # A login of the command's own is left alone. `${` is a variable that npm found unset.
     wanted = asked or not given or b"${" in given
     login = login_for(logins, path) if wanted else None
-    for_reading = False
+    for_reading = path != unlent.path
     if asked or login:
         headers, sent = (_without(each, b"authorization") for each in (headers, sent))
     if login:
@@ -94,9 +98,10 @@ def prepare(
             if asked and request.method != b"POST":
                 raise NotLent(note)
     elif wanted and logins:
+        url = without_path_tokens(logins[0].tool, logins[0].url)
         note = (
             f"The sandbox lends the user's {logins[0].tool} login at {place} only under "
-            f"{logins[0].url} and for package files. Only the user can lend more, by listing the "
+            f"{url} and for package files. Only the user can lend more, by listing the "
             "token and this host in [[credentials]]."
         )
     if holds_placeholder(sent, variables):
@@ -104,7 +109,7 @@ def prepare(
             f"The sandbox lends a token at {place} only in a header that is named for a login, "
             "such as Authorization. The user can name another with `header` in [[credentials]]."
         )
-    lent = sent != headers
+    lent = sent != headers or path != unlent.path
     if lent:
         sent = [
             (n, v) for n, v in sent if not (_REROUTING.fullmatch(_key(n)) or _key(n) in _PARTIAL)

@@ -9,6 +9,7 @@ import pytest
 
 from cake.config.settings import CredentialSettings
 from cake.core.sandbox.network.tokens.loans import login_for, registry_loans
+from cake.core.sandbox.toolchains.path_tokens import without_path_tokens
 from cake.core.sandbox.toolchains.registries import Registry
 from tests.core.sandbox.network.test_clients import publish_tarball, publish_wheel
 from tests.support.sandbox import write
@@ -116,6 +117,45 @@ async def test_a_registry_on_plain_http_elsewhere_is_told_why(native, serve, use
     log_in(user, url := f"http://index.test:{plain.port}")
     done = await native.run(f"curl -s {url}", hosts=HOSTS)
     assert done.output == b"who?" and "plain HTTP" in done.notes[0]
+
+
+IN_PATH, WHEEL_FILE = "q7Zk2LmP9xRt4VbN", "crumb-1.0-py3-none-any.whl"
+
+
+async def test_pip_installs_with_a_token_in_its_path(native, secure_site, user, repo, certificates):
+    url = f"https://index.test:{secure_site.port}/{IN_PATH}"
+    publish_wheel(secure_site, url, user)
+    secure_site.page(f"/{IN_PATH}/{WHEEL_FILE}", secure_site.pages[f"/{WHEEL_FILE}"][2])
+    link = f'<a href="{url}/{WHEEL_FILE}">a</a>'
+    secure_site.page(f"/{IN_PATH}/simple/crumb/", link, content_type="text/html")
+    settings = f"[global]\nindex-url = {url}/simple\ncert = {certificates}/ca.pem\n"
+    write(user.home / ".config/pip/pip.conf", settings)
+    install = f"{program('pip')} install --disable-pip-version-check --target got crumb"
+    seen = await native.ok(f"{install}; cat ~/.config/pip/pip.conf", hosts=HOSTS)
+    assert (repo / "got/crumb.py").read_text() == "arrived" and IN_PATH not in seen
+
+    secure_site.seen.clear()
+    start, inside = without_path_tokens("pip", url).rsplit("/", 1)
+    attempts = [f"-d a {start}/{inside}/", f"{start}/search/{inside}", f"{start}/{inside}/../a"]
+    await native.ok("; ".join(f"curl -s --path-as-is {a}" for a in attempts), hosts=HOSTS)
+    assert len(secure_site.seen) == 3 and IN_PATH not in str([p for p, _ in secure_site.seen])
+
+
+@pytest.mark.parametrize(
+    ("tool", "path", "is_token"),
+    [
+        ("go", f"{IN_PATH}/team/go", True),
+        ("maven", "F/feed/auth/aaaaaaaa-bbbb-cccc-dddd-eeeeeeeeeeee/maven", True),
+        ("pip", "0123456789abcdef0123456789abcdef", True),
+        ("pip", "artifactory/python-release-local-2024/simple", False),
+        ("maven", "repository/MyCompanyReleases2024", False),
+        ("pip", "org/_packaging/1a2b3c4d-5e6f-7a8b-9c0d-1e2f3a4b5c6d/pypi/simple", False),
+        ("uv", f"{IN_PATH}/simple", False),
+    ],
+)
+def test_what_is_taken_for_a_token_in_a_path(tool, path, is_token):
+    url = f"https://index.test/{path}"
+    assert (without_path_tokens(tool, url) != url) == is_token
 
 
 WHEEL, FORGE = "a-1.0-py3-none-any.whl", "/api/v4/projects/7/packages"
