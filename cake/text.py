@@ -91,3 +91,8 @@ def split_paths(typed: str) -> list[str]:
 
 def authority(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def identifier(name: str) -> str:
+    """With `_` for each character that providers refuse in the name of a tool."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)

@@ -57,6 +57,10 @@ BUILT_IN = {
 NO_PLAN = "there is no plan to accept; /plan PROMPT asks for one"
 NOTHING_TO_DISCARD = "nothing is staged; /undo reverts what is already in the project"
 NO_MOMENT = "there is no earlier prompt to go back to"
+NO_SKILLS = "No skills are on offer."
+NO_EXTENSION_TOOLS = "There are no MCP or toolbox tools."
+NO_RULES = "No approvals are remembered."
+TOO_LITTLE_TO_COMPACT = "There is too little to compact."
 
 
 def parse(line: str) -> tuple[str, str]:

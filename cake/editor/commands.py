@@ -94,7 +94,7 @@ class EditorCommands:
             case "compact":
                 await session.compact()
                 is_same = (await session.status()).context_tokens == status.context_tokens
-                return ["There is too little to compact." if is_same else "Compacted."]
+                return [slash.TOO_LITTLE_TO_COMPACT if is_same else "Compacted."]
             case "jobs":
                 return await slash.job_lines(session, argument)
             case "cost":
@@ -106,10 +106,10 @@ class EditorCommands:
                 return [f"Revoked: {one_line(status.rules[index], 300)}"]
             case "rules":
                 numbered = {str(number): rule for number, rule in enumerate(status.rules, 1)}
-                return _table(numbered) or ["No approvals are remembered."]
+                return _table(numbered) or [slash.NO_RULES]
             case "skills":
-                return _table(status.skills) or ["No skills are on offer."]
-        return _table(status.extension_tools) or ["There are no MCP or toolbox tools."]
+                return _table(status.skills) or [slash.NO_SKILLS]
+        return _table(status.extension_tools) or [slash.NO_EXTENSION_TOOLS]
 
     async def _changes(self, session: Session, paths: list[str], name: str) -> list[str]:
         summary = await session.inspect(lambda review: review.summary(paths))

@@ -24,6 +24,7 @@ from cake.presentation.events import (
     changed_lines,
     output_lines,
     remark,
+    thinking_text,
 )
 from cake.presentation.verdicts import (
     question_heading,
@@ -133,7 +134,7 @@ class EditorFeed:
             case events.Said(role="assistant"):
                 self._whole("text", event.content)
             case events.Reasoned():
-                self._whole("thinking", "\n".join(p.get("text", "") for p in event.summary or ()))
+                self._whole("thinking", thinking_text(event))
             case events.Changed():
                 self.has_changes |= bool(event.paths)
                 self.thread.say("\n".join(changed_lines(event, slash=True)))

@@ -22,7 +22,7 @@ from cake.editor.session import EditorSession
 from cake.errors import CakeError
 from cake.store.log import as_cake_error, logged
 from cake.store.sessions import UnknownSession, find_session, list_sessions, session_path
-from cake.text import one_line, visible
+from cake.text import identifier, one_line, visible
 
 _PAGE = 100
 _NOT_FOUND, _FAILED = -32002, -32603
@@ -238,4 +238,4 @@ def _mcp_entry(server: Any) -> tuple[str, dict[str, object]]:
         case schema.HttpMcpServer() | schema.SseMcpServer():
             headers = {each.name: each.value for each in server.headers}
             entry = {"type": server.type, "url": server.url, "headers": headers}
-    return re.sub(r"[^A-Za-z0-9_-]", "_", server.name)[:32], entry
+    return identifier(server.name)[:32], entry

@@ -54,6 +54,10 @@ def remark(event: events.Event) -> Remark | None:
     return None
 
 
+def thinking_text(event: events.Reasoned) -> str:
+    return "\n".join(part.get("text", "") for part in event.summary or ())
+
+
 def call_arguments(call: events.Called) -> events.Json:
     try:
         return dict(json.loads(call.arguments))

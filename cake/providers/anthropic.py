@@ -15,12 +15,13 @@ from cake.providers.conversation import (
     ProviderError,
     Reasoning,
     Request,
+    Stop,
     ToolCall,
     ToolResult,
     ToolSpec,
     Usage,
 )
-from cake.providers.draft import Draft, Stop, charged, string, tokens
+from cake.providers.draft import Draft, charged, string, tokens
 from cake.providers.history import NO_TEXT, Json
 from cake.providers.images import WireImage
 from cake.providers.request_writer import present

@@ -15,11 +15,12 @@ from cake.providers.conversation import (
     ProviderError,
     Reasoning,
     Request,
+    Stop,
     ToolCall,
     ToolResult,
     ToolSpec,
 )
-from cake.providers.draft import Draft, Stop, openai_usage, string
+from cake.providers.draft import Draft, openai_usage, string
 from cake.providers.exchange import classify
 from cake.providers.history import NO_TEXT, Json
 from cake.providers.images import WireImage

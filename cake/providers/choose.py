@@ -135,7 +135,7 @@ async def _find_ollama(say: Say) -> ModelSettings | None:
     """A loaded model that can call tools, else the newest such."""
     found = _at("ollama", _ollama_address())
     async with _server(found, "OLLAMA_HOST") as server:
-        root = server.base_path.removesuffix("/v1")
+        root = server.root_path
         if (tags := await server.look_up(f"{root}/api/tags")) is None:
             return None
         if _is_someone_elses(OLLAMA_PORT, "OLLAMA_HOST", f"127.0.0.1:{OLLAMA_PORT}", say):

@@ -8,6 +8,7 @@ from cake.config.settings import ModelSettings
 from cake.errors import CakeError
 from cake.store.images import Image
 
+Stop = Literal["end", "cut_off", "refusal"]
 Opaque = dict[str, Any]
 """JSON that an adapter needs back unchanged, marked with the endpoint and model that made it."""
 
@@ -99,7 +100,7 @@ class Request(NamedTuple):
 class Reply(NamedTuple):
     items: Sequence[ModelItem]
     usage: Usage
-    stop: Literal["end", "cut_off", "refusal"] = "end"
+    stop: Stop = "end"
     """Only a reply that stopped at `end` holds tool calls."""
     first_token: dict[str, float] | None = None
     """The likeliest first tokens of the text, with their probabilities, if the server says."""

@@ -7,10 +7,8 @@ from collections.abc import Container
 from typing import Any, Literal
 
 from cake.config.settings import ModelSettings
-from cake.providers.conversation import Delta, ModelItem, Reasoning, Reply, ToolCall, Usage
+from cake.providers.conversation import Delta, ModelItem, Reasoning, Reply, Stop, ToolCall, Usage
 from cake.providers.history import Json, parse_arguments
-
-Stop = Literal["end", "cut_off", "refusal"]
 
 
 def string(value: object) -> str:

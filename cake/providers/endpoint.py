@@ -42,6 +42,8 @@ class Endpoint:
         self.base_path = self._url.path.rstrip("/")
         if model.api_type == "anthropic" and not self.base_path.endswith("/v1"):
             self.base_path += "/v1"  # Anthropic's SDK, and so most guides, leave it out.
+        self.root_path = self.base_path.removesuffix("/v1")
+        """Where Ollama and llama.cpp have their own API."""
         self.address = f"{self._url.scheme}://{self._url.netloc.decode()}{self.base_path}"
         """Without the user name, password or query, so that it can be shown."""
         self.headers = {"user-agent": f"cake/{__version__}", "content-type": "application/json"}

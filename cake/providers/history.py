@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import Any
 
 from cake.providers.conversation import Item, Message, Request, ToolCall, ToolResult
+from cake.text import identifier
 
 Json = dict[str, Any]
 
@@ -70,7 +71,7 @@ def replayable_arguments(call: ToolCall) -> str:
 
 def portable_name(call: ToolCall) -> str:
     """A model can call a tool by a name that its own API refuses in the history."""
-    return re.sub(r"[^A-Za-z0-9_-]", "_", call.name)[:64] or "unnamed"
+    return identifier(call.name)[:64] or "unnamed"
 
 
 def portable_id(call_id: str) -> str:

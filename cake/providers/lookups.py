@@ -26,7 +26,7 @@ async def advise_on_model(endpoint: Endpoint, wanted: str) -> str:
 
 async def ollama_sampling(endpoint: Endpoint, name: str) -> Json:
     """The Modelfile's values. Ollama's /v1 takes 1 for each that a request leaves out."""
-    root = endpoint.base_path.removesuffix("/v1")
+    root = endpoint.root_path
     shown = None
     if await endpoint.look_up(f"{root}/api/ps") is not None:  # A proxy may pass on /v1 alone.
         shown = await endpoint.look_up(f"{root}/api/show", question={"model": name})

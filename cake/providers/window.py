@@ -55,7 +55,7 @@ class WindowProbe:
 
     async def _ask(self) -> int:
         look_up, base, name = self._endpoint.look_up, self._endpoint.base_path, self._model.model
-        root = base.removesuffix("/v1")
+        root = self._endpoint.root_path
         match self._vendor:
             case "openai" | "deepseek":
                 return 0

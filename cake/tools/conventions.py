@@ -51,7 +51,7 @@ def keep_conventions(old: bytes, new: bytes, *, was_read: bool) -> tuple[bytes, 
 
 def _with_stray_bytes(before: str, text: str) -> str:
     """The encoding is not known, so non-ASCII text can only be copied from the old file."""
-    if text.isascii() or not _STRAY_BYTE.search(before):
+    if text.isascii() or not has_stray_bytes(before):
         return text
     lines, words = defaultdict[str, deque[str]](deque), defaultdict[str, set[str]](set)
     for line in before.replace("\r\n", "\n").split("\n"):
@@ -97,3 +97,7 @@ def _with_same_end(before: str, text: str) -> str:
         return text
     cut = text[:-1].removesuffix("\r")
     return cut if cut and not cut.endswith("\n") else text
+
+
+def has_stray_bytes(text: str) -> bool:
+    return not text.isascii() and _STRAY_BYTE.search(text) is not None

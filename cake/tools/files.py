@@ -25,7 +25,7 @@ from cake.errors import ToolError
 from cake.providers.scaling import MAX_SOURCE_BYTES, BadImage, is_image, prepare
 from cake.text import one_line, plural
 from cake.tools.arguments import Arguments, Model, TypedTool
-from cake.tools.conventions import STRAY, as_shown, keep_conventions, lossless
+from cake.tools.conventions import STRAY, as_shown, has_stray_bytes, keep_conventions, lossless
 from cake.tools.near_miss import near_miss
 from cake.tools.seen import MAX_FILE_BYTES, Seen, SeenContent, Sightings, Version, digest_of, load
 
@@ -378,7 +378,7 @@ def replace(data: bytes, edits: Sequence[Replacement]) -> bytes:
     """
     text = lossless(data)
     shown = as_shown(text)
-    legacy = not text.isascii() and re.search("[\udc80-\udcff]", text) is not None
+    legacy = has_stray_bytes(text)
     # Where `shown` lacks a CR, to map its positions back.
     crlfs = [found.start() - n for n, found in enumerate(re.finditer("\r\n", text))]
     matches = []

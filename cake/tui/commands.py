@@ -122,10 +122,10 @@ class Commands:
         self._view.queued.appendleft(ACCEPTED)
 
     async def _skills(self, _: str) -> None:
-        self._list(self._view.status.skills, "No skills are on offer.")
+        self._list(self._view.status.skills, slash.NO_SKILLS)
 
     async def _tools(self, _: str) -> None:
-        self._list(self._view.status.extension_tools, "There are no MCP or toolbox tools.")
+        self._list(self._view.status.extension_tools, slash.NO_EXTENSION_TOOLS)
 
     async def _until(self, command: str) -> None:
         self.until, sentence = slash.until_check(command)
@@ -165,14 +165,14 @@ class Commands:
             raise CakeError("interrupted, so the conversation is as it was")
         work.result()
         if (await self._handle.status()).context_tokens == before:
-            self._screen.say("There is too little to compact.")
+            self._screen.say(slash.TOO_LITTLE_TO_COMPACT)
 
     async def _jobs(self, argument: str) -> None:
         self._screen.say("\n".join(await slash.job_lines(self._handle, argument)), "none")
 
     async def _rules(self, _: str) -> None:
         if not (rules := self._view.status.rules):
-            self._screen.say("No approvals are remembered.")
+            self._screen.say(slash.NO_RULES)
             return
         self._list({str(number): rule for number, rule in enumerate(rules, 1)})
         rows = [f"Revoke {number}: {one_line(rule, 300)}" for number, rule in enumerate(rules, 1)]

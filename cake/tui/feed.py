@@ -6,11 +6,18 @@ from rich.text import Text
 
 from cake.agent import events
 from cake.presentation.closing import closing_lines
-from cake.presentation.events import call_subject, changed_lines, done_line, output_lines, remark
+from cake.presentation.events import (
+    call_subject,
+    changed_lines,
+    done_line,
+    output_lines,
+    remark,
+    thinking_text,
+)
 from cake.presentation.verdicts import stops, verdict_outcome
 from cake.text import one_line, plural, visible
 from cake.tui.markdown import MarkdownStream
-from cake.tui.screen import Screen, diff_lines, dotted, fit
+from cake.tui.screen import Screen, dotted, fit, hunk_lines
 
 _OUTPUT_CHARACTERS = 4_000
 _DIFF_LINES = 16
@@ -41,8 +48,7 @@ class Call:
         self.where = end.where
         style = "error" if end.is_error else "warning" if end.exit_code else ""
         summary = "not run" if end.refusal and self.verdict else end.summary
-        hunks = end.diff[end.diff.find("\n@@") + 1 :]
-        changes = (Text.assemble("  ", line) for line in diff_lines(hunks, _DIFF_LINES))
+        changes = (Text.assemble("  ", line) for line in hunk_lines(end.diff, _DIFF_LINES))
         return [*self._ended(screen, summary, style), *(fit(c, screen.width) for c in changes)]
 
     def returned(self, screen: Screen, failed: bool) -> list[Text]:
@@ -129,7 +135,7 @@ class Feed:
             case events.Said(role="assistant"):
                 self._whole("text", event.content)
             case events.Reasoned():
-                self._last_thought = "\n".join(part.get("text", "") for part in event.summary or [])
+                self._last_thought = thinking_text(event)
                 self._whole("thinking", self._last_thought)
             case events.TurnUsage():
                 self._end_reply()

@@ -17,7 +17,7 @@ from cake.presentation.changes import folders_above, undo_arguments
 from cake.presentation.diff import listed_files
 from cake.text import one_line, plural, split_paths
 from cake.tui.chooser import Chooser
-from cake.tui.screen import Screen, diff_lines, fit
+from cake.tui.screen import Screen, diff_lines, fit, hunk_lines
 from cake.tui.view import LiveArea
 
 MAX_DIFF_LINES = 5_000
@@ -153,7 +153,7 @@ class ApplyPicker(Chooser):
             patch = await self._patch([item.path]) if item.has_diff else ""
             if patch:
                 self._shown[item.path] = patch
-            lines += diff_lines(patch[patch.find("\n@@") + 1 :], MAX_DIFF_LINES)
+            lines += hunk_lines(patch, MAX_DIFF_LINES)
         except CakeError as error:
             lines.append(Text(one_line(str(error)), "error"))
         self._diff = lines

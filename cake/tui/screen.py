@@ -197,3 +197,8 @@ def diff_lines(diff: str, limit: int) -> list[Text]:
     if len(sources) > limit:
         lines.append(Text(f"… {plural(len(sources) - limit, 'more line')}", "muted"))
     return lines
+
+
+def hunk_lines(diff: str, limit: int) -> list[Text]:
+    """One file's diff, without the header that names the file."""
+    return diff_lines(diff[diff.find("\n@@") + 1 :], limit)

@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import json
 import os
-import re
 from base64 import b64decode
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
@@ -26,7 +25,7 @@ from cake.errors import ToolError
 from cake.extensions.runner import blame_guards, dying_with_cake, guard_variables
 from cake.providers.scaling import MAX_IMAGES, BadImage, prepare
 from cake.store.images import Image
-from cake.text import one_line
+from cake.text import identifier, one_line
 from cake.tools.outputs import OutputStore, readable
 
 MAX_TOOLS = 200
@@ -223,7 +222,7 @@ async def load_servers(
 def _model_name(server: str, tool: str) -> str:
     """Providers take 64 letters, digits, _ and -. A digest keeps altered names apart."""
     name = f"mcp__{server}__{tool}"
-    plain = re.sub(r"[^A-Za-z0-9_-]", "_", name)
+    plain = identifier(name)
     if plain == name and len(name) <= _MAX_NAME_LENGTH:
         return name
     digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
