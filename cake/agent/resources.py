@@ -70,7 +70,7 @@ class HookRunner:
             await self.sandbox.snapshots.tried()
         else:
             await self.sandbox.snapshots.taken()
-        async with self.hooks.turn:
+        async with self.hooks.slots:
             await self.sandbox.clear_for_host()
             async with self.sandbox.snapshots.writing("", "", f"{event} hook", None):
                 outcome = await self.hooks.fire(

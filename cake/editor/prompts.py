@@ -51,7 +51,7 @@ def typed_line(blocks: Sequence[Any], cwd: Path) -> str:
     return line.strip()
 
 
-async def embedded(
+async def attachments(
     blocks: Sequence[Any], resources: SessionResources, say: Callable[[str], None]
 ) -> tuple[list[str], list[Attachment]]:
     """The text of each file that came along, and the images."""

@@ -287,7 +287,7 @@ class EditorSession:
                 return None
             await self._announce()
         text = slash.prompt_for(line, session.resources.slash_commands(), COMMANDS)
-        files, attached = await prompts.embedded(blocks, session.resources, self.thread.say)
+        files, attached = await prompts.attachments(blocks, session.resources, self.thread.say)
         text, images = "\n\n".join([text, *files]).strip(), await session.load_images(attached)
         if not (text or images):
             raise CakeError("the prompt is empty")

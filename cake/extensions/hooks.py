@@ -50,7 +50,7 @@ class Hooks:
         self._trusted = trusted
         self._common = common
         self._runner = Runner(trusted, run_sandboxed)
-        self.turn = asyncio.Semaphore(PROGRAMS_AT_ONCE // max(len(trusted.scan.hooks), 1) or 1)
+        self.slots = asyncio.Semaphore(PROGRAMS_AT_ONCE // max(len(trusted.scan.hooks), 1) or 1)
         """Held around `fire`, since each call of a large batch fires at the same moment."""
 
     def matches(self, event: str, name: str | None = None) -> bool:

@@ -260,7 +260,7 @@ def guard_variables(trusted: TrustedConfig) -> dict[str, str]:
     """Set so that a program outside the sandbox loads no code of the model's."""
     # With a virtual environment active, a hook's `jq` could be a file that the model wrote.
     paths = {
-        name: [folder for folder in _folders(name) if not _is_open(folder, trusted)]
+        name: [folder for folder in _folders(name) if not _may_hold_model_code(folder, trusted)]
         for name in _SEARCH_PATHS
     }
     paths["PYTHONPATH"].insert(0, str(Path(__file__).with_name("python_start")))
@@ -284,7 +284,7 @@ def blame_guards(said: str, trusted: TrustedConfig) -> str:
         f"{name} lacks {folder}"
         for name in _SEARCH_PATHS
         for folder in _folders(name)
-        if folder and _is_open(folder, trusted)
+        if folder and _may_hold_model_code(folder, trusted)
     ]
     if "No module named" not in said and not (left_out and re.search(_NOT_FOUND, said)):
         return ""
@@ -299,5 +299,5 @@ def _folders(name: str) -> list[str]:
     return os.environ[name].split(os.pathsep) if name in os.environ else []
 
 
-def _is_open(folder: str, trusted: TrustedConfig) -> bool:
+def _may_hold_model_code(folder: str, trusted: TrustedConfig) -> bool:
     return not os.path.isabs(folder) or trusted.model_can_write(Path(folder))

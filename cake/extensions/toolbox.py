@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from cake.config.project import Project
 from cake.core.concurrency import together
+from cake.core.gate.events import Json
 from cake.core.gate.tool import CallContext, Output, Tool
 from cake.core.sandbox.interface import Command
 from cake.core.trust.config import Reread
@@ -28,8 +29,6 @@ MAX_TOOLS = 100
 DESCRIBE_SECONDS = 10
 MAX_DESCRIBE_BYTES = 64 << 10
 MAX_OUTPUT_BYTES = 50_000
-
-Arguments = dict[str, Any]
 
 
 class Description(NamedTuple):
@@ -123,7 +122,7 @@ def _checked_schema(schema: object) -> dict[str, Any]:
     return {"type": "object"} | schema
 
 
-class ToolboxTool(Tool[Arguments]):
+class ToolboxTool(Tool[Json]):
     category = "toolbox"
 
     def __init__(self, runner: Runner, program: Program, described: Description) -> None:
@@ -135,7 +134,7 @@ class ToolboxTool(Tool[Arguments]):
         self._program = program
         self._takes_json = described.takes_json
 
-    def parse(self, arguments: Arguments) -> Arguments:
+    def parse(self, arguments: Json) -> Json:
         from jsonschema import Draft202012Validator
         from jsonschema.exceptions import best_match
         from referencing import Registry
@@ -155,13 +154,13 @@ class ToolboxTool(Tool[Arguments]):
         self._encode(arguments)
         return arguments
 
-    def describe(self, args: Arguments) -> str:
+    def describe(self, args: Json) -> str:
         return json.dumps(args, ensure_ascii=False)
 
-    async def run(self, args: Arguments, call: CallContext) -> Output:
+    async def run(self, args: Json, call: CallContext) -> Output:
         program = replace(self._program, stdin=self._encode(args))
         if program.sandboxed:
-            program = await self._carried_in(program)
+            program = await self._copied_into_sandbox(program)
         ran = (await self._runner.run(program)).masked(await call.secrets.refresh())
         text, stderr = readable(ran.stdout), readable(ran.stderr[:10_000]).strip()
         if stderr:
@@ -176,7 +175,7 @@ class ToolboxTool(Tool[Arguments]):
             raise ToolError(f"{self.name} exited with status {ran.exit_code}: {said}".rstrip(": "))
         return Output(text, "exit 0")
 
-    def _encode(self, arguments: Arguments) -> bytes:
+    def _encode(self, arguments: Json) -> bytes:
         if self._takes_json:
             return _compact(arguments).encode(errors="replace") + b"\n"
         lines = []
@@ -191,7 +190,7 @@ class ToolboxTool(Tool[Arguments]):
             lines.append(f"{line}\n")
         return "".join(lines).encode(errors="replace")
 
-    async def _carried_in(self, program: Program) -> Program:
+    async def _copied_into_sandbox(self, program: Program) -> Program:
         """The sandbox cannot see the user's own folders, so it gets a copy for one call."""
         path = Path(program.argv[0])
         if self._runner.trusted.model_can_write(path.resolve()):

@@ -48,7 +48,7 @@ class Adapter(RequestWriter):
         self._url = self.endpoint.url(self.endpoint.base_path + self.path)
         self._window = WindowProbe(self.endpoint, model, self.vendor)
         self._refused_schemas: list[Json | None] = []
-        self._mends = 0
+        self._complaints_met = 0
 
     async def complete(
         self, request: Request, listener: Listener | None = None, *, retries: int = 4
@@ -56,7 +56,9 @@ class Adapter(RequestWriter):
         failed = 0
         while True:
             try:
-                return await paced(self.model, partial(self._sign_in, request, listener), listener)
+                return await paced(
+                    self.model, partial(self._send_with_key, request, listener), listener
+                )
             except ProviderError as caught:
                 error = caught
             reason = self._reason(error)
@@ -95,7 +97,7 @@ class Adapter(RequestWriter):
     def _reason(self, error: ProviderError) -> str:
         return one_line(" ".join(self.endpoint.redact(str(error)).split()), 600)
 
-    async def _sign_in(self, request: Request, listener: Listener | None) -> Reply:
+    async def _send_with_key(self, request: Request, listener: Listener | None) -> Reply:
         """A fetched key that is refused is fetched again, once. Bedrock refuses with 403."""
         if (fetched := self.fetched_key) is None:
             return await self._offer_images(request, listener)
@@ -133,13 +135,13 @@ class Adapter(RequestWriter):
         """Resend for as long as there is something to change. Each change is made only once."""
         schema = None if request.schema in self._refused_schemas else request.schema
         while True:
-            mends, cap = self._mends, self.own_cap
+            met, cap = self._complaints_met, self.own_cap
             try:
                 reply = await self._attempt(request._replace(schema=schema), listener)
             except Rejected as error:
-                if self._mends == mends:  # Else a concurrent request has just made a change.
-                    self._mends += self.mend(error.complaint, request)
-                if self._mends == mends:
+                if self._complaints_met == met:  # Else a concurrent request has just made a change.
+                    self._complaints_met += self.meet_complaint(error.complaint, request)
+                if self._complaints_met == met:
                     if schema is None:
                         raise
                     schema = None

@@ -21,7 +21,7 @@ from cake.providers.conversation import (
     ToolSpec,
     Usage,
 )
-from cake.providers.draft import Draft, charged, string, tokens
+from cake.providers.draft import Draft, charged, string, token_count
 from cake.providers.history import NO_TEXT, Json
 from cake.providers.images import WireImage
 from cake.providers.request_writer import present
@@ -72,13 +72,13 @@ class AnthropicDraft(Draft):
     def _count(self, usage: Json | None) -> None:
         # The counts are running totals, and the prompt's leaves out whatever touched the cache.
         self._counts |= {key: value for key, value in (usage or {}).items() if value is not None}
-        cached = tokens(self._counts, "cache_read_input_tokens")
-        written = tokens(self._counts, "cache_creation_input_tokens")
+        cached = token_count(self._counts, "cache_read_input_tokens")
+        written = token_count(self._counts, "cache_creation_input_tokens")
         self.usage = Usage(
-            tokens(self._counts, "input_tokens") + cached + written,
+            token_count(self._counts, "input_tokens") + cached + written,
             cached,
-            tokens(self._counts, "output_tokens"),
-            tokens(self._counts, "output_tokens_details", "thinking_tokens"),
+            token_count(self._counts, "output_tokens"),
+            token_count(self._counts, "output_tokens_details", "thinking_tokens"),
             written,
             charged(self._counts),
         )
@@ -273,7 +273,7 @@ class AnthropicAdapter(Adapter):
             blocks.append({"type": "text", "text": text or NO_TEXT})
         return [{"role": "user", "content": blocks}]
 
-    def mend(self, complaint: str, request: Request) -> bool:
+    def meet_complaint(self, complaint: str, request: Request) -> bool:
         limit = re.search(r"max_tokens: \d+ > (\d{1,9})", complaint)
         is_our_guess = not self.model.max_output_tokens
         thinking = self.settings.get("thinking", {})
@@ -283,7 +283,7 @@ class AnthropicAdapter(Adapter):
             self._takes_budget = False  # Current models choose how long to think.
             self.settings["thinking"] = self._thinking()
         else:
-            return super().mend(complaint, request)
+            return super().meet_complaint(complaint, request)
         return True
 
 

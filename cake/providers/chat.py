@@ -319,7 +319,7 @@ class ChatAdapter(Adapter):
             messages.append({"role": "user", "content": parts or text or NO_TEXT})
         return messages
 
-    def mend(self, complaint: str, request: Request) -> bool:
+    def meet_complaint(self, complaint: str, request: Request) -> bool:
         if "max_completion_tokens" in complaint and self.cap_field == "max_tokens":
             self.cap_field = "max_completion_tokens"
             self.settings |= present(max_completion_tokens=self.settings.pop("max_tokens", None))
@@ -335,5 +335,5 @@ class ChatAdapter(Adapter):
             self._no_user_after_tool = True
             self.history.clear()
         else:
-            return super().mend(complaint, request)
+            return super().meet_complaint(complaint, request)
         return True

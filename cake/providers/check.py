@@ -39,34 +39,36 @@ _REQUESTS = {
 }
 
 
-class Check(NamedTuple):
+class ModelCheck(NamedTuple):
     role: str
     model: str
     ok: bool
     detail: str
 
 
-async def check_models(settings: Settings, key_for: KeyFor | None = None) -> list[Check]:
+async def check_models(settings: Settings, key_for: KeyFor | None = None) -> list[ModelCheck]:
     """Never raises, and downloads nothing."""
     checks = []
     try:
-        agent = await find_model(settings, _unsaid)
+        agent = await find_model(settings, _say_nothing)
         checks.append(await _check("agent", agent, AGENT_SECONDS, key_for))
     except CakeError as error:
         agent = None
-        checks.append(Check("agent", settings.default_model or "none", False, str(error)))
+        checks.append(ModelCheck("agent", settings.default_model or "none", False, str(error)))
     named = settings.judge.model
     if settings.judge.enabled and (judge := settings.model_named(named) if named else agent):
         checks.append(await _check("judge", judge, settings.judge.timeout_secs, key_for))
     return checks
 
 
-async def _check(role: str, model: ModelSettings, seconds: float, key_for: KeyFor | None) -> Check:
+async def _check(
+    role: str, model: ModelSettings, seconds: float, key_for: KeyFor | None
+) -> ModelCheck:
     if model.reasoning_max_tokens is None:
         model = model.model_copy(update={"max_output_tokens": MAX_OUTPUT_TOKENS})
     try:
         if is_embedded(model):
-            await embedded.start(model, _unsaid, download=False)
+            await embedded.start(model, _say_nothing, download=False)
         key = await key_for(model) if key_for else None
         async with aclosing(open_provider(model, key)) as provider:
             started = time.monotonic()
@@ -76,10 +78,10 @@ async def _check(role: str, model: ModelSettings, seconds: float, key_for: KeyFo
             window = await provider.context_window() if role == "agent" else None
     except TimeoutError:
         advice = "raise [tools.bash.judge] timeout_secs" if role == "judge" else "check the server"
-        return Check(role, model.name, False, f"no answer within {seconds:g} s; {advice}")
+        return ModelCheck(role, model.name, False, f"no answer within {seconds:g} s; {advice}")
     except CakeError as error:
-        return Check(role, model.name, False, str(error))
-    return Check(role, model.name, True, detail + _remarks(role, reply, window))
+        return ModelCheck(role, model.name, False, str(error))
+    return ModelCheck(role, model.name, True, detail + _remarks(role, reply, window))
 
 
 def _remarks(role: str, reply: Reply, window: int | None) -> str:
@@ -94,5 +96,5 @@ def _remarks(role: str, reply: Reply, window: int | None) -> str:
     return remarks
 
 
-def _unsaid(_: str) -> None:
+def _say_nothing(_: str) -> None:
     """The report names the model, so the notes of a first run add nothing."""

@@ -11,7 +11,7 @@ from cake.config.settings import ModelSettings, Settings
 from cake.core.sandbox.worker.sockets import listeners_and_users
 from cake.errors import SetupError
 from cake.providers import embedded
-from cake.providers.draft import tokens
+from cake.providers.draft import token_count
 from cake.providers.endpoint import Endpoint
 from cake.providers.presets import (
     EMBEDDED,
@@ -160,7 +160,7 @@ async def _find_llama(say: Say) -> ModelSettings | None:
         found = _at("llama.cpp", f"http://127.0.0.1:{port}")
         async with _server(found, "LLAMA_ARG_PORT") as server:
             # Anything may listen on such a port, so it has to show that it is llama.cpp.
-            if tokens(await server.look_up("/props"), "default_generation_settings", "n_ctx"):
+            if token_count(await server.look_up("/props"), "default_generation_settings", "n_ctx"):
                 if _is_someone_elses(port, "LLAMA_ARG_PORT", port, say):
                     continue
                 entries = listed(await server.look_up("/v1/models"), "data")

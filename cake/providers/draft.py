@@ -18,7 +18,7 @@ def string(value: object) -> str:
     raise TypeError("expected a string")
 
 
-def tokens(usage: Any, *path: str) -> int:
+def token_count(usage: Any, *path: str) -> int:
     """A count that may be absent or null at any level."""
     for key in path:
         usage = usage.get(key) if isinstance(usage, dict) else None
@@ -28,11 +28,11 @@ def tokens(usage: Any, *path: str) -> int:
 def openai_usage(usage: Any, read: str, written: str) -> Usage:
     """OpenAI's two APIs differ only in their words for the prompt and the reply."""
     return Usage(
-        tokens(usage, f"{read}_tokens"),
-        tokens(usage, f"{read}_tokens_details", "cached_tokens"),
-        tokens(usage, f"{written}_tokens"),
-        tokens(usage, f"{written}_tokens_details", "reasoning_tokens"),
-        tokens(usage, f"{read}_tokens_details", "cache_write_tokens"),
+        token_count(usage, f"{read}_tokens"),
+        token_count(usage, f"{read}_tokens_details", "cached_tokens"),
+        token_count(usage, f"{written}_tokens"),
+        token_count(usage, f"{written}_tokens_details", "reasoning_tokens"),
+        token_count(usage, f"{read}_tokens_details", "cache_write_tokens"),
         charged(usage),
     )
 

@@ -170,7 +170,7 @@ class RequestWriter(ABC):
             fields[self.cap_field] = min(cap, most or cap)
         return fields
 
-    def mend(self, complaint: str, request: Request) -> bool:
+    def meet_complaint(self, complaint: str, request: Request) -> bool:
         """Change later requests to meet a complaint. False if there is nothing left to change."""
         if _STALE_REASONING.search(complaint):
             sent = [item for item in request.items if type(item) is Reasoning and self.own(item)]

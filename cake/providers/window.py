@@ -4,7 +4,7 @@ from typing import Any
 
 from cake.config.settings import ModelSettings
 from cake.providers.conversation import ContextOverflow, Usage
-from cake.providers.draft import tokens
+from cake.providers.draft import token_count
 from cake.providers.endpoint import Endpoint
 from cake.providers.history import Encoded, Json
 
@@ -60,19 +60,19 @@ class WindowProbe:
             case "openai" | "deepseek":
                 return 0
             case "anthropic":
-                return tokens(await look_up(f"{base}/models/{name}"), "max_input_tokens")
+                return token_count(await look_up(f"{base}/models/{name}"), "max_input_tokens")
             case "gemini":
                 path = f"{base.removesuffix('/openai')}/models/{name.removeprefix('models/')}"
                 key = {"x-goog-api-key": self._endpoint.key}
-                return tokens(await look_up(path, key), "inputTokenLimit")
+                return token_count(await look_up(path, key), "inputTokenLimit")
             case "llama.cpp":
-                return tokens(
+                return token_count(
                     await look_up(f"{root}/props"), "default_generation_settings", "n_ctx"
                 )
             case "ollama":
                 for entry in listed(await look_up(f"{root}/api/ps"), "models"):
                     if str(entry.get("name")).lower() in (name.lower(), f"{name.lower()}:latest"):
-                        return tokens(entry, "context_length")
+                        return token_count(entry, "context_length")
                 return 0
         entries = listed(await look_up(f"{base}/models"), "data")
         for owner, vendor in (("llamacpp", "llama.cpp"), ("library", "ollama")):
@@ -83,5 +83,5 @@ class WindowProbe:
             for entry in entries:
                 if entry.get("id") == wanted:
                     keys = ("context_length", "max_model_len", "max_input_tokens", "context_window")
-                    return max(tokens(entry, key) for key in keys)
+                    return max(token_count(entry, key) for key in keys)
         return 0

@@ -130,15 +130,15 @@ class Heartbeat:
         self.task_file = TaskFile(server_dir(pool.project) / "HEARTBEAT.md")
         self._pool = pool
         self._limits = pool.unattended(settings.mode, settings.model)
-        self._stamp = server_dir(pool.project) / "heartbeat.json"
+        self._last_beat_file = server_dir(pool.project) / "heartbeat.json"
         self._ending: dict[str, tuple[str, str]] = {}
         """The last task's, in case the file was half edited then, or an editor saves over it."""
-        self._settle()
+        self._close_started_tasks()
 
     async def run_for_ever(self) -> None:
         problems = WarnOnce(self._pool.say, "heartbeat")
         interval = self.settings.interval_secs
-        last = _LastBeat.load(self._stamp)
+        last = _LastBeat.load(self._last_beat_file)
         # A restart keeps the rhythm; it does not add a beat.
         await asyncio.sleep(min(interval, last.time + interval - time.time()) if last else 0)
         while True:
@@ -146,8 +146,8 @@ class Heartbeat:
             await asyncio.sleep(interval)
 
     async def beat(self) -> None:
-        _LastBeat(time=time.time()).save(self._stamp)
-        self._settle()
+        _LastBeat(time=time.time()).save(self._last_beat_file)
+        self._close_started_tasks()
         pending = self.task_file.tasks("pending")
         if not pending and not self.settings.prompt.strip():
             return
@@ -162,7 +162,7 @@ class Heartbeat:
             if task:
                 state = "done" if succeeded else "failed"
                 self._ending = {task.id: (state, f"{text}, session {pooled.id[:8]}")}
-                self._settle()
+                self._close_started_tasks()
 
         await run_unattended(
             self._pool,
@@ -173,7 +173,7 @@ class Heartbeat:
             record,
         )
 
-    def _settle(self) -> None:
+    def _close_started_tasks(self) -> None:
         """No run is under way, so no task is in progress. One cut short may have done half."""
         for task in self.task_file.tasks("in-progress"):
             ending = self._ending.get(task.id, ("failed", "the server stopped"))

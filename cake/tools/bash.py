@@ -99,7 +99,7 @@ class Bash(TypedTool[BashArgs]):
     def as_used(self, arguments: dict[str, Any], args: BashArgs) -> dict[str, Any]:
         return super().as_used(arguments, args.model_copy(update={"timeout": args.seconds}))
 
-    def review(self, args: BashArgs) -> JudgedCommand:
+    def to_judge(self, args: BashArgs) -> JudgedCommand:
         return JudgedCommand(args.command, args.reason, tuple(args.hosts))
 
     async def run(self, args: BashArgs, call: CallContext) -> Output:

@@ -101,7 +101,7 @@ class Fetch(TypedTool[FetchArgs]):
     def describe(self, args: FetchArgs) -> str:
         return args.url
 
-    def review(self, args: FetchArgs) -> JudgedCommand:
+    def to_judge(self, args: FetchArgs) -> JudgedCommand:
         # Quoted, so that a verdict or approval for this text does not cover commands in a URL.
         return JudgedCommand(
             f"Fetch {shlex.quote(args.url)}", hosts=(host_of(parse_url(args.url)),)

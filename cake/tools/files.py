@@ -27,7 +27,15 @@ from cake.text import one_line, plural
 from cake.tools.arguments import Arguments, Model, TypedTool
 from cake.tools.conventions import STRAY, as_shown, has_stray_bytes, keep_conventions, lossless
 from cake.tools.near_miss import near_miss
-from cake.tools.seen import MAX_FILE_BYTES, Seen, SeenContent, Sightings, Version, digest_of, load
+from cake.tools.seen import (
+    MAX_FILE_BYTES,
+    FileVersion,
+    Seen,
+    SeenContent,
+    Sightings,
+    digest_of,
+    load,
+)
 
 MAX_LINE_CHARS = 2000
 MAX_WINDOW_BYTES = 8 << 20
@@ -273,7 +281,7 @@ class Write(_Writer[WriteArgs]):
         try:
             now = await load(self._sandbox, path)
         except OSError:  # If the path is at fault, the write says so.
-            now = Version(*await self._sandbox.locate(path), b"")
+            now = FileVersion(*await self._sandbox.locate(path), b"")
         name, old = now.name_in(seen), now.data
         masker = await secrets.refresh()
         try:
@@ -298,7 +306,7 @@ class Write(_Writer[WriteArgs]):
         return _written(text, summary, {name: self._content.keep(new)}, args.path, edit)
 
     def _outdated(
-        self, path: str, now: Version, believed: bytes | None, new: bytes, masker: Masker
+        self, path: str, now: FileVersion, believed: bytes | None, new: bytes, masker: Masker
     ) -> Output:
         if not now.stamp:
             return _refusal(
@@ -324,7 +332,7 @@ def _refusal(cause: str, seen: Sightings) -> Output:
     return Output(f"Error: {cause}", cause, is_error=True, cause=cause, seen=seen)
 
 
-def _masked_edit(old: Version, new: bytes, secrets: ProjectSecrets) -> FileEdit:
+def _masked_edit(old: FileVersion, new: bytes, secrets: ProjectSecrets) -> FileEdit:
     mask = secrets.masker_for(old.real_path, old.data).mask
     return FileEdit(old.real_path, mask(old.data) if old.stamp else None, mask(new))
 

@@ -26,7 +26,7 @@ Rewrite = tuple[str, bytes | None, bytes | None]
 """A path, and its content before and after. None stands for no file, or a very large one."""
 
 
-class Version(NamedTuple):
+class FileVersion(NamedTuple):
     """A file as it is at one moment."""
 
     real_path: str
@@ -59,10 +59,10 @@ def digest_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:24]
 
 
-async def load(sandbox: Sandbox, path: str) -> Version:
+async def load(sandbox: Sandbox, path: str) -> FileVersion:
     # The stamp comes first, so that it never vouches for a save that the read missed.
     real_path, stamp = await sandbox.locate(path)
-    return Version(real_path, stamp, await sandbox.read(path, limit=MAX_FILE_BYTES + 1))
+    return FileVersion(real_path, stamp, await sandbox.read(path, limit=MAX_FILE_BYTES + 1))
 
 
 class SeenContent:
@@ -85,7 +85,7 @@ class SeenContent:
             self._size -= len(self._kept.popitem(last=False)[1])
         return digest
 
-    def after_read(self, seen: Seen, now: Version, shown: range) -> Sightings:
+    def after_read(self, seen: Seen, now: FileVersion, shown: range) -> Sightings:
         """`shown` counts lines from 0. A change outside them is still news to the model."""
         name, data = now.name_in(seen), now.data
         if len(data) > MAX_FILE_BYTES:

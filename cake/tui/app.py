@@ -185,7 +185,7 @@ class _Terminal:
                 self._composer.give_back(self._unsent)
                 self._unsent.clear()
 
-    def _call_back(self) -> None:
+    def _announce_end(self) -> None:
         """Once the work has stopped, and nothing that the user entered is left to do."""
         status = self._view.status
         if status.busy:
@@ -241,7 +241,7 @@ class _Terminal:
                 with self._reporting():
                     await self._act(line)
                 continue
-            self._call_back()
+            self._announce_end()
             # Another client's work can keep the session busy and end without an event.
             with suppress(TimeoutError):
                 async with asyncio.timeout(1 if view.status.busy else None):

@@ -23,8 +23,8 @@ class Tools:
     async def call(self, name, **arguments):
         tool = self.by_name[name]
         args = tool.parse(arguments)
-        review = tool.review(args)
-        context = CallContext("call_1", review.hosts if review else (), self.heard.append)
+        judged = tool.to_judge(args)
+        context = CallContext("call_1", judged.hosts if judged else (), self.heard.append)
         return await tool.run(args, context)
 
     async def text(self, name, **arguments):

@@ -104,10 +104,10 @@ def test_hosts_are_plain_names(declared, host):
 
 def test_the_judge_sees_the_whole_call(declared):
     bash = declared["Bash"]
-    review = bash.review(
+    judged = bash.to_judge(
         bash.parse({"command": " ls ", "reason": "r", "hosts": ["A.test.", "a.test"]})
     )
-    assert (review.command, review.reason, review.hosts) == (" ls ", "r", ("a.test",))
+    assert (judged.command, judged.reason, judged.hosts) == (" ls ", "r", ("a.test",))
 
 
 def test_common_slips_are_understood(declared):

@@ -136,7 +136,7 @@ class Gate:
                 await deliver(batch[index][0], outputs[index])
 
     def _prefetch(self, call: Checked) -> None:
-        if judged := call.tool.review(call.args):
+        if judged := call.tool.to_judge(call.args):
             self.permissions.prefetch(judged)
 
     def _validate(self, original: ToolCall) -> Checked:
@@ -217,7 +217,7 @@ class Gate:
         return _join(text, EXPLANATION)
 
     async def _execute(self, original: ToolCall, call: Checked) -> Output:
-        tool, judged = call.tool, call.tool.review(call.args)
+        tool, judged = call.tool, call.tool.to_judge(call.args)
         # The snapshot comes first, so that no long wait falls between a verdict and its command.
         if tool.writes:
             await self.sandbox.before_write(on_host=tool.where == "host")

@@ -89,7 +89,8 @@ class Tool(ABC, Generic[Args]):
         """`arguments` with what `parse` repaired, so that a hook rules on what will happen."""
         return arguments
 
-    def review(self, args: Args) -> JudgedCommand | None:
+    def to_judge(self, args: Args) -> JudgedCommand | None:
+        """What the judge must allow before the call runs, if anything."""
         return None
 
     @abstractmethod

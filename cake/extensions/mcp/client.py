@@ -18,6 +18,7 @@ from mcp import Client, StdioServerParameters, stdio_client
 from mcp.client.streamable_http import streamable_http_client
 
 from cake import __version__
+from cake.core.gate.events import Json
 from cake.core.gate.tool import CallContext, Output, Tool
 from cake.core.trust.config import TrustedConfig
 from cake.core.trust.programs import McpServer, neutral_folder
@@ -32,8 +33,6 @@ MAX_TOOLS = 200
 MAX_OUTPUT_BYTES = 50_000
 MAX_DESCRIPTION_LENGTH = 4_000
 _MAX_NAME_LENGTH = 64
-
-Arguments = dict[str, Any]
 
 
 class McpConnection:
@@ -57,7 +56,7 @@ class McpConnection:
             self._task.cancel()
         return self._client is not None
 
-    async def call(self, name: str, arguments: Arguments) -> mcp_types.CallToolResult:
+    async def call(self, name: str, arguments: Json) -> mcp_types.CallToolResult:
         who = f"the MCP server {self.server.name!r}"
         if self._client is None:
             raise ToolError(f"{who} has stopped: {self.problem}")
@@ -167,7 +166,7 @@ def _child_logging_to(log: TextIO) -> int | None:
     return None
 
 
-class McpTool(Tool[Arguments]):
+class McpTool(Tool[Json]):
     category = "mcp"
     where = "host"
 
@@ -178,13 +177,13 @@ class McpTool(Tool[Arguments]):
         self._connection = connection
         self._own_name = tool.name
 
-    def parse(self, arguments: Arguments) -> Arguments:
+    def parse(self, arguments: Json) -> Json:
         return arguments
 
-    def describe(self, args: Arguments) -> str:
+    def describe(self, args: Json) -> str:
         return json.dumps(args, ensure_ascii=False)
 
-    async def run(self, args: Arguments, call: CallContext) -> Output:
+    async def run(self, args: Json, call: CallContext) -> Output:
         result = await self._connection.call(self._own_name, args)
         text, images = await asyncio.to_thread(_unpack, result, self.name)
         if not text and result.structured_content is not None:

@@ -32,23 +32,23 @@ class ChatRecord(BaseModel):
     used: float = 0
 
 
-class JobQueue:
-    """Does jobs one after another, without holding up whoever adds them."""
+class SerialQueue:
+    """Does one piece of work after another, without holding up whoever adds it."""
 
     def __init__(self, report: Callable[[str], None]) -> None:
         self.task: asyncio.Task[None] | None = None
-        self._jobs: deque[Callable[[], Awaitable[object]]] = deque()
+        self._waiting: deque[Callable[[], Awaitable[object]]] = deque()
         self._report = report
 
-    def add(self, job: Callable[[], Awaitable[object]]) -> None:
-        self._jobs.append(job)
-        self.task = self.task or asyncio.create_task(self._work())
+    def add(self, work: Callable[[], Awaitable[object]]) -> None:
+        self._waiting.append(work)
+        self.task = self.task or asyncio.create_task(self._drain())
 
-    async def _work(self) -> None:
-        while self._jobs:
-            result = await result_or_error(self._jobs.popleft()())
+    async def _drain(self) -> None:
+        while self._waiting:
+            result = await result_or_error(self._waiting.popleft()())
             if isinstance(result, asyncio.CancelledError):
-                self._jobs.clear()
+                self._waiting.clear()
             elif isinstance(result, CakeError):
                 self._report(str(result))
         self.task = None
@@ -61,8 +61,8 @@ class Chat:
         self.record = record
         self.pool = pool
         self.limits = pool.unattended(api.settings.mode, api.settings.model)
-        self.inbox = JobQueue(self.say)
-        self.outbox = JobQueue(lambda problem: pool.say(f"telegram: {problem}"))
+        self.inbox = SerialQueue(self.say)
+        self.outbox = SerialQueue(lambda problem: pool.say(f"telegram: {problem}"))
         self._id = chat_id
         self._api = api
         self._save = save

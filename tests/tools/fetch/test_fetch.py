@@ -21,7 +21,9 @@ from tests.support.internet import PUBLIC
 async def fetch(url, *, granted=True, record=None, **values):
     tool = Fetch(Settings(**values), ([] if record is None else record).append)
     args = tool.parse({"url": url})
-    return await tool.run(args, CallContext("1", tool.review(args).hosts if granted else (), print))
+    return await tool.run(
+        args, CallContext("1", tool.to_judge(args).hosts if granted else (), print)
+    )
 
 
 @pytest.fixture
@@ -46,9 +48,9 @@ async def test_a_secret_is_masked_before_the_page_is_cut(user, internet, site, d
 
 def test_the_judge_sees_the_url_as_it_is_sent():
     tool = Fetch(Settings(), print)
-    review = tool.review(tool.parse({"url": " HTTPS://Bücher.Test.:443/a/../b c?q#part "}))
-    assert review.command == "Fetch 'https://xn--bcher-kva.test/b%20c?q'"
-    assert review.hosts == ("xn--bcher-kva.test",)
+    judged = tool.to_judge(tool.parse({"url": " HTTPS://Bücher.Test.:443/a/../b c?q#part "}))
+    assert judged.command == "Fetch 'https://xn--bcher-kva.test/b%20c?q'"
+    assert judged.hosts == ("xn--bcher-kva.test",)
 
 
 @pytest.mark.parametrize(
