@@ -86,6 +86,10 @@ def _remove(origin: Path, root: Path, branch: str) -> None:
 def _git(folder: Path, *args: str, settings: Mapping[str, str] | None = None) -> str:
     """Neither git nor Git LFS asks a remote, for which the repository could name any program."""
     offline = os.environ | OFFLINE | {"GIT_LFS_SKIP_SMUDGE": "1"}
+    # These, or `core.worktree`, would aim the checkout's `reset --hard` at other files.
+    for name in ("GIT_DIR", "GIT_COMMON_DIR", "GIT_INDEX_FILE"):
+        offline.pop(name, None)
+    offline["GIT_WORK_TREE"] = str(folder)
     command = ["git", "-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false", *args]
     try:
         done = subprocess.run(

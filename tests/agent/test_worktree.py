@@ -160,6 +160,21 @@ def test_the_users_own_filter_runs_even_if_the_repository_replaces_it(repo):
     assert checked_out(repo) == "LARGE\n"
 
 
+@pytest.mark.parametrize("way", ["settings", "GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"])
+def test_the_checkout_resets_nothing_but_the_worktree(repo, monkeypatch, way):
+    commit_filtered(repo, "none")
+    (repo / "a.bin").write_text("unsaved\n")
+    git(repo, "add", "a.bin")
+    places = {"GIT_DIR": ".git", "GIT_WORK_TREE": ".", "GIT_INDEX_FILE": ".git/index"}
+    if way in places:
+        monkeypatch.setenv(way, str(repo / places[way]))
+    else:
+        git(repo, "config", "extensions.worktreeConfig", "true")
+        git(repo, "config", "core.worktree", str(repo))
+    assert checked_out(repo) == "large\n"
+    assert git(repo, "status", "--short").strip() == "M  a.bin"
+
+
 def test_a_checkout_that_fails_leaves_nothing(repo):
     commit_filtered(repo, "broken")
     git(repo, "config", "--global", "filter.broken.smudge", "false")
