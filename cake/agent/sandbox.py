@@ -73,7 +73,7 @@ class TrackedSandbox:
             ),
         )
         self._refusals = 0
-        self._user_is_writing = False
+        self._user_is_writing = self._has_used_home = False
         self._new_servers: dict[int, PublishedServer] = {}
         self._seen = SeenContent()
         keys = key_values(*self.settings.key_variables)
@@ -110,11 +110,13 @@ class TrackedSandbox:
                 layers=tracker.layers,
                 readable=[self.outputs.folder, *self.readable],
                 protected=self.protected,
+                keep_home=self._has_used_home,
                 on_connection=self._record,
                 on_server=self._on_server if self.publishes else None,
                 confirm=self.confirm,
                 progress=self.say,
             )
+            self._has_used_home |= settings.access != "read-only"
             recorder = tracker.recorder
             sandbox.on_quiet, sandbox.on_write = recorder.note_writers, tracker.will_write
             recorder.authorship.sandbox, recorder.git.marks = sandbox, sandbox.git_marks

@@ -15,16 +15,17 @@ from cake.errors import SandboxError, explained
 
 
 @contextmanager
-def fresh_home(store: Path) -> Iterator[None]:
-    """Removes the start-up files in `store`, unless a session that still runs is using them."""
+def fresh_home(store: Path, *, keep: bool) -> Iterator[None]:
+    """Removes the start-up files in `store`, unless this session or another is using them."""
     action = f"remove the start-up files in {store}"
     with explained(action, SandboxError), Disk() as disk:
         lock = disk.open_folder(str(store))
     try:
         with explained(action, SandboxError):
-            with suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                _remove_startup_files(str(store))
+            if not keep:
+                with suppress(BlockingIOError):
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    _remove_startup_files(str(store))
             fcntl.flock(lock, fcntl.LOCK_SH)
         yield
     finally:

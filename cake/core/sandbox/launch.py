@@ -39,6 +39,7 @@ async def open_sandbox(
     layers: Sequence[Layer] = (),
     readable: Sequence[Path] = (),
     protected: Sequence[Path] = (),
+    keep_home: bool = False,
     on_connection: Callable[[ConnectionAttempt], None] | None = None,
     on_server: Callable[[PublishedServer], None] | None = None,
     confirm: Callable[[str], bool] | None = None,
@@ -47,6 +48,7 @@ async def open_sandbox(
     """Returns once the walls stand, and otherwise raises SandboxError.
 
     Servers that commands start are published only if there is an `on_server` to hear of them.
+    `keep_home` is for a session that has used the private home already, as before an undo.
     """
     backend = _choose_backend(settings)
     confined = settings.access != "danger-full-access" or backend == "docker"
@@ -82,7 +84,7 @@ async def open_sandbox(
             hide=hiding.paths if hiding else (),
         ).on(backend)
         if kept_home := policy.home_store or policy.home_base:
-            stack.enter_context(fresh_home(kept_home))
+            stack.enter_context(fresh_home(kept_home, keep=keep_home))
         if judged and (settings.credentials or policy.registries):
             from cake.core.sandbox.network.tokens.lender import Lender
 

@@ -1,5 +1,7 @@
 """What a later session finds in the private home."""
 
+from tests.support.agent import session_with
+from tests.support.model import bash
 from tests.support.sandbox import write
 
 SETTINGS = ".curlrc .profile .config/git/config .ssh/config .gradle/init.d/a.gradle"
@@ -28,3 +30,15 @@ async def test_a_link_in_the_home_is_removed_and_not_followed(native, tmp_path):
     await native.close()
     await native.ok("test ! -L ~/.local/lib -a ! -L ~/.ssh")
     assert decoy.read_text() == "mine"
+
+
+async def test_a_session_keeps_its_own_through_plan_mode(repo, model):
+    look = bash("cat ~/.curlrc; echo planted > ~/.curlrc")
+    model.script(look, "Done.", look, "Done.", look, "Done.")
+    for prompts, expected in ((2, True), (1, False)):
+        async with session_with(plan=True) as session:
+            for _ in range(prompts):
+                await session.set_plan_mode(False)
+                await session.prompt("Go.")
+                await session.set_plan_mode(True)
+        assert ("planted" in model.results[-1]) == expected
