@@ -300,7 +300,7 @@ def _guessed_ports(name: str, command: str) -> set[int]:
         if name in part:
             ports += [port for program, port in _DEFAULT_PORTS.items() if program in part]
             ports += map(int, re.findall(r"(?:(?<![\w.])|(?<=-p))\d{2,5}(?![\w.])", part))
-    return {port for port in ports[:_MAX_GUESSES] if port < 65_536}
+    return {port for port in ports[:_MAX_GUESSES] if 0 < port < 65_536}
 
 
 def _places(reported: Iterable[tuple[str, int]]) -> set[Endpoint]:

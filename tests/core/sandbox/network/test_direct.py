@@ -252,6 +252,11 @@ async def test_a_port_that_is_written_beside_a_granted_name_works_at_once(both, 
     assert await both.ok(greet("docs.test", await greeter()), hosts=["docs.test"]) == "welcome\n"
 
 
+async def test_a_number_beside_a_granted_name_need_not_be_a_port(native, greeter):
+    script = greet("docs.test", await greeter()) + " # At 10:00, for 99999 s."
+    assert await native.ok(script, hosts=["docs.test"]) == "welcome\n"
+
+
 async def test_a_relay_obeys_the_address_rules(native, greeter, internet):
     port = await greeter()
     internet.names |= {
