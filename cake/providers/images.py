@@ -62,12 +62,16 @@ class ImageSender:
         self.takes_none = False
         self._bounds = bounds
         self._refused: set[str] = set()
+        self._ready: dict[Image, WireImage | str] = {}
+        """Failures too, or the decoder would be tried again on the event loop."""
 
     async def encode_ahead(self, items: Sequence[Item]) -> int:
         """Does the slow part off the event loop. Returns the bytes that the images will take."""
+        self._ready = {}
         if not (images := images_in(items)):
             return 0
         shown = await asyncio.to_thread(lambda: [*map(self._wire, images)])
+        self._ready = dict(zip(images, shown, strict=True))
         return sum(len(each.base64) for each in shown if isinstance(each, WireImage))
 
     def split(self, item: Message | ToolResult) -> tuple[str, list[WireImage]]:
@@ -89,7 +93,7 @@ class ImageSender:
         if not image.content:
             return "it was removed to make room. If you need it, get it again"
         try:
-            return _encoded(image, self._bounds)
+            return self._ready.get(image) or _encoded(image, self._bounds)
         except (OSError, BadImage):
             return "its stored copy is lost. If you need it, get it again"
 

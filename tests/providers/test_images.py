@@ -8,8 +8,10 @@ from io import BytesIO
 import pytest
 from PIL import Image
 
+from cake.core.sandbox.worker.image_bounds import ImageBounds
 from cake.providers import scaling
 from cake.providers.conversation import Message, ProviderError, Request, ToolCall, ToolResult
+from cake.providers.images import ImageSender
 from cake.providers.scaling import MAX_ENCODED_BYTES, BadImage, is_image, prepare
 from tests.providers.sdk import BODIES, fits
 from tests.providers.wire import APIS, document, says
@@ -203,3 +205,12 @@ async def test_images_are_not_blamed_for_another_fault(wire):
         await provider.complete(request)
     await provider.complete(request)
     assert colours_sent(wire.seen[-1].body) == [RED, BLUE]
+
+
+async def test_a_decoder_that_failed_is_not_tried_again_on_the_event_loop(monkeypatch):
+    image = prepare("a", saved(Image.new("RGB", (16, 8), RED), "png"))
+    sender, message, tries = ImageSender(ImageBounds(4, 16)), Message("user", "See."), []
+    message = message._replace(images=(image,))
+    monkeypatch.setattr(scaling, "_decode", lambda *args: tries.append(args) or ({}, b""))
+    await sender.encode_ahead([message])
+    assert "cannot see" in sender.split(message)[0] and len(tries) == 1
