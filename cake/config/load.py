@@ -153,11 +153,11 @@ def _overrides(
 
 
 def _flags(project: Project, options: Options) -> Iterator[SettingsLayer]:
-    for path in options.add_dir:
-        if not os.path.exists(absolute(path, project.cwd)):
+    # Made absolute, so that a link which no command can write is followed, as in `../sibling`.
+    added = tuple(absolute(path, project.cwd) for path in options.add_dir)
+    for path, full in zip(options.add_dir, added, strict=True):
+        if not os.path.exists(full):
             raise SetupError(f"--add-dir {path} does not exist")
-    # The user names these for this one run, links and all.
-    added = tuple(trace(absolute(path, project.cwd)).end for path in options.add_dir)
     for flag, key, value in (
         ("--model", "default_model", options.model),
         ("--sandbox", "access", options.sandbox),

@@ -211,6 +211,15 @@ def test_the_users_own_links_and_links_within_the_project_are_granted(load, user
     assert granted == (user.home / "alias", repo / "README.md")
 
 
+def test_add_dir_follows_only_links_that_no_command_could_have_made(load, user, repo):
+    (user.home / "private").mkdir()
+    for link in (repo / "data", user.home / "alias"):
+        link.symlink_to(user.home / "private")
+    trusted = load("", add_dir=(Path("data"), Path("../alias")))
+    assert trusted.settings.sandbox.read_only == (user.home / "alias",)
+    assert re.match(r"--add-dir: .*/data' is not granted.*/private", trusted.warnings[0])
+
+
 def test_a_socket_may_be_named_by_its_variable(load, user, monkeypatch):
     monkeypatch.setenv("SSH_AUTH_SOCK", str(user.home / ".gitconfig"))
     sockets = load('sandbox.sockets = ["$SSH_AUTH_SOCK"]').settings.sandbox.sockets
