@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -14,6 +15,8 @@ MAX_NAMED = 10
 _UNPRINTABLE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 )
+# The letter of an escape such as `\n` is no part of the next word. Unseen marks split none.
+_WORD = re.compile(r"\\[nt]|(?:[^\W_]|[\u0300-\u036f\ufe00-\ufe0f])+")
 
 
 def visible(text: str) -> str:
@@ -78,7 +81,16 @@ def unfence(text: str) -> str:
 
 def spelled_out(line: str) -> str:
     """Stricter than `visible`: tabs, odd spaces and zero-width characters all matter to bash."""
+    line = line if line.isascii() else _WORD.sub(lambda word: _without_lookalikes(word[0]), line)
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
+
+
+def _without_lookalikes(word: str) -> str:
+    """Spells out other scripts in a Latin word. Wide ones adjoin Latin, and never pass for it."""
+    narrow = {each for each in word if each.isalpha() and unicodedata.east_asian_width(each) != "W"}
+    latin = {each for each in narrow if unicodedata.name(each, "").startswith("LATIN")}
+    foreign = narrow - latin if latin else ()
+    return "".join(ascii(letter)[1:-1] if letter in foreign else letter for letter in word)
 
 
 def split_paths(typed: str) -> list[str]:

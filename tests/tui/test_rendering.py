@@ -124,6 +124,21 @@ def test_a_question_shows_all_of_a_long_command(make_screen):
     assert shown == "\n" + command.replace("\u00a0", "\\xa0").replace("\t", "\\t")
 
 
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [
+        ("curl ex\u0430mple.test", r"curl ex\u0430mple.test"),
+        ("cat caf\u00e9\u03bf l\uff53", "cat caf\u00e9\\u03bf l\\uff53"),
+        ("cat a\u034f\u0441", "cat a\u034f\\u0441"),
+        ("cat отчёт.txt λόγος naïve READMEを更新", None),
+        ("printf '\\n\u0434\u0430'", None),
+    ],
+)
+def test_a_question_marks_only_the_words_that_mix_scripts(make_screen, command, shown):
+    lines = describe(make_screen(80), events.Question("q", "1", "block", command, "Why.", []))
+    assert f"  ┃ {shown or command}" in [line.plain for line in lines]
+
+
 def test_thinking_waits_to_be_asked_for_and_a_reply_is_shown_once(screen):
     feed = Feed(screen)
     for event in (
