@@ -47,6 +47,7 @@ _NOTES: dict[NoteKind, str] = {
     "open": "Left as they are, since a program has them open for writing: {paths}",
     "merged": "Merged with your edits: {paths}",
     "withheld": "Left as they are, since git or cake would obey them: {paths}",
+    "without_set_id": "Applied without set-user-id and set-group-id bits: {paths}",
     "lost": "Could not restore, since no sound copy was kept: {paths}",
     "changed_meanwhile": "{0} changed meanwhile and stays; the other version is {1}",
     "refused_by_git": "Not in the patch, since git would refuse it: {0}",

@@ -34,6 +34,7 @@ NoteKind = Literal[
     "open",
     "no_room",
     "withheld",
+    "without_set_id",
     "lost",
     "changed_meanwhile",
     # About a patch.

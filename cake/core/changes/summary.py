@@ -202,18 +202,24 @@ def flags_of(changes: ChangeSet, change: Change) -> list[str]:
         # Such as the upstream that `git push -u` sets.
         is_setting = changes.state == "direct" and basename(path) in SETTINGS_FILES
         return [] if is_setting and changes.rules.is_harmless(path, new, old) else ["control file"]
+    flags = {"set-id"} if new_set_id_bits(changes.store, change) else set()
     if changes.in_dependency(path):
-        return []
-    flags = {flag for folder, flag in _FOLDERS.items() if f"/{folder}/" in f"/{name}"}
+        return sorted(flags)
+    flags |= {flag for folder, flag in _FOLDERS.items() if f"/{folder}/" in f"/{name}"}
     flags.update(filter(None, [_FILES.get(basename(name))]))
     gained = new.mode & ~(old.mode if is_file(old) else 0) if is_file(new) else 0
     if gained & _EXECUTE:
         flags.add("new executable")
-    if gained & (stat.S_ISUID | stat.S_ISGID):
-        flags.add("set-id")
     if is_link(new) and _leads_out(changes, path):
         flags.add("link out of the tree")
     return sorted(flags)
+
+
+def new_set_id_bits(store: Store, change: Change) -> int:
+    """Those that the file did not have with this content. On a folder they run nothing."""
+    _, old, new = change
+    bits = new.mode & (stat.S_ISUID | stat.S_ISGID) if is_file(new) else 0
+    return bits & ~old.mode if bits and old and store.same_content(old, new) else bits
 
 
 def _leads_out(changes: ChangeSet, link: str) -> bool:

@@ -35,7 +35,7 @@ from cake.core.changes.store.history import ChangeHistory, Overlay, SessionChang
 from cake.core.changes.store.records import Damaged
 from cake.core.changes.store.snapshot import EMPTY, Snapshot, View
 from cake.core.changes.store.steps import Step, Undo
-from cake.core.changes.summary import count_changes, path_statuses
+from cake.core.changes.summary import count_changes, new_set_id_bits, path_statuses
 from cake.core.changes.writes import (
     StepWrite,
     changed_without_copy,
@@ -62,7 +62,12 @@ class Actions:
         roots, paths = staging.roots, staged.with_renames(paths)
         chosen, attempt = with_parents(staged.changes, paths), RevisionAttempt("apply", session.id)
         overlay.refuse_replaced_parents(staged.changes, paths)
-        work = {change.path: [change] for change in chosen}
+        work, cleared = {change.path: [change] for change in chosen}, []
+        for change in chosen:
+            if change.new and (bits := new_set_id_bits(self._store, change)):
+                plain = change.new._replace(mode=change.new.mode & ~bits)
+                work[change.path] = [change._replace(new=plain)]
+                cleared.append(roots.shown(change.path))
         plan = make_plan(self._store, roots, work, staged.before, self._checking())
         if large := some(map(roots.shown, plan.left_for("no_room"))):
             raise CakeError(f"nothing was changed: free some space for a copy of {large}")
@@ -79,7 +84,8 @@ class Actions:
             carry_routine_keys(Path(roots.workspace))
             bring_forward(session.id)  # To apply an attempt is to choose it.
         self._tidy(session)
-        return done._replace(notes=[*done.notes, *done.left], left=(), left_paths=())
+        notes = [*done.notes, *done.left, *note_about("without_set_id", cleared)]
+        return done._replace(notes=notes, left=(), left_paths=())
 
     def discard(self, paths: list[str]) -> Revised:
         try:
