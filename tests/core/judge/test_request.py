@@ -6,7 +6,7 @@ import pytest
 from cake.cli.judging.evaluation import load_cases
 from cake.config.settings import ModelSettings
 from cake.core.judge.asking import examples
-from cake.core.judge.client import MAX_COMMAND_CHARS, MAX_REASON_CHARS
+from cake.core.judge.client import MAX_COMMAND_CHARS, MAX_REASON_CHARS, JudgeRequest
 from cake.core.judge.verdict import parse_verdict
 from cake.providers.connect import open_provider
 from tests.support.model import block
@@ -127,3 +127,19 @@ async def test_a_judge_that_is_off_asks_nothing_and_grants_nothing(make_judge, m
     await tree.digest.latest()
     assert (ruling.verdict, ruling.permits, ruling.grants_hosts) == ("bypassed", True, False)
     assert (model.judged, tree.readings) == ([], 0)
+
+
+@pytest.mark.parametrize(
+    ("command", "run"),
+    [
+        ('git commit -m "Use `make db` and `id`"', ["make db", "id"]),
+        ("""echo "it's" && git tag -m "don't `id`" v1""", ["id"]),
+        ("""git commit -m 'Say "`id`"'""", None),
+        (r'git commit -m "Use \`make\`"', None),
+        ("""cat > a.md <<'E'\nSay "`id`"\nE""", None),
+        ('"\\' * 30_000, None),
+    ],
+    ids=range(6),
+)
+def test_commands_that_backticks_run_from_quoted_text_are_pointed_out(command, run):
+    assert json.loads(JudgeRequest(command, "/p").message({})).get("backticks_run") == run
