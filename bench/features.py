@@ -55,6 +55,10 @@ def commands(count):
     return [bash(f"echo {number}") for number in range(count)]
 
 
+def echoes(count):
+    return bash(*(f"echo {number}" for number in range(count)))
+
+
 def streamed(tokens):
     kind, text = _events(*[{"choices": [{"delta": {"content": "word "}}]}] * tokens)
     return kind, text + _chat({"content": "."})[1]
@@ -81,10 +85,10 @@ def tree(files):
     return root
 
 
-def cake(*words, cwd=None, replies=(), stdin=""):
+def cake(*words, cwd=None, replies=(), stdin="", runs=2):
     """Seconds. A short run is the noisiest, so it is the best of two."""
     argv, cwd, times = [contenders.CAKE, *words], cwd or tree(10), []
-    while len(times) < 2 and sum(times) < 0.6:
+    while len(times) < runs and sum(times) < 0.6:
         model.replies, started = list(replies), time.perf_counter()
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
         done = subprocess.run(argv, cwd=cwd, input=stdin.encode(), **quiet)
@@ -159,6 +163,62 @@ def download(megabytes):
     return curl(f"-d x {model.origin}/completions", ("text/plain", "x" * megabytes * 10**6))
 
 
+def write_files(count):
+    return f"for n in `seq {count}`; do seq 99 >$n.txt; done"
+
+
+def review(files, words, mode="bind"):
+    """Times a command on what one run wrote."""
+    cake("exec", "--sandbox-mode", mode, write_files(files), cwd=(root := project({})), runs=1)
+    return cake(*words.split(), cwd=root, runs=1)
+
+
+def undo_commands(count):
+    task(*(bash(f"echo 1 >>{number}.txt") for number in range(count)), cwd=(root := project({})))
+    return cake("undo", "--commands", str(count), cwd=root, runs=1)
+
+
+def with_secrets(count):
+    values = "".join(f"TOKEN_{number}={uuid.uuid4().hex}\n" for number in range(count))
+    return task(bash("cat .env"), *commands(10), cwd=project({".env": values}))
+
+
+def image(megapixels):
+    from PIL import Image
+
+    root, edge = project({}), int((megapixels * 1e6) ** 0.5)
+    Image.effect_noise((edge, edge), 20).save(root / "photo.jpg")
+    return task(cwd=root, flags=("--image", "photo.jpg"))
+
+
+def job(megabytes):
+    start = calls("Bash", {"command": f"sleep 1.1; {FLOOD.format(megabytes)}", "background": True})
+    return task(start, calls("Job", {"action": "wait", "id": 1}))
+
+
+def undo_tool(files):
+    return task(bash(write_files(files)), calls("Undo", {}), cwd=project({}))
+
+
+def attempts(count):
+    flags = ("--attempts", str(count), "--until", "true")
+    return task(cwd=tree(10), flags=flags)
+
+
+def batch(count):
+    rows = ({"id": f"t{n}", "repo": str(tree(10)), "task": "look"} for n in range(count))
+    root = project({"tasks.jsonl": "".join(json.dumps(row) + "\n" for row in rows)})
+    return cake("batch", "tasks.jsonl", "--out", "results", cwd=root, runs=1)
+
+
+async def api_undo(files):
+    async with open_workspace(project({})) as workspace:
+        await workspace.run(write_files(files))
+        started = time.perf_counter()
+        await workspace.undo()
+        return time.perf_counter() - started
+
+
 async def api(files, count, command="echo {}"):
     async with open_workspace(tree(files)) as workspace:
         started = time.perf_counter()
@@ -213,11 +273,16 @@ async def remote(replies, then=None):
 
 
 def remote_diff(files):
-    write = bash(f"for n in `seq {files}`; do seq 99 >$n.txt; done")
+    write = bash(write_files(files))
     return remote([write], lambda session: asyncio.gather(session.changes(), session.patch()))
 
 
+def remote_undo(files):
+    return remote([bash(write_files(files))], lambda session: session.revise("undo"))
+
+
 FLOOD = "yes | head -c {}MB"
+HIDE = ("--set", 'sandbox.hide=["**/m7.py"]')
 EDITS = [{"old_text": "end", "new_text": "end."}]
 FEATURES = [
     ("exec", "CLI", 1000, "files", lambda n: cake("exec", "true", cwd=tree(n))),
@@ -245,7 +310,7 @@ FEATURES = [
     ("Glob", "CLI", 1000, "files", lambda n: on_tree(n, "Glob", "**/m7*")),
     ("Bash", "CLI", 5, "MB of output", lambda n: task(bash(FLOOD.format(n)))),
     ("Streamed reply", "CLI", 3000, "tokens", lambda n: task(streamed(n))),
-    ("Batch", "CLI", 20, "commands", lambda n: task(bash(*(f"echo {k}" for k in range(n))))),
+    ("Calls in one reply", "CLI", 20, "commands", lambda n: task(echoes(n))),
     ("Subagents", "CLI", 5, "subagents", lambda n: task(calls("Agent", *[{"task": "look"}] * n))),
     ("Skills", "CLI", 20, "skills", skills),
     ("Hooks on 10 commands", "CLI", 3, "hooks", lambda n: hooked(n, 0)),
@@ -253,6 +318,21 @@ FEATURES = [
     ("Toolbox", "CLI", 10, "tools", toolbox),
     ("Proxy", "CLI", 50, "requests", lambda n: curl(f"-d x '{model.origin}/[1-{n}]/completions'")),
     ("Proxy", "CLI", 10, "MB", download),
+    ("diff", "CLI", 200, "changed files", lambda n: review(n, "diff")),
+    ("undo", "CLI", 200, "changed files", lambda n: review(n, "undo")),
+    ("apply", "CLI", 200, "changed files", lambda n: review(n, "apply", "overlay")),
+    ("undo --commands", "CLI", 10, "commands", undo_commands),
+    ("Undo tool", "CLI", 200, "changed files", undo_tool),
+    ("undo", "API", 200, "changed files", api_undo),
+    ("undo", "Server", 200, "changed files", remote_undo),
+    ("--until", "CLI", 1000, "files", lambda n: task(cwd=tree(n), flags=("--until", "true"))),
+    ("--plan", "CLI", 1000, "files", lambda n: task(*commands(10), cwd=tree(n), flags=["--plan"])),
+    ("hide", "CLI", 1000, "files", lambda n: task(*commands(10), cwd=tree(n), flags=HIDE)),
+    ("Masking on 11 commands", "CLI", 50, "secrets", with_secrets),
+    ("--image", "CLI", 2, "megapixels", image),
+    ("A job of 1.1 s", "CLI", 5, "MB of output", job),
+    ("--attempts", "CLI", 3, "attempts", attempts),
+    ("batch", "CLI", 5, "tasks", batch),
     ("Task", "Server", 20, "commands", lambda n: remote(commands(n))),
     ("Streamed reply", "Server", 3000, "tokens", lambda n: remote([streamed(n)])),
     ("Event backlog", "Server", 20, "commands", lambda n: remote(commands(n), follow)),

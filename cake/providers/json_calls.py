@@ -85,7 +85,7 @@ class JsonCalls:
 
     async def _template_lacks_calls(self) -> bool:
         endpoint = self._adapter.endpoint
-        match await endpoint.look_up(f"{endpoint.base_path.removesuffix('/v1')}/props"):
+        match await endpoint.look_up(f"{endpoint.root_path}/props"):
             case {"chat_template_caps": {"supports_tools": tools, "supports_tool_calls": calls}}:
                 return not (tools and calls)
         return False

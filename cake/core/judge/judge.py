@@ -1,14 +1,15 @@
 """Rules on commands. A verdict may be fetched early, but counts only for an identical request."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 from cake.config.settings import JudgeSettings
+from cake.core.concurrency import cancel_all, start_in
 from cake.core.judge.asking import as_data
 from cake.core.judge.client import TOO_LONG, JudgeClient, JudgeRequest
 from cake.core.judge.digest import FRESH_SECS, Digest, at_worst
@@ -22,8 +23,6 @@ MAX_DIGESTS = 3
 """Digests tried for one command before the repository is taken to be changing without pause."""
 FAILURE_SECS = 5.0
 """How long an early failure waits for its command, so that fetching early adds no retries."""
-
-Result = TypeVar("Result")
 
 
 @dataclass(slots=True)
@@ -79,7 +78,7 @@ class Judge:
         is_wanted = request not in self._early and not request.too_long
         if self.client and is_wanted and self.fetching < MAX_EARLY:
             self._early.add(request)
-            task = self._start(self._fetch_early(self.client, request))
+            task = start_in(self._tasks, self._fetch_early(self.client, request))
             task.add_done_callback(lambda _: self._early.discard(request))
 
     async def rule(
@@ -111,9 +110,7 @@ class Judge:
         """Ends the digest too. The provider stays open, since the agent may share it."""
         self.client = None
         self._fetches.clear()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_all(self._tasks)
         await self._digest.aclose()
 
     async def _settle(
@@ -185,7 +182,7 @@ class Judge:
 
         fetch = self._fetches.pop(shown, None)
         if fetch is None or fetch.is_stale:
-            fetch = _Fetch(request, self._start(timed()))
+            fetch = _Fetch(request, start_in(self._tasks, timed()))
         self._fetches[shown] = fetch
         if len(self._fetches) > MAX_REMEMBERED:
             del self._fetches[next(iter(self._fetches))]
@@ -199,9 +196,3 @@ class Judge:
                 fetch.counted = True
                 usage += fetch.task.result()[0].usage
         return usage
-
-    def _start(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
