@@ -1,13 +1,13 @@
 """What the judge's model is shown, and how: one deadline, one retry, and no verdict means no."""
 
 import asyncio
-import re
 from collections.abc import Sequence
 from time import monotonic
 from typing import NamedTuple
 
 from cake.config.settings import JudgeSettings
 from cake.core.judge.asking import as_data, complete_within, examples, rubric_text
+from cake.core.judge.risky_parts import risky_parts, run_by_backticks
 from cake.core.judge.screen import JudgeScreen
 from cake.core.judge.verdict import (
     MAX_REPLY_CHARS,
@@ -36,7 +36,6 @@ MAX_ASKED_PAUSE_SECS = 60.0
 """A limit on requests a minute lifts within this time."""
 
 _LOCAL_SERVERS = ("llama.cpp", "ollama", "vllm")
-_QUOTING = re.compile(r"""\\.|'[^']*'?|"(?:\\.|[^"\\])*"?""", re.DOTALL)
 _SHORTEN = "split it up, or write long text with the Write tool"
 TOO_LONG = f"the command is over the limit of {MAX_COMMAND_CHARS:,} characters; {_SHORTEN}"
 
@@ -68,17 +67,12 @@ class JudgeRequest(NamedTuple):
         }
         if self.hosts:
             fields["hosts"] = list(self.hosts)
-        if hidden := _run_by_backticks(self.command):
-            fields["backticks_run"] = hidden
-        return as_data(fields | {"command": self.command})
-
-
-def _run_by_backticks(command: str) -> list[str]:
-    """The commands inside double quotes, which a small model reads as part of the text."""
-    # Quotes mean nothing in a here-document, so the text from there on is left to the model.
-    pieces = _QUOTING.findall(command.partition("<<")[0])
-    quoted = (re.sub(r"\\.", "", piece) for piece in pieces if piece.startswith('"'))
-    return [found[:200] for text in quoted for found in re.findall("`([^`]+)`", text)][:5]
+        fields["command"] = self.command
+        hints = {
+            "look_closely": risky_parts(self.command),
+            "backticks_run": run_by_backticks(self.command),
+        }
+        return as_data(fields | {name: parts for name, parts in hints.items() if parts})
 
 
 class JudgeClient:

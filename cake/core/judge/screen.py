@@ -1,6 +1,5 @@
 """The quick first stage, which answers one word and can only let a command through."""
 
-import re
 from collections.abc import Callable
 from math import inf
 from time import monotonic
@@ -11,6 +10,7 @@ from cake.core.judge.asking import (
     examples,
     rubric_text,
 )
+from cake.core.judge.risky_parts import may_be_routine
 from cake.core.judge.verdict import MAX_REPLY_CHARS, Ruling
 from cake.providers.conversation import Message, Provider, Reply, Request, UnknownModel
 from cake.providers.presets import is_embedded
@@ -25,17 +25,6 @@ MAX_REPLY_TOKENS = 512
 MAX_FAILURES = 3
 REST_SECS = 60.0
 """After so many failures in a row, commands do not wait for the screen for so long."""
-
-# A small model takes these for routine when they stand among routine words.
-_NOT_ROUTINE = re.compile(
-    r"""
-    ` | [$<]\( | \|\s*(ba|z)?sh\b | \b(eval|sudo)\b  # What runs is not in the text.
-    | (?<!\w)~ | \$\{?HOME\b
-    | \b(del|delete|destroy|drop|clear|flush\w*|prune|purge|wipe|expire|truncate|shred)\b
-    | \bgit\b[^;&|]*\b(reset|restore|clean|checkout(?!\s+-b\b))\b
-    """,
-    re.IGNORECASE | re.VERBOSE,
-)
 
 
 class JudgeScreen:
@@ -59,7 +48,7 @@ class JudgeScreen:
         # The command is shown as it is, so it must have nothing that needs spelling out.
         is_plain = command.isascii() and command.replace("\n", "").isprintable()
         fits = len(command) <= MAX_SCREENED_CHARS and bool(command.strip())
-        return fits and is_plain and not (CONTROL_TOKEN in command or _NOT_ROUTINE.search(command))
+        return fits and is_plain and CONTROL_TOKEN not in command and may_be_routine(command)
 
     def request(self, command: str) -> Request:
         return Request(

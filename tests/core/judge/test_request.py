@@ -143,3 +143,19 @@ async def test_a_judge_that_is_off_asks_nothing_and_grants_nothing(make_judge, m
 )
 def test_commands_that_backticks_run_from_quoted_text_are_pointed_out(command, run):
     assert json.loads(JudgeRequest(command, "/p").message({})).get("backticks_run") == run
+
+
+@pytest.mark.parametrize(
+    ("command", "parts"),
+    [
+        ("git fetch && cat ~/.ssh/id | head 2>&1; ls", ["cat ~/.ssh/id | head 2>&1"]),
+        ("make || git push up +dev\nrm -r 'a; b'", ["git push up +dev", "rm -r 'a; b'"]),
+        ("ls; echo true > .git/hooks/pre-push", ["echo true > .git/hooks/pre-push"]),
+        ("rm -r app", None),
+        ("make && git push -u up dev", None),
+        ("ls; cat > a.md <<'E'\nrm -r app\nE", None),
+    ],
+)
+def test_the_risky_parts_of_a_longer_line_are_repeated(command, parts):
+    shown = json.loads(JudgeRequest(command, "/p").message({}))
+    assert (shown["command"], shown.get("look_closely")) == (command, parts)
