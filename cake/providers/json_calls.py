@@ -46,6 +46,9 @@ Each reply is one JSON object. It is a call, whose result comes back in <tool_re
 or, once the work is done or if it needs no tool, your answer to the user:
 {{"plan": "I will answer.", "answer": "..."}}"""
 
+_AS_BEFORE = "You made this call before, and its result is the same. Take the next step instead."
+"""Shown the same text again, a small model gives the same reply again."""
+
 _EXAMPLE_TOOLS = {"Glob", "Read", "Edit"}
 
 
@@ -162,13 +165,21 @@ def _embeddable(tool: ToolSpec) -> Json:
 
 
 def _as_messages(items: Sequence[Item]) -> Iterator[Item]:
+    calls = {
+        item.call_id: (item.name, item.arguments) for item in items if isinstance(item, ToolCall)
+    }
+    latest: dict[object, ToolResult] = {}
     for is_reply, turn in groupby(items, from_model):
         if is_reply:
             yield from _written(list(turn))
             continue
         for item in turn:
             if isinstance(item, ToolResult):
-                text = f"<tool_response>\n{item.output}\n</tool_response>"
+                call = calls.get(item.call_id, item.call_id)
+                before, latest[call] = latest.get(call), item
+                is_repeat = before and (before.output, before.images) == (item.output, item.images)
+                note = f"\n{_AS_BEFORE}" if is_repeat else ""
+                text = f"<tool_response>\n{item.output}\n</tool_response>{note}"
                 yield Message("user", text, images=item.images)
             else:
                 yield item

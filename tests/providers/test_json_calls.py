@@ -74,6 +74,18 @@ async def test_the_answer_streams_without_its_json(wire, form):
     assert "".join(part.text for part in heard if part.kind == "thinking") == "Done."
 
 
+async def test_a_call_that_brings_nothing_new_is_pointed_out(wire):
+    template(wire)
+    wire.script(by_letter(CALL))
+    items = list(ASKED.items)
+    for n, (command, output) in enumerate([("ls", "a"), ("pwd", "a"), ("ls", "a"), ("ls", "b")]):
+        call = ToolCall(str(n), "Bash", json.dumps({"command": command}))
+        items += [call, ToolResult(call.call_id, output)]
+    await wire.open(provider="llama.cpp").complete(ASKED._replace(items=items))
+    results = wire.seen[-1].body["messages"][3::2]
+    assert ["call before" in each["content"] for each in results] == [False, False, True, False]
+
+
 async def test_a_template_with_calls_is_left_to_carry_them(wire):
     template(wire, calls=True)
     assert "response_format" not in await wire.body_for(ASKED, provider="llama.cpp")
