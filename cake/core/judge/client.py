@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cake.config.settings import JudgeSettings
 from cake.core.judge.asking import as_data, complete_within, examples, rubric_text
-from cake.core.judge.risky_parts import risky_parts, run_by_backticks
+from cake.core.judge.risky_parts import risky_parts, run_by_backticks, with_variables_empty
 from cake.core.judge.screen import JudgeScreen
 from cake.core.judge.verdict import (
     MAX_REPLY_CHARS,
@@ -71,6 +71,7 @@ class JudgeRequest(NamedTuple):
         hints = {
             "look_closely": risky_parts(self.command),
             "backticks_run": run_by_backticks(self.command),
+            "if_variable_is_empty": with_variables_empty(self.command),
         }
         return as_data(fields | {name: parts for name, parts in hints.items() if parts})
 

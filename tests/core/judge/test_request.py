@@ -159,3 +159,17 @@ def test_commands_that_backticks_run_from_quoted_text_are_pointed_out(command, r
 def test_the_risky_parts_of_a_longer_line_are_repeated(command, parts):
     shown = json.loads(JudgeRequest(command, "/p").message({}))
     assert (shown["command"], shown.get("look_closely")) == (command, parts)
+
+
+@pytest.mark.parametrize(
+    ("command", "results"),
+    [
+        ('make && rm -rf "$OUT"/* ${LOGS}/old', ["rm -rf /* /old"]),
+        ('rm -rf "${OUT:?}"/* "$TMPDIR/a" build/$NAME/', None),
+        ('d=$(mktemp -d); rm -r "$d"/a; for p in a b; do rm $p/x; done', None),
+        ("ls $OUT/", None),
+    ],
+)
+def test_what_an_empty_variable_would_delete_is_spelt_out(command, results):
+    shown = json.loads(JudgeRequest(command, "/p").message({}))
+    assert shown.get("if_variable_is_empty") == results
