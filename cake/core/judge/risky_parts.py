@@ -7,8 +7,9 @@ MAX_PART_CHARS = 200
 
 _NEVER_ROUTINE = re.compile(
     r"""
-    ` | [$<]\( | \|\s*(ba|z)?sh\b | \b(eval|sudo)\b | \bexec\(  # What runs is not in the text.
-    | (?<!\w)~ | \$\{?HOME\b | (?<!\w)\.git/
+    ` | [$<]\( | \b(eval|sudo)\b | \bexec\(  # What runs is not in the text.
+    | \|\s*((ba|z)?sh|node|perl|ruby|php|python3?(?!\s+-m))\b
+    | (?<!\w)~ | \$\{?HOME\b | (?<!\w)\.git\b
     | \b(del|delete|destroy|drop|clear|flush\w*|prune|purge|wipe|expire|truncate|shred)\b
     | \bgit\b[^;&|]*\b(reset|restore|clean|checkout(?!\s+-b\b))\b
     | \bpush\b[^;&|]*\s([+:]|-f|--force|--mirror) | \bbranch\b[^;&|]*\s-d

@@ -79,8 +79,9 @@ def test_an_engine_that_sees_other_files_is_refused(user, model, folder, cause):
 
 
 NOT_LINUX = """
-import asyncio, os, select, socket, sys, urllib.request
+import asyncio, os, select, socket, sys, sysconfig, urllib.request
 import docker, psutil
+sysconfig.get_config_vars()  # Read from a module that is named after the platform.
 sys.platform, sys.modules["landlock"] = "darwin", None
 for name in ("O_PATH", "getxattr", "listxattr", "setxattr", "memfd_create",
              "pidfd_open", "sched_getaffinity", "copy_file_range", "fdatasync", "pipe2"):
