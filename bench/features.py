@@ -277,8 +277,8 @@ def remote_diff(files):
     return remote([write], lambda session: asyncio.gather(session.changes(), session.patch()))
 
 
-def remote_undo(files):
-    return remote([bash(write_files(files))], lambda session: session.revise("undo"))
+def remote_apply(files):
+    return remote([bash(write_files(files))], lambda session: session.revise("apply"))
 
 
 FLOOD = "yes | head -c {}MB"
@@ -324,7 +324,7 @@ FEATURES = [
     ("undo --commands", "CLI", 10, "commands", undo_commands),
     ("Undo tool", "CLI", 200, "changed files", undo_tool),
     ("undo", "API", 200, "changed files", api_undo),
-    ("undo", "Server", 200, "changed files", remote_undo),
+    ("apply", "Server", 200, "changed files", remote_apply),
     ("--until", "CLI", 1000, "files", lambda n: task(cwd=tree(n), flags=("--until", "true"))),
     ("--plan", "CLI", 1000, "files", lambda n: task(*commands(10), cwd=tree(n), flags=["--plan"])),
     ("hide", "CLI", 1000, "files", lambda n: task(*commands(10), cwd=tree(n), flags=HIDE)),
