@@ -282,7 +282,7 @@ def remote_apply(files):
 
 
 FLOOD = "yes | head -c {}MB"
-HIDE = ("--set", 'sandbox.hide=["**/m7.py"]')
+HIDE = ("--set", 'sandbox.hide=["**/*.secret"]')
 EDITS = [{"old_text": "end", "new_text": "end."}]
 FEATURES = [
     ("exec", "CLI", 1000, "files", lambda n: cake("exec", "true", cwd=tree(n))),
