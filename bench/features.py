@@ -202,7 +202,7 @@ def undo_tool(files):
 
 def attempts(count):
     flags = ("--attempts", str(count), "--until", "true")
-    return task(cwd=tree(10), flags=flags)
+    return task(*[calls("Write", {"path": "new", "content": "1"})] * count, flags=flags)
 
 
 def batch(count):
