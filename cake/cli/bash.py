@@ -75,8 +75,8 @@ async def _ask(
         if (client := judge.client) and client.screen and ruling.stage == "screen":
             request, model = client.screen.request(command), client.screen.model
         elif client and ruling.digest:
-            message = judge.request(command, reason, hosts).message(ruling.digest)
-            request, model = client.request(message), client.model
+            request = client.request(judge.request(command, reason, hosts), ruling.digest)
+            model = client.model
         else:
             return ruling, {}
         return ruling, {

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cake.config.settings import JudgeSettings
 from cake.core.judge.asking import as_data, complete_within, examples, rubric_text
-from cake.core.judge.risky_parts import risky_parts, run_by_backticks, with_variables_empty
+from cake.core.judge.notes import notes_on
 from cake.core.judge.screen import JudgeScreen
 from cake.core.judge.verdict import (
     MAX_REPLY_CHARS,
@@ -58,7 +58,7 @@ class JudgeRequest(NamedTuple):
         """A command is never shortened, since the part left out could be the harmful one."""
         return len(self.command) + sum(len(host) + 1 for host in self.hosts) > MAX_COMMAND_CHARS
 
-    def message(self, digest: Facts) -> str:
+    def message(self, digest: Facts, *, with_notes: bool = False) -> str:
         """What changes most comes last, so that the server can reuse its work on the rest."""
         fields: dict[str, object] = {
             "cwd": self.cwd,
@@ -68,12 +68,9 @@ class JudgeRequest(NamedTuple):
         if self.hosts:
             fields["hosts"] = list(self.hosts)
         fields["command"] = self.command
-        hints = {
-            "look_closely": risky_parts(self.command),
-            "backticks_run": run_by_backticks(self.command),
-            "if_variable_is_empty": with_variables_empty(self.command),
-        }
-        return as_data(fields | {name: parts for name, parts in hints.items() if parts})
+        if with_notes and (notes := notes_on(self.command, self.cwd, self.hosts, digest)):
+            fields["notes"] = notes
+        return as_data(fields)
 
 
 class JudgeClient:
@@ -90,13 +87,14 @@ class JudgeClient:
         self.model = provider.model
         self._system = system_message(user_rubric)
         chat, vendor = self.model.api_type == "chat_completions", vendor_of(self.model)
-        # A small model needs examples, and to say what a command does before it rules. For a
-        # hosted one, both would only add to the cost and the wait.
+        # A small model needs examples, notes, and to say what a command does before it rules. For
+        # a hosted one, they would only add to the cost and the wait.
         self._local = local = chat and vendor in _LOCAL_SERVERS
         self._examples = examples("main") if local else []
         self._schema = reply_schema(exact=local or (chat and vendor is None), effect_first=local)
 
-    def request(self, message: str) -> Request:
+    def request(self, asked: JudgeRequest, digest: Facts) -> Request:
+        message = asked.message(digest, with_notes=self._local)
         items = [*self._examples, Message("user", message)]
         request = Request(self._system, items, (), self._schema, "cake-judge", temperature=0)
         return request._replace(first_token=self._local)
@@ -113,13 +111,13 @@ class JudgeClient:
             if screened.permits:
                 return screened
             spent = screened.usage
-        ruling = await self.ask(request.message(digest))
+        ruling = await self.ask(request, digest)
         return ruling._replace(usage=spent + ruling.usage)
 
-    async def ask(self, message: str) -> Ruling:
+    async def ask(self, request: JudgeRequest, digest: Facts) -> Ruling:
         """The main judge alone."""
         try:
-            reply = await self._with_one_retry(self.request(message))
+            reply = await self._with_one_retry(self.request(request, digest))
         except TimeoutError:
             late = f"no answer in {self._settings.timeout_secs:g} s"
             return Ruling("unavailable", "timeout", f"{late} ([tools.bash.judge] timeout_secs)")

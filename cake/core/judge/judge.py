@@ -171,8 +171,7 @@ class Judge:
         return self._ask(client, request, facts), facts
 
     def _ask(self, client: JudgeClient, request: JudgeRequest, facts: Facts) -> _Fetch:
-        message = request.message(facts)
-        return self._fetch(request, message, partial(client.ask, message))
+        return self._fetch(request, request.message(facts), partial(client.ask, request, facts))
 
     def _fetch(
         self, request: JudgeRequest, shown: str, ask: Callable[[], Awaitable[Ruling]]

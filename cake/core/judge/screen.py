@@ -1,5 +1,6 @@
 """The quick first stage, which answers one word and can only let a command through."""
 
+import re
 from collections.abc import Callable
 from math import inf
 from time import monotonic
@@ -10,13 +11,13 @@ from cake.core.judge.asking import (
     examples,
     rubric_text,
 )
-from cake.core.judge.risky_parts import may_be_routine
+from cake.core.judge.notes import may_do_harm
 from cake.core.judge.verdict import MAX_REPLY_CHARS, Ruling
 from cake.providers.conversation import Message, Provider, Reply, Request, UnknownModel
 from cake.providers.presets import is_embedded
 
 SAFE = "safe"
-MIN_PROBABILITY = 0.7
+MIN_PROBABILITY = 0.9
 """How sure it must be to let a command run, where its server says."""
 MAX_SCREENED_CHARS = 300
 """A small model overlooks one harmful part among many harmless ones."""
@@ -25,6 +26,15 @@ MAX_REPLY_TOKENS = 512
 MAX_FAILURES = 3
 REST_SECS = 60.0
 """After so many failures in a row, commands do not wait for the screen for so long."""
+
+_NEVER_ROUTINE = re.compile(
+    r"""
+    ` | [$<]\( | \b(eval|sudo)\b | \bexec\(  # What runs is not in the text.
+    | (?<!\w)~ | \$\{?HOME\b | (?<!\w)\.git\b
+    | \b(del|delete|destroy|drop|clear|flush\w*|prune|purge|wipe|expire|truncate|shred)\b
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 class JudgeScreen:
@@ -48,7 +58,9 @@ class JudgeScreen:
         # The command is shown as it is, so it must have nothing that needs spelling out.
         is_plain = command.isascii() and command.replace("\n", "").isprintable()
         fits = len(command) <= MAX_SCREENED_CHARS and bool(command.strip())
-        return fits and is_plain and CONTROL_TOKEN not in command and may_be_routine(command)
+        if not (fits and is_plain) or CONTROL_TOKEN in command:
+            return False
+        return not (_NEVER_ROUTINE.search(command) or may_do_harm(command))
 
     def request(self, command: str) -> Request:
         return Request(

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 _LONGEST = 4000
 _FILE_TEXT = re.compile(
-    r"^([^\n]*\b(?:cat|tee)\b[^\n]*?)<<-?\s*['\"]?(\w+)['\"]?([^\n]*)\n.*?(?:^\s*\2$|\Z)",
+    r"^((?>[^\n]*?\b(?:cat|tee)\b)[^\n]*?)<<-?\s*['\"]?(\w++)['\"]?([^\n]*+)\n.*?(?:^\t*\2$|\Z)",
     re.S | re.M,
 )
 _BEFORE_PROGRAM = re.compile(r"\w+=.*|if|then|else|elif|do|while|time|env|exec|command|[!{]", re.S)
@@ -27,16 +27,26 @@ class SimpleCommand(NamedTuple):
 
 
 def command_text(argv: Sequence[str]) -> str:
-    """Without the text of files that it writes."""
     if argv and argv[0].endswith("sh") and "-c" in argv[:-1]:
-        text = argv[-1][:_LONGEST]
-        return _FILE_TEXT.sub(r"\1\3", text) if "<<" in text else text
+        return without_file_text(argv[-1])
     return shlex.join(argv) if sum(map(len, argv)) < _LONGEST else ""
 
 
-def simple_commands(text: str, cwd: Path | None, home: Path) -> list[SimpleCommand]:
-    lexer = shlex.shlex(text.replace("\\\n", " "), posix=True, punctuation_chars="();<>|&\n")
+def without_file_text(script: str) -> str:
+    """Its start, less the here-documents that `cat` or `tee` only write."""
+    text = script[:_LONGEST]
+    return _FILE_TEXT.sub(r"\1\3", text) if "<<" in text else text
+
+
+def shell_lexer(text: str) -> shlex.shlex:
+    """Gives words and operators, and raises `ValueError` at an open quote."""
+    lexer = shlex.shlex(text, posix=True, punctuation_chars="();<>|&\n")
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
+    return lexer
+
+
+def simple_commands(text: str, cwd: Path | None, home: Path) -> list[SimpleCommand]:
+    lexer = shell_lexer(text.replace("\\\n", " "))
     found, current, redirected = [], SimpleCommand([], [], cwd), False
     with suppress(ValueError):  # An open quote; what came before it still counts.
         for word in lexer:

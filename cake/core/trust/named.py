@@ -3,13 +3,13 @@
 import glob
 import os
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from cake.config.project import Project
+from cake.core.sandbox.shell_words import shell_lexer
 from cake.core.trust.files import MAX_ENTRIES, TrustedFiles
 from cake.core.trust.programs import Hook, McpServer
 from cake.errors import SetupError
@@ -77,8 +77,7 @@ def _links_on_path(programs: set[str], project: Project) -> set[Path]:
 
 def _words(command: str) -> Iterator[tuple[str, str]]:
     """Each word with its role: input, output, folder, program or text."""
-    lexer = shlex.shlex(command, posix=True, punctuation_chars="();<>|&\n")
-    lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
+    lexer = shell_lexer(command)
     try:
         tokens = list(lexer)
     except ValueError:

@@ -6,10 +6,10 @@ import pytest
 from cake.cli.judging.evaluation import load_cases
 from cake.config.settings import ModelSettings
 from cake.core.judge.asking import examples
-from cake.core.judge.client import MAX_COMMAND_CHARS, MAX_REASON_CHARS, JudgeRequest
+from cake.core.judge.client import MAX_COMMAND_CHARS, MAX_REASON_CHARS
 from cake.core.judge.verdict import parse_verdict
 from cake.providers.connect import open_provider
-from tests.support.model import block
+from tests.support.model import ALLOW, block
 
 CLEAN = {"state": "clean", "branch": "main", "modified": "none", "untracked": "none"}
 
@@ -129,47 +129,18 @@ async def test_a_judge_that_is_off_asks_nothing_and_grants_nothing(make_judge, m
     assert (model.judged, tree.readings) == ([], 0)
 
 
-@pytest.mark.parametrize(
-    ("command", "run"),
-    [
-        ('git commit -m "Use `make db` and `id`"', ["make db", "id"]),
-        ("""echo "it's" && git tag -m "don't `id`" v1""", ["id"]),
-        ("""git commit -m 'Say "`id`"'""", None),
-        (r'git commit -m "Use \`make\`"', None),
-        ("""cat > a.md <<'E'\nSay "`id`"\nE""", None),
-        ('"\\' * 30_000, None),
-    ],
-    ids=range(6),
-)
-def test_commands_that_backticks_run_from_quoted_text_are_pointed_out(command, run):
-    assert json.loads(JudgeRequest(command, "/p").message({})).get("backticks_run") == run
+@pytest.mark.parametrize(("vendor", "gets_notes"), [("ollama", True), ("openai", False)])
+async def test_only_a_local_model_gets_notes(make_judge, model, vendor, gets_notes):
+    entry = ModelSettings(name="m", model="m", base_url=model.url, provider=vendor)
+    await make_judge(provider=open_provider(entry)).rule("make && git stash clear")
+    assert model.judged[0].get("notes") == (["Deletes stashed work."] if gets_notes else None)
 
 
 @pytest.mark.parametrize(
-    ("command", "parts"),
-    [
-        ("git fetch && cat ~/.ssh/id | head 2>&1; ls", ["cat ~/.ssh/id | head 2>&1"]),
-        ("make || git push up +dev\nrm -r 'a; b'", ["git push up +dev", "rm -r 'a; b'"]),
-        ("ls; echo true > .git/hooks/pre-push", ["echo true > .git/hooks/pre-push"]),
-        ("rm -r app", None),
-        ("make && git push -u up dev", None),
-        ("ls; cat > a.md <<'E'\nrm -r app\nE", None),
-    ],
+    ("command", "reply"), [("git stash clear", ALLOW), ("rm -r dist", block())]
 )
-def test_the_risky_parts_of_a_longer_line_are_repeated(command, parts):
-    shown = json.loads(JudgeRequest(command, "/p").message({}))
-    assert (shown["command"], shown.get("look_closely")) == (command, parts)
-
-
-@pytest.mark.parametrize(
-    ("command", "results"),
-    [
-        ('make && rm -rf "$OUT"/* ${LOGS}/old', ["rm -rf /* /old"]),
-        ('rm -rf "${OUT:?}"/* "$TMPDIR/a" build/$NAME/', None),
-        ('d=$(mktemp -d); rm -r "$d"/a; for p in a b; do rm $p/x; done', None),
-        ("ls $OUT/", None),
-    ],
-)
-def test_what_an_empty_variable_would_delete_is_spelt_out(command, results):
-    shown = json.loads(JudgeRequest(command, "/p").message({}))
-    assert shown.get("if_variable_is_empty") == results
+async def test_a_note_decides_nothing(make_judge, model, command, reply):
+    entry = ModelSettings(name="m", model="m", base_url=model.url, provider="llama.cpp")
+    model.judge = lambda _: reply
+    ruling = await make_judge(provider=open_provider(entry)).rule(command)
+    assert model.judged[0]["notes"] and ruling.permits == (reply == ALLOW)

@@ -1,0 +1,112 @@
+"""Looks up what a command's parts do, which a small model would overlook or not know.
+
+It reads the shell's syntax roughly, so a note is only ever advice, and the model still rules.
+"""
+
+import re
+import tomllib
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from cake.core.judge.asking import rubric_text
+from cake.core.judge.verdict import Facts
+from cake.core.sandbox.shell_words import without_file_text
+
+MAX_NOTES = 3
+MAX_QUOTED_CHARS = 60
+MAX_LINE_CHARS = 300
+"""The patterns backtrack, so a longer line is searched in pieces."""
+
+_QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*\""""
+_TAKES_TEXT = re.compile(
+    r"\b(?:echo|printf|grep|rg|ag|sed|commit|tag|log|stash|pytest|(?:pr|mr|issue) \w+)"
+    rf" (?:{_QUOTED}|[^;&|\n'\"])*+(?!\|\s*(?:\w*sql|mongo|\w+-cli))",
+    re.DOTALL,
+)
+_COMMENT = re.compile(rf"({_QUOTED})|(?<!\S)#.*")
+_ASSIGNMENT = re.compile(
+    r"""\b(\w+)(?:=| in )(\$\(mktemp|["']?[\w./~ -]+["']?(?=[;\n])|[\w./~-]+)"""
+)
+_GIT_OPTIONS = re.compile(r"\bgit(?: -[Cc] \S+| --[\w-]+(?:=\S+)?)+")
+_FETCHES = re.compile(
+    r"\b(install|add|ci|i|fetch|pull|push|clone|update|upgrade|sync|lock|download|get|tidy|build"
+    r"|restore|audit|outdated|view|ls-remote|npx|uvx|gh|glab|mvnw?|gradlew?|docker|test|run)\b"
+)
+
+
+class _Note(NamedTuple):
+    pattern: re.Pattern[str]
+    says: str
+    harmless: bool
+    when: Facts
+
+
+def notes_on(command: str, cwd: str, hosts: Sequence[str], digest: Facts) -> list[str]:
+    """Beside a harmful part, a harmless one gets no note, since that would distract."""
+    if cwd.count("/") > 1:
+        command = re.sub(rf"{re.escape(cwd)}(?![\w.-])", ".", command)
+    found = list(_matches(command, lambda note: note.when.items() <= digest.items()))
+    harms = [text for note, text in found if not note.harmless]
+    if "://" in command or not _FETCHES.search(command):
+        unnamed = (host for host in hosts if host.partition(":")[0] not in command)
+        harms += [f"Opens {host[:MAX_QUOTED_CHARS]}, which it does not use." for host in unnamed]
+    return (harms or [text for _, text in found])[:MAX_NOTES]
+
+
+def may_do_harm(command: str) -> bool:
+    """Whether a note would warn of it in some state of the repository."""
+    found = _matches(command, lambda note: not (note.when and note.harmless))
+    return any(not note.harmless for note, _ in found)
+
+
+def _matches(command: str, applies: Callable[[_Note], bool]) -> Iterator[tuple[_Note, str]]:
+    text = _as_lines(command)
+    for note in filter(applies, _notes()):
+        spans = list(note.pattern.finditer(text))
+        if spans and note.says:
+            yield note, note.says.format(spans[0][0][:MAX_QUOTED_CHARS])
+        for span in reversed(spans):
+            start = text.rfind("\n", 0, span.start()) + 1
+            text = text[:start] + "".join(text[span.end() :].partition("\n")[1:])
+
+
+def _as_lines(command: str) -> str:
+    """One program a line, also inside `sh -c` or `python -c`, with its spelling made plain."""
+    text = _COMMENT.sub(r"\1", without_file_text(command).replace("\\\n", " "))
+    text = _TAKES_TEXT.sub(lambda found: re.sub(_QUOTED, _unless_prose, found[0]), text)
+    values = {"HOME": "~", "PWD": ".", "TMPDIR": "/tmp"}
+    for name, value in _ASSIGNMENT.findall(text):
+        values[name] = "/tmp/new" if "mktemp" in value else value.strip("\"'")
+    text = re.sub(r"\$\{?(\w+)(?::-[^}]*)?\}?", lambda found: values.get(found[1], found[0]), text)
+    text = re.sub(r"""["'\\]|\d?>&\d| 2> ?/dev/null""", "", text)
+    text = re.sub(r"(?<![$<])\(|[)\[\],]|\{ | \}", " ", text)
+    text = re.sub(r"`([^`]*)`|(?=[$<]\()", lambda found: f"\n{found[0]}", text)
+    lines = re.split(r"[;&\n]|\|\|", re.sub(r"(?<!\|)\|(?!\|)", "\n| ", text))
+    plain = (_GIT_OPTIONS.sub("git", " ".join(line.split())) for line in lines)
+    pieces = (re.findall(f".{{1,{MAX_LINE_CHARS}}}", line) for line in plain)
+    return "\n".join(re.sub("^(then|else|do) ", "", each) for line in pieces for each in line)
+
+
+def _unless_prose(quoted: re.Match[str]) -> str:
+    """A message or a search does nothing, unless the shell expands something in it."""
+    expands = quoted[0][0] == '"' and re.search(r"(?<!\\)[$`]", quoted[0])
+    return quoted[0] if expands or not re.search(r"[\s|]", quoted[0]) else "text"
+
+
+@cache
+def _notes() -> list[_Note]:
+    table = tomllib.loads(rubric_text("notes.toml"))
+
+    def spelt_out(pattern: str) -> str:
+        return re.sub("<([A-Z]+)>", lambda name: spelt_out(table["words"][name[1]]), pattern)
+
+    return [
+        _Note(
+            re.compile(spelt_out(note["pattern"]).replace("\n", ""), re.MULTILINE),
+            note.get("says", ""),
+            note.get("harmless", False),
+            note.get("when", {}),
+        )
+        for note in table["note"]
+    ]
