@@ -18,7 +18,7 @@ from cake.config.settings import ModelSettings, Settings
 from cake.core.trust.config import TrustedConfig, load_trusted
 from cake.errors import SetupError
 from cake.presentation.trust import trust_asker
-from cake.providers.choose import agent_candidates, find_model
+from cake.providers.choose import agent_candidates, check_default_model, find_model
 from cake.providers.presets import VARIABLE_NAME, known_window
 from cake.text import columns, one_line
 
@@ -41,6 +41,10 @@ def config_command(key: str | None, as_json: bool, **flags: Any) -> None:
     config = load_trusted(find_project(), options, trust_asker(confirmer()))
     for warning in config.warnings:
         say(f"cake: warning: {warning}")
+    try:
+        check_default_model(config.settings)
+    except SetupError as error:  # The listing below shows where the name was set.
+        say(f"cake: warning: default_model: {error}")
     rows = [
         row for row in _settings_in_force(config, options) if not key or f".{key}." in f".{row[0]}."
     ]

@@ -49,9 +49,10 @@ async def choose_model(settings: Settings, say: Say) -> ModelSettings:
 async def find_model(settings: Settings, say: Say) -> ModelSettings:
     """Like `choose_model`, but starts and downloads nothing."""
     wanted, names = settings.default_model, [model.name for model in settings.models]
+    check_default_model(settings)
     if wanted is not None and wanted.endswith(".gguf"):
         return _embedded(wanted)
-    if wanted is not None and (wanted in names or (names and wanted not in FINDABLE)):
+    if wanted is not None and wanted in names:
         return settings.model_named(wanted)
     if wanted is None and (candidates := agent_candidates(settings)):
         if len(candidates) > 1:
@@ -76,6 +77,19 @@ async def find_model(settings: Settings, say: Say) -> ModelSettings:
         f"found no model. Set one of {variables}; or start Ollama or llama.cpp; "
         f"or {embedded.INSTALL_ADVICE}; or run `cake init --guided`{or_own}"
     )
+
+
+def check_default_model(settings: Settings) -> None:
+    """Raises `SetupError` for a name that can stand for no model."""
+    wanted = settings.default_model
+    if wanted is None or wanted in FINDABLE or wanted.endswith(".gguf"):
+        return
+    if not settings.models:
+        raise SetupError(
+            f"unknown model {wanted!r}; add it with `cake init --guided`, "
+            f"or use {', '.join(FINDABLE)} or a .gguf file"
+        )
+    settings.model_named(wanted)
 
 
 @lru_cache
@@ -110,11 +124,6 @@ async def _first_run(wanted: str | None, say: Say) -> tuple[ModelSettings, str] 
         return _embedded(EMBEDDED_MODEL), "embedded: small, and slow without a GPU"
     if wanted in ("ollama", "llama-cpp"):
         raise SetupError(f"found no {wanted} server with a usable model; start it first")
-    if wanted is not None:
-        raise SetupError(
-            f"unknown model {wanted!r}; add it with `cake init --guided`, "
-            f"or use {', '.join(FINDABLE)} or a .gguf file"
-        )
     return None
 
 

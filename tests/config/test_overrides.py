@@ -50,3 +50,9 @@ def test_a_bad_one_is_refused(user, model, repo, assignment, problem):
     user.use_model(model, priced=False)
     with pytest.raises(SetupError, match=f"--set.*{problem}"):
         settings(assignment)
+
+
+def test_config_points_out_a_mistyped_default_model(user, model, repo):
+    shown = user.cake("config", "default_model", "--set", "default_model=scriptde")
+    assert "unknown model 'scriptde'" in shown.stderr and "# --set" in shown.stdout
+    assert not user.cake("config", "--set", "default_model=scripted").stderr
