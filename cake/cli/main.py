@@ -1,5 +1,6 @@
 """The `cake` program: finds the subcommand, and turns errors into messages and exit codes."""
 
+import gc
 import sys
 from contextlib import suppress
 from difflib import get_close_matches
@@ -142,6 +143,7 @@ def completion_command(shell: str) -> None:
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # By default it searches all that is imported, again and again.
     narrow_import_path()
     with standard_streams():
         try:
@@ -154,4 +156,5 @@ def main() -> None:
             status = INTERRUPTED
         except Exception as error:
             status = report(error)
+    gc.freeze()  # All is closed by now, so Python need not search for cycles as it exits.
     sys.exit(status or 0)

@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -125,7 +126,9 @@ def vendor_of(model: ModelSettings) -> str | None:
             return "ollama"
     except ValueError:
         return None
-    for name in VENDORS:
-        if urlsplit(PRESETS[name]["base_url"]).hostname == url.hostname:
-            return name
-    return None
+    return _vendors_by_host().get(url.hostname)
+
+
+@cache
+def _vendors_by_host() -> dict[str | None, str]:
+    return {urlsplit(PRESETS[name]["base_url"]).hostname: name for name in VENDORS}
