@@ -164,7 +164,8 @@ def download(megabytes):
 
 
 def write_files(count):
-    return f"for n in `seq {count}`; do seq 99 >$n.txt; done"
+    """With no program for each file, whose start would be most of the time."""
+    return f'text=`seq 99`; for n in `seq {count}`; do echo "$text" >$n.txt; done'
 
 
 def review(files, words, mode="bind"):

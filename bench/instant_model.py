@@ -13,6 +13,7 @@ EDITED = "package0/edited.py"
 
 class InstantModel(socketserver.ThreadingTCPServer):
     daemon_threads = True
+    request_queue_size = 128  # Or early verdicts overflow it, and wait a second to connect.
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Connection)
