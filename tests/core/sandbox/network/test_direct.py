@@ -241,6 +241,15 @@ async def test_a_port_that_the_judge_never_saw_must_be_asked_for(native, site, r
     assert await native.ok(script, hosts=refused.refused_hosts) == "hello"
 
 
+@pytest.mark.parametrize("login", ["", "ada@", "ada:a-decoy-password@"])
+async def test_a_grant_covers_the_port_in_the_users_package_settings(
+    native, site, repo, monkeypatch, login
+):
+    monkeypatch.setenv("PIP_INDEX_URL", f"http://{login}docs.test:{site.port}/simple")
+    (repo / "port").write_text(str(site.port))
+    assert await native.ok("curl -fs http://docs.test:$(<port)/", hosts=["docs.test"]) == "hello"
+
+
 async def test_localhost_keeps_both_families(native, tmp_path, monkeypatch):
     monkeypatch.setattr(names, "HOSTS_FILE", tmp_path / "hosts")
     names.HOSTS_FILE.write_text("127.0.0.1 localhost\n::1 localhost\n")

@@ -87,6 +87,7 @@ for name in ("O_PATH", "getxattr", "listxattr", "setxattr", "memfd_create",
              "pidfd_open", "sched_getaffinity", "copy_file_range", "fdatasync", "pipe2"):
     vars(os).pop(name, None)
 del select.POLLRDHUP
+os.process_cpu_count = os.cpu_count  # As Python defines it without sched_getaffinity.
 from cake.cli.main import main
 main()
 """
