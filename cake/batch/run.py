@@ -122,11 +122,12 @@ class LocalCheck:
             await embedded.start(model, self._say)
 
     async def __call__(self, task: BatchTask) -> None:
-        faults = []
+        faults: list[str | None] = []
         # The default model's fault is told once, and not for each line.
         if task.model or not self._has_checked_default:
             self._has_checked_default |= not task.model
-            faults.append(await self._once(self._check_model, task.model))
+            if fault := await self._once(self._check_model, task.model):
+                faults.append(fault if task.model else f"with the default model: {fault}")
         if not task.is_url:
             faults.append(await self._once(self._check_repo, task.repo, task.ref))
         if any(faults):

@@ -145,7 +145,8 @@ def _lines(report: Report) -> list[str]:
         lines += ["", "Models"]
         for model in report["models"]:
             subject = f"{model['role']} ({model['model']})"
-            lines.append(row("ok" if model["ok"] else "FAIL", subject, model["detail"]))
+            mark = "warn" if model["doubtful"] else "ok" if model["ok"] else "FAIL"
+            lines.append(row(mark, subject, model["detail"]))
     if judge := report.get("judge"):
         lines.append(row(_JUDGE_MARKS[judge["state"]], "the judge's verdicts", judge["detail"]))
     return lines

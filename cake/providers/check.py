@@ -44,6 +44,8 @@ class ModelCheck(NamedTuple):
     model: str
     ok: bool
     detail: str
+    doubtful: bool = False
+    """It answered, but not as it was asked to."""
 
 
 async def check_models(settings: Settings, key_for: KeyFor | None = None) -> list[ModelCheck]:
@@ -81,19 +83,19 @@ async def _check(
         return ModelCheck(role, model.name, False, f"no answer within {seconds:g} s; {advice}")
     except CakeError as error:
         return ModelCheck(role, model.name, False, str(error))
-    return ModelCheck(role, model.name, True, detail + _remarks(role, reply, window))
-
-
-def _remarks(role: str, reply: Reply, window: int | None) -> str:
-    remarks = ""
-    if reply.stop != "cut_off" and role == "agent" and not reply.calls:
-        remarks += ", but made no tool call when asked to"
-    if reply.stop != "cut_off" and role == "judge" and parse_arguments(reply.text) is None:
-        remarks += ", but not in plain JSON; `cake judge eval` shows whether it can judge"
+    detail += (doubt := _doubt(role, reply))
     if window:
-        remarks += f"; its window is {window:,} tokens"
-        remarks += ", which is small for an agent" if window < ROOMY_WINDOW else ""
-    return remarks
+        detail += f"; its window is {window:,} tokens"
+        detail += ", which is small for an agent" if window < ROOMY_WINDOW else ""
+    return ModelCheck(role, model.name, True, detail, bool(doubt))
+
+
+def _doubt(role: str, reply: Reply) -> str:
+    if reply.stop != "cut_off" and role == "agent" and not reply.calls:
+        return ", but made no tool call when asked to"
+    if reply.stop != "cut_off" and role == "judge" and parse_arguments(reply.text) is None:
+        return ", but not in plain JSON; `cake judge eval` shows whether it can judge"
+    return ""
 
 
 def _say_nothing(_: str) -> None:

@@ -103,6 +103,13 @@ def test_every_fault_is_named_before_anything_starts(tasks, user, repo):
     assert tasks.begun == []
 
 
+def test_a_fault_of_the_default_model_is_told_once_and_as_such(tasks, monkeypatch):
+    monkeypatch.delenv("SCRIPTED_API_KEY")
+    tasks.write(a="true", b="true")
+    (line,) = tasks.run(expect=3).stderr.splitlines()[1:]
+    assert "with the default model: " in line and "SCRIPTED_API_KEY" in line
+
+
 def test_a_grant_that_covers_a_source_is_refused(tasks, user, repo):
     user.configure(directories=[str(repo)])
     tasks.write(a="true")

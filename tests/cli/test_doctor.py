@@ -24,6 +24,7 @@ def test_doctor_reports_walls_and_models(repo, user, model):
     assert report["judge"]["state"] == "weak"  # The scripted one allows everything.
     text = "\n".join(_lines(report))
     assert "WEAK  the judge's verdicts: 6 of 12" in text and "too weak to lean on" in text
+    assert "warn  agent" in text and "made no tool call" in text
     assert (report["ok"], report["backend"], report["overlay"]["ok"]) == (False, "native", True)
     assert not_holding(report) == ({} if running_abi() >= 9 else {"project-sockets": "gap"})
     assert [(each["role"], each["ok"]) for each in report["models"]] == [

@@ -349,9 +349,9 @@ async def test_each_model_is_checked_with_one_request(wire):
     second = await timed_from(lambda: len(wire.seen) == 4, check_with(1))
     assert [check[:3] for check in first] == [("agent", "big", True), ("judge", "small", False)]
     assert "small for an agent" in first[0].detail
-    assert "no tool call" not in first[0].detail
+    assert "no tool call" not in first[0].detail and not first[0].doubtful
     assert "Busy" in first[1].detail
-    assert "no tool call" in second[0].detail
+    assert "no tool call" in second[0].detail and second[0].doubtful
     assert "timeout_secs" in second[1].detail
     assert len(wire.seen) == 4
 
