@@ -37,6 +37,22 @@ async def main(mode, path, commands):
 
 asyncio.run(main(*sys.argv[1:]))
 """
+# The least that a judged command can cost with these libraries: two requests and a shell.
+FLOOR_PROGRAM = """
+import asyncio, os, sys, time
+import httpx
+
+async def main(url, commands):
+    transport = httpx.AsyncHTTPTransport()
+    for number in range(int(commands)):
+        for body in (b"x" * 6000, b"x" * 3000 + b"repo_digest"):
+            request = httpx.Request("POST", url, content=body)
+            await (await transport.handle_async_request(request)).aread()
+        os.waitpid(os.posix_spawn("/bin/bash", ["bash", "--norc", "-c", ":"], os.environ), 0)
+        print(time.perf_counter())
+
+asyncio.run(main(*sys.argv[1:]))
+"""
 
 
 class Bench:
@@ -95,7 +111,15 @@ class Bench:
     def edits_through_api(self, root, mode):
         """The same through `cake.api`. As in `cake mcp serve`, each call is a task of its own."""
         (root / EDITED).unlink(missing_ok=True)
-        argv = [sys.executable, "-c", API_PROGRAM, mode, EDITED, str(COMMANDS)]
+        return self.gaps(root, API_PROGRAM, mode, EDITED)
+
+    def floor(self):
+        self.model.expect(COMMANDS)
+        return self.gaps(self.small, FLOOR_PROGRAM, f"{self.model.origin}/v1/chat/completions")
+
+    def gaps(self, root, program, *arguments):
+        """Milliseconds between the times that a program prints."""
+        argv = [sys.executable, "-c", program, *arguments, str(COMMANDS)]
         times = subprocess.check_output(argv, cwd=root, env=self.environment).split()
         return [(float(b) - float(a)) * 1000 for a, b in pairwise(times)]
 
@@ -131,6 +155,7 @@ def measure(bench, runs):
             samples[agent, "whole"].append(whole)
             samples[agent, "bytes"].append(bench.model.first_size)
             samples[agent, "memory"].append(bench.peak_memory(agent))
+        samples["floor"] += bench.floor()
     bench.program(cake, "exec", "--", "echo changed >> package0/module0.py")
     for _ in range(runs * 3):
         samples["click"].append(bench.program(python, "-c", "import click"))
@@ -186,6 +211,7 @@ def report(got, agents):
         f"\nEach further command among 50,000 files: {got['large']:.1f} ms with an instant model."
         f" With one that takes {THINKING_SECS} s it adds {got['large, thinking']:.1f} ms,"
         f" against {got['small, thinking']:.1f} ms among 50 files."
+        f"\nTwo bare httpx requests and an unconfined bash take {got['floor']:.1f} ms."
     )
 
 

@@ -89,7 +89,6 @@ class Options:
                 raise SetupError(f"{name} takes a tuple of paths, even for one")
 
 
-@dataclass(frozen=True, kw_only=True)
 class AttemptOptions(Options):
     """Those of one of `--attempts`, which leaves nothing that another session could see."""
 
