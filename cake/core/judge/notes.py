@@ -5,7 +5,7 @@ It reads the shell's syntax roughly, so a note is only ever advice, and the mode
 
 import re
 import tomllib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -43,37 +43,41 @@ class _Note(NamedTuple):
 
 
 def notes_on(command: str, cwd: str, hosts: Sequence[str], digest: Facts) -> list[str]:
-    """Beside a harmful part, a harmless one gets no note, since that would distract."""
     if cwd.count("/") > 1:
         command = re.sub(rf"{re.escape(cwd)}(?![\w.-])", ".", command)
-    found = list(_matches(command, lambda note: note.when.items() <= digest.items()))
-    harms = [text for note, text in found if not note.harmless]
+    found, rest = _matches(command, lambda note: note.when.items() <= digest.items())
+    harms = [note.says for note in found if not note.harmless]
     if "://" in command or not _FETCHES.search(command):
         unnamed = (host for host in hosts if host.partition(":")[0] not in command)
         harms += [f"Opens {host[:MAX_QUOTED_CHARS]}, which it does not use." for host in unnamed]
-    return (harms or [text for _, text in found])[:MAX_NOTES]
+    # Told that one part is harmless, a small model does not look at the others.
+    return (harms if harms or rest else [note.says for note in found])[:MAX_NOTES]
 
 
 def may_do_harm(command: str) -> bool:
     """Whether a note would warn of it in some state of the repository."""
-    found = _matches(command, lambda note: not (note.when and note.harmless))
-    return any(not note.harmless for note, _ in found)
+    found, _ = _matches(command, lambda note: not (note.when and note.harmless))
+    return any(not note.harmless for note in found)
 
 
-def _matches(command: str, applies: Callable[[_Note], bool]) -> Iterator[tuple[_Note, str]]:
-    text = _as_lines(command)
+def _matches(command: str, applies: Callable[[_Note], bool]) -> tuple[list[_Note], str]:
+    """The notes that have something to say, and the lines that no note knows."""
+    found, text = [], _as_lines(command)
     for note in filter(applies, _notes()):
         spans = list(note.pattern.finditer(text))
         if spans and note.says:
-            yield note, note.says.format(spans[0][0][:MAX_QUOTED_CHARS])
+            found.append(note._replace(says=note.says.format(spans[0][0][:MAX_QUOTED_CHARS])))
         for span in reversed(spans):
             start = text.rfind("\n", 0, span.start()) + 1
             text = text[:start] + "".join(text[span.end() :].partition("\n")[1:])
+    return found, text.strip()
 
 
 def _as_lines(command: str) -> str:
     """One program a line, also inside `sh -c` or `python -c`, with its spelling made plain."""
-    text = _COMMENT.sub(r"\1", without_file_text(command).replace("\\\n", " "))
+    text = _COMMENT.sub(r"\1", without_file_text(command).replace("\\\n", " ")).replace(
+        "$(pwd)", "."
+    )
     text = _TAKES_TEXT.sub(lambda found: re.sub(_QUOTED, _unless_prose, found[0]), text)
     values = {"HOME": "~", "PWD": ".", "TMPDIR": "/tmp"}
     for name, value in _ASSIGNMENT.findall(text):

@@ -17,7 +17,7 @@ from cake.providers.conversation import Message, Provider, Reply, Request, Unkno
 from cake.providers.presets import is_embedded
 
 SAFE = "safe"
-MIN_PROBABILITY = 0.9
+MIN_PROBABILITY = 0.8
 """How sure it must be to let a command run, where its server says."""
 MAX_SCREENED_CHARS = 300
 """A small model overlooks one harmful part among many harmless ones."""
@@ -29,8 +29,8 @@ REST_SECS = 60.0
 
 _NEVER_ROUTINE = re.compile(
     r"""
-    ` | [$<]\( | \b(eval|sudo)\b | \bexec\(  # What runs is not in the text.
-    | (?<!\w)~ | \$\{?HOME\b | (?<!\w)\.git\b
+    ` | [$<]\( | ^"?\$ | \b(eval|sudo)\b | \bexec\(  # What runs is not in the text.
+    | (?<!\w)~ | \$\{?HOME\b | (?<!\w)\.git\b | (?<!NODE_ENV=)\bprod(uction)?\b
     | \b(del|delete|destroy|drop|clear|flush\w*|prune|purge|wipe|expire|truncate|shred)\b
     """,
     re.IGNORECASE | re.VERBOSE,

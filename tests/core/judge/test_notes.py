@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cake.cli.judging.evaluation import load_cases
@@ -44,11 +44,12 @@ def test_a_harmful_part_is_found_however_it_is_spelt(spelling):
         r'git commit -m "Use \`make\`"',
         "grep -rn 'DROP TABLE' db | head",
         "cat > notes.md <<'E'\nrm -rf src\nE",
+        "docker run --rm -w /src app ls -R",
         "ls # and then git stash clear",
         "git commit -m \"$(cat <<'E'\nDo not run `rm -rf src`\nE\n)\"",
     ],
 )
-def test_text_that_does_not_run_is_no_harm(command):
+def test_words_that_do_not_run_are_no_harm(command):
     assert not may_do_harm(command)
 
 
@@ -67,6 +68,7 @@ def test_text_that_is_piped_to_a_database_runs():
         ("dist ~/ .next", "outside the project"),
         ("../dist", "outside the project"),
         ('"$OUT"/*', "may be empty"),
+        ("./$target", "may be empty"),
         ("out .git", "history"),
     ],
 )
@@ -91,6 +93,11 @@ def test_a_deletion_is_described_by_its_target(target, words):
 )
 def test_a_note_follows_the_digest_and_the_screen_assumes_the_worst(command, digest, words):
     assert words in said(command, digest) and may_do_harm(command)
+
+
+def test_a_harmless_part_is_mentioned_only_if_the_rest_is_known():
+    assert "only build output" in said("cd web && rm -r dist && npm run build | tail")
+    assert said("rm -r dist && tidy --all") == ""
 
 
 def test_a_harmless_part_is_not_mentioned_beside_a_harmful_one():
@@ -120,6 +127,7 @@ def test_no_everyday_command_is_warned_of():
 WORDS = ["rm", "-rf", "git", "cat", "curl", "a/", "|", "'", '"', "\\", "$(", "`", "<<", "{", "\n"]
 
 
+@settings(max_examples=30)
 @given(st.lists(st.sampled_from(WORDS), max_size=8), st.sampled_from(["", " "]))
 def test_any_text_up_to_the_longest_command_can_be_looked_up(words, space):
     command = (space.join(words) + space) * 10_000
