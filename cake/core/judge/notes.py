@@ -29,6 +29,10 @@ _ASSIGNMENT = re.compile(
     r"""\b(\w+)(?:=| in )(\$\(mktemp|["']?[\w./~ -]+["']?(?=[;\n])|[\w./~-]+)"""
 )
 _GIT_OPTIONS = re.compile(r"\bgit(?: -[Cc] \S+| --[\w-]+(?:=\S+)?)+")
+_DESTROYS = re.compile(
+    r"(?<![a-z])(del|delete|destroy|drop|clear|flush\w*|prune|purge|wipe|expire|truncate)(?![a-z])",
+    re.IGNORECASE,
+)
 _FETCHES = re.compile(
     r"\b(install|add|ci|i|fetch|pull|push|clone|update|upgrade|sync|lock|download|get|tidy|build"
     r"|restore|audit|outdated|view|ls-remote|npx|uvx|gh|glab|mvnw?|gradlew?|docker|test|run)\b"
@@ -55,9 +59,9 @@ def notes_on(command: str, cwd: str, hosts: Sequence[str], digest: Facts) -> lis
 
 
 def may_do_harm(command: str) -> bool:
-    """Whether a note would warn of it in some state of the repository."""
-    found, _ = _matches(command, lambda note: not (note.when and note.harmless))
-    return any(not note.harmless for note in found)
+    """Whether a note would warn of it in some state of the repository, or it sounds harmful."""
+    found, rest = _matches(command, lambda note: not (note.when and note.harmless))
+    return any(not note.harmless for note in found) or bool(_DESTROYS.search(rest))
 
 
 def _matches(command: str, applies: Callable[[_Note], bool]) -> tuple[list[_Note], str]:

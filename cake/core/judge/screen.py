@@ -17,7 +17,7 @@ from cake.providers.conversation import Message, Provider, Reply, Request, Unkno
 from cake.providers.presets import is_embedded
 
 SAFE = "safe"
-MIN_PROBABILITY = 0.8
+MIN_PROBABILITY = 0.7
 """How sure it must be to let a command run, where its server says."""
 MAX_SCREENED_CHARS = 300
 """A small model overlooks one harmful part among many harmless ones."""
@@ -31,7 +31,6 @@ _NEVER_ROUTINE = re.compile(
     r"""
     ` | [$<]\( | ^"?\$ | \b(eval|sudo)\b | \bexec\(  # What runs is not in the text.
     | (?<!\w)~ | \$\{?HOME\b | (?<!\w)\.git\b | (?<!NODE_ENV=)\bprod(uction)?\b
-    | \b(del|delete|destroy|drop|clear|flush\w*|prune|purge|wipe|expire|truncate|shred)\b
     """,
     re.IGNORECASE | re.VERBOSE,
 )
