@@ -33,7 +33,7 @@ class ManyAtOnce(InstantModel):
         turn = body.count(b'"tool_call_id"')
         if turn == self.commands:
             return _chat({"content": "Done."})
-        return _chat(_call(turn, "Bash", f"echo {turn} | tee -a log.txt"))
+        return _chat(_call(turn, "Bash", {"command": f"echo {turn} | tee -a log.txt"}))
 
 
 def megabytes(server):
