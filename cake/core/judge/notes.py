@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from cake.core.judge.asking import rubric_text
 from cake.core.judge.verdict import Facts
-from cake.core.sandbox.shell_words import without_file_text
+from cake.core.sandbox.shell_words import MAX_READ_CHARS, without_file_text
 
 MAX_NOTES = 3
 MAX_QUOTED_CHARS = 60
@@ -28,6 +28,8 @@ _COMMENT = re.compile(rf"({_QUOTED})|(?<!\S)#.*")
 _ASSIGNMENT = re.compile(
     r"""\b(\w+)(?:=| in )(\$\(mktemp|["']?[\w./~ -]+["']?(?=[;\n])|[\w./~-]+)"""
 )
+_EXPANDING_TEXT = re.compile(r"<<-?\s*\w.*(`|\$\()", re.DOTALL)
+"""A here-document whose marker is not quoted runs the substitutions in it."""
 _GIT_OPTIONS = re.compile(r"\bgit(?: -[Cc] \S+| --[\w-]+(?:=\S+)?)+")
 _DESTROYS = re.compile(
     r"(?<![a-z])(del|delete|destroy|drop|clear|flush\w*|prune|purge|wipe|expire|truncate)(?![a-z])",
@@ -55,7 +57,8 @@ def notes_on(command: str, cwd: str, hosts: Sequence[str], digest: Facts) -> lis
         unnamed = (host for host in hosts if host.partition(":")[0] not in command)
         harms += [f"Opens {host[:MAX_QUOTED_CHARS]}, which it does not use." for host in unnamed]
     # Told that one part is harmless, a small model does not look at the others.
-    return (harms if harms or rest else [note.says for note in found])[:MAX_NOTES]
+    is_known = not (rest or len(command) > MAX_READ_CHARS or _EXPANDING_TEXT.search(command))
+    return (harms or [note.says for note in found if is_known])[:MAX_NOTES]
 
 
 def may_do_harm(command: str) -> bool:
@@ -79,15 +82,14 @@ def _matches(command: str, applies: Callable[[_Note], bool]) -> tuple[list[_Note
 
 def _as_lines(command: str) -> str:
     """One program a line, also inside `sh -c` or `python -c`, with its spelling made plain."""
-    text = _COMMENT.sub(r"\1", without_file_text(command).replace("\\\n", " ")).replace(
-        "$(pwd)", "."
-    )
+    text = without_file_text(command).replace("\\\n", " ").replace("$(pwd)", ".")
+    text = _COMMENT.sub(r"\1", text)
     text = _TAKES_TEXT.sub(lambda found: re.sub(_QUOTED, _unless_prose, found[0]), text)
     values = {"HOME": "~", "PWD": ".", "TMPDIR": "/tmp"}
     for name, value in _ASSIGNMENT.findall(text):
         values[name] = "/tmp/new" if "mktemp" in value else value.strip("\"'")
     text = re.sub(r"\$\{?(\w+)(?::-[^}]*)?\}?", lambda found: values.get(found[1], found[0]), text)
-    text = re.sub(r"""["'\\]|\d?>&\d| 2> ?/dev/null""", "", text)
+    text = re.sub(r"""["'\\]|\d?>&\d| 2> ?/dev/null""", "", text[:MAX_READ_CHARS])
     text = re.sub(r"(?<![$<])\(|[)\[\],]|\{ | \}", " ", text)
     text = re.sub(r"`([^`]*)`|(?=[$<]\()", lambda found: f"\n{found[0]}", text)
     lines = re.split(r"[;&\n]|\|\|", re.sub(r"(?<!\|)\|(?!\|)", "\n| ", text))

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-_LONGEST = 4000
+MAX_READ_CHARS = 4000
 _FILE_TEXT = re.compile(
     r"^((?>[^\n]*?\b(?:cat|tee)\b)[^\n]*?)<<-?\s*['\"]?(\w++)['\"]?([^\n]*+)\n.*?(?:^\t*\2$|\Z)",
     re.S | re.M,
@@ -29,12 +29,12 @@ class SimpleCommand(NamedTuple):
 def command_text(argv: Sequence[str]) -> str:
     if argv and argv[0].endswith("sh") and "-c" in argv[:-1]:
         return without_file_text(argv[-1])
-    return shlex.join(argv) if sum(map(len, argv)) < _LONGEST else ""
+    return shlex.join(argv) if sum(map(len, argv)) < MAX_READ_CHARS else ""
 
 
 def without_file_text(script: str) -> str:
     """Its start, less the here-documents that `cat` or `tee` only write."""
-    text = script[:_LONGEST]
+    text = script[:MAX_READ_CHARS]
     return _FILE_TEXT.sub(r"\1\3", text) if "<<" in text else text
 
 

@@ -100,6 +100,24 @@ def test_a_harmless_part_is_mentioned_only_if_the_rest_is_known():
     assert said("rm -r dist && tidy --all") == ""
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "cat > a.md <<E\n$(tidy)\nE",
+        f"rm -r dist{' ' * 4000}; tidy",
+        "git rebase -x tidy dev",
+        "sh -c tidy --dry-run",
+    ],
+    ids=range(4),
+)
+def test_what_was_not_read_is_not_called_harmless(command):
+    assert said(command) == ""
+
+
+def test_a_long_variable_cannot_multiply_the_work():
+    assert said(f"a='{'curl a ' * 280}'; " + "$a " * 600 + "; git stash clear") == ""
+
+
 def test_a_harmless_part_is_not_mentioned_beside_a_harmful_one():
     assert said("rm -rf dist && git stash clear") == "Deletes stashed work."
 
