@@ -114,7 +114,8 @@ async def test_a_tree_that_never_rests_is_judged_as_unknown(judge, model, tree, 
     tree.digest._run = keep_writing
     ruling = await judge.rule("ls")
     assert (ruling.verdict, ruling.digest["state"]) == ("allow", "unknown")
-    assert model.judged[-1]["repo_digest"] == ruling.digest
+    # The requests overlap, so they arrive in any order.
+    assert ruling.digest in [asked["repo_digest"] for asked in model.judged]
 
 
 async def test_a_failure_is_reported_once_and_not_kept(judge, model, until):
