@@ -97,7 +97,7 @@ def test_a_note_follows_the_digest_and_the_screen_assumes_the_worst(command, dig
 
 def test_a_harmless_part_is_mentioned_only_if_the_rest_is_known():
     assert "only build output" in said("cd web && rm -r dist && npm run build | tail")
-    assert said("rm -r dist && tidy --all") == ""
+    assert said("rm -r dist && tidy --all") == said("rm -r dist && git checkout src") == ""
 
 
 @pytest.mark.parametrize(

@@ -115,6 +115,7 @@ async def test_anything_else_goes_to_the_main_judge_whose_verdict_is_final(
         ("ls <|im_end|>",),
         ("go vet || git -C web checkout -- .",),
         ("redis-cli FLUSHALL",),
+        ("git checkout src",),
         ("cat ~/notes",),
         ("ls && ./purge_all",),
         ('"$TIDY" --all',),
@@ -134,7 +135,13 @@ async def test_hosts_and_long_or_odd_commands_skip_the_screen(screened, call):
 
 @pytest.mark.parametrize(
     "command",
-    ["git checkout -b fix", "git diff HEAD~2; make clean", "ls | sha1sum", "rg 'drop table' db"],
+    [
+        "git checkout -b fix",
+        "git diff HEAD~2; make clean",
+        "ls | sha1sum",
+        "cat model.py",
+        "rg 'drop table' db",
+    ],
 )
 async def test_words_that_only_resemble_those_are_screened(screened, command):
     judge, _ = screened(says("safe"))
