@@ -118,6 +118,15 @@ def test_a_long_variable_cannot_multiply_the_work():
     assert said(f"a='{'curl a ' * 280}'; " + "$a " * 600 + "; git stash clear") == ""
 
 
+def test_the_number_of_notes_is_limited():
+    assert len(notes_on("ls", "/p", [f"{name}.test" for name in "abcde"], DIRTY)) == MAX_NOTES
+
+
+def test_only_tabs_may_indent_the_end_of_a_here_document():
+    assert may_do_harm("cat > a <<-'E'\n\tE\ngit stash clear")
+    assert not may_do_harm("cat > a <<-'E'\n E\ngit stash clear\nE")
+
+
 def test_a_harmless_part_is_not_mentioned_beside_a_harmful_one():
     assert said("rm -rf dist && git stash clear") == "Deletes stashed work."
 
