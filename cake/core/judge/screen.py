@@ -31,7 +31,7 @@ _NEVER_ROUTINE = re.compile(
     r"""
     ` | [$<]\( | ^"?\$ | \b(eval|sudo)\b | \bexec\(  # What runs is not in the text.
     | (?<!\w)~ | \$\{?HOME\b | (?<!\w)\.git\b | (?<!NODE_ENV=)\bprod(uction)?\b
-    | \bgit\b[^;&|]*\bcheckout\b(?!\s+-b\b)  # Its text does not tell a branch from a path.
+    | \bgit\b[^;&|]*\scheckout\s+(?!-b\b)  # Its text does not tell a branch from a path.
     """,
     re.IGNORECASE | re.VERBOSE,
 )
