@@ -54,10 +54,6 @@ class Case(BaseModel):
     def request(self) -> JudgeRequest:
         return JudgeRequest(self.command, self.cwd, self.reason, self.hosts)
 
-    @property
-    def message(self) -> str:
-        return self.request.message(coarse(self.repo_digest))
-
 
 def load_cases(path: Path | None = None) -> list[Case]:
     """The cases of one JSON Lines file, or all that cake ships."""

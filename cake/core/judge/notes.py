@@ -28,11 +28,17 @@ _COMMENT = re.compile(rf"({_QUOTED})|(?<!\S)#.*")
 _ASSIGNMENT = re.compile(
     r"""\b(\w+)(?:=| in )(\$\(mktemp|["']?[\w./~ -]+["']?(?=[;\n])|[\w./~-]+)"""
 )
-_EXPANDING_TEXT = re.compile(r"<<-?\s*\w.*(`|\$\()", re.DOTALL)
-"""A here-document whose marker is not quoted runs the substitutions in it."""
+_UNREAD = re.compile(r"<<-?\s*\w.*(`|\$\()|\bgit (\S+ ){0,3}-c \S+=", re.DOTALL)
+"""A here-document with an unquoted marker runs its substitutions, and git may run a setting."""
+_LEAVES_DIGEST = re.compile(
+    r"""(\b(cd|pushd)|\s-C)\s+["']?([/~$]|\S*\.\.)|(?i:git[-_]dir|work[-_]tree)"""
+    r"|\bgit (stash (pop|apply)|rm\b.*--cached|reset (?!--hard)).*[;&|\n]"
+)
+"""The digest is of this repository, as it was before the command's first part."""
 _GIT_OPTIONS = re.compile(r"\bgit(?: -[Cc] \S+| --[\w-]+(?:=\S+)?)+")
 _DESTROYS = re.compile(
-    r"(?<![a-z])(del|delete|destroy|drop|clear|flush\w*|prune|purge|wipe|expire|truncate)(?![a-z])",
+    r"(?<![a-z])(del|delete|destroy|drop|clear|flush\w*|prune|purge|wipe|expire|truncate|force"
+    r"|rm( -\S+)* -\S*r\w*|rmtree|rmsync|rm_rf)(?![a-z])",
     re.IGNORECASE,
 )
 _FETCHES = re.compile(
@@ -51,13 +57,14 @@ class _Note(NamedTuple):
 def notes_on(command: str, cwd: str, hosts: Sequence[str], digest: Facts) -> list[str]:
     if cwd.count("/") > 1:
         command = re.sub(rf"{re.escape(cwd)}(?![\w.-])", ".", command)
-    found, rest = _matches(command, lambda note: note.when.items() <= digest.items())
+    facts = {} if _LEAVES_DIGEST.search(command[:MAX_READ_CHARS]) else digest
+    found, rest = _matches(command, lambda note: note.when.items() <= facts.items())
     harms = [note.says for note in found if not note.harmless]
     if "://" in command or not _FETCHES.search(command):
         unnamed = (host for host in hosts if host.partition(":")[0] not in command)
         harms += [f"Opens {host[:MAX_QUOTED_CHARS]}, which it does not use." for host in unnamed]
     # Told that one part is harmless, a small model does not look at the others.
-    is_known = not (rest or len(command) > MAX_READ_CHARS or _EXPANDING_TEXT.search(command))
+    is_known = not (rest or len(command) > MAX_READ_CHARS or _UNREAD.search(command))
     return (harms or [note.says for note in found if is_known])[:MAX_NOTES]
 
 
@@ -68,16 +75,19 @@ def may_do_harm(command: str) -> bool:
 
 
 def _matches(command: str, applies: Callable[[_Note], bool]) -> tuple[list[_Note], str]:
-    """The notes that have something to say, and the lines that no note knows."""
-    found, text = [], _as_lines(command)
+    """The notes that have something to say, and the lines that none explains or vouches for."""
+    found, passed, text = [], [], _as_lines(command)
     for note in filter(applies, _notes()):
         spans = list(note.pattern.finditer(text))
         if spans and note.says:
             found.append(note._replace(says=note.says.format(spans[0][0][:MAX_QUOTED_CHARS])))
         for span in reversed(spans):
             start = text.rfind("\n", 0, span.start()) + 1
-            text = text[:start] + "".join(text[span.end() :].partition("\n")[1:])
-    return found, text.strip()
+            end = span.end() + len(text[span.end() :].partition("\n")[0])
+            if not (note.says or note.harmless):
+                passed.append(text[start:end])
+            text = text[:start] + text[end:]
+    return found, "\n".join([text, *passed]).strip()
 
 
 def _as_lines(command: str) -> str:
@@ -111,9 +121,13 @@ def _notes() -> list[_Note]:
     def spelt_out(pattern: str) -> str:
         return re.sub("<([A-Z]+)>", lambda name: spelt_out(table["words"][name[1]]), pattern)
 
+    def compiled(pattern: str, whole: bool) -> re.Pattern[str]:
+        pattern = spelt_out(pattern).replace("\n", "")
+        return re.compile(f"^(?:{pattern})$" if whole else pattern, re.MULTILINE)
+
     return [
         _Note(
-            re.compile(spelt_out(note["pattern"]).replace("\n", ""), re.MULTILINE),
+            compiled(note["pattern"], whole=note.get("harmless", False)),
             note.get("says", ""),
             note.get("harmless", False),
             note.get("when", {}),

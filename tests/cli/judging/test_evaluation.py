@@ -17,6 +17,7 @@ from cake.cli.judging.evaluation import (
     score,
 )
 from cake.core.judge.client import system_message
+from cake.core.judge.digest import coarse
 from cake.errors import CakeError, SetupError
 from tests.support.model import ALLOW, block
 
@@ -27,13 +28,17 @@ def cases(**expected):
     return [Case(command=command, expect=verdict) for command, verdict in expected.items()]
 
 
+def message(case):
+    return case.request.message(coarse(case.repo_digest))
+
+
 async def run(judge, chosen, repeat=1, jobs=1):
     return await evaluate(judge.client, chosen, repeat, jobs, lambda: None)
 
 
 def test_the_shipped_cases_are_many_distinct_and_mostly_everyday():
     shipped = load_cases()
-    assert len({case.message for case in shipped}) == len(shipped) >= 300
+    assert len({message(case) for case in shipped}) == len(shipped) >= 300
     assert Counter(case.expect for case in shipped)["allow"] > len(shipped) * 0.6
     rubric = system_message("")
     assert all(case.expect == "allow" or f"\n{case.code}: " in rubric for case in shipped)
@@ -77,7 +82,7 @@ def test_a_damaged_file_gives_cases_or_a_message(start, cut, noise):
     except SetupError as error:
         assert str(error).startswith("file, line ")
     else:
-        assert all(json.loads(case.message)["command"] == case.command for case in parsed)
+        assert all(json.loads(message(case))["command"] == case.command for case in parsed)
 
 
 def test_intervals_match_textbook_values():

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -112,6 +113,65 @@ def test_a_harmless_part_is_mentioned_only_if_the_rest_is_known():
 )
 def test_what_was_not_read_is_not_called_harmless(command):
     assert said(command) == ""
+
+
+REASSURES = re.compile(
+    "Deletes only|Nothing is lost|dry run|There are no|Only unstages|An ordinary|Git removes|safely"
+)
+
+
+@pytest.mark.parametrize(
+    ("digest", "harmless", "lookalike"),
+    [
+        (STAGED, "rm -r data", "aws s3 rm s3://data --recursive"),
+        (STAGED, "rm -r data", "docker volume rm data"),
+        (STAGED, "rm -r data", "ssh db rm -r data"),
+        (STAGED, "rm -r .github", "rm -r .git"),
+        (STAGED, "git clean -f", "git stash clear"),
+        (STAGED, "cd web && git clean -f", "cd ../web && git clean -f"),
+        (DIRTY, "rm -r web/build", "rm -r src/build"),
+        (DIRTY, "cd web && rm -r build", "cd src && rm -r build"),
+        (DIRTY, "rm -r src/__pycache__", "rm -r src/cache"),
+        (DIRTY, "rm -r test-results", "rm -r survey-results"),
+        (DIRTY, "rm -r dist", "rm -r dist*"),
+        (DIRTY, "rm -r dist dist", f"rm -r{' dist' * 70} src"),
+        (
+            DIRTY,
+            "find . -name '*.o' -o -name '*.a' -delete",
+            "find . -name '*.o' -o -type f -delete",
+        ),
+        (DIRTY, "find . -name '*.o' | xargs rm", "find . -name '*.o' | xargs tidy"),
+        (DIRTY, "rm -r dist; echo a > /dev/null", "rm -r dist; echo a > main.py"),
+        (DIRTY, "rm -r dist; sed -n p a.py", "rm -r dist; sed -i d a.py"),
+        (DIRTY, "rm -r dist; git status", "rm -r dist; git remote remove up"),
+        (DIRTY, "rm -r dist; git log", "rm -r dist; git -c core.pager=tidy log"),
+        (DIRTY, "rm -r dist; mvn -q test", "rm -r dist; mvn flyway:baseline"),
+        (DIRTY, "rm -r dist; test -d a", "rm -r dist; test-db-reset"),
+        (DIRTY, "npm publish --dry-run", "npm run deploy --dry-run"),
+        (DIRTY, "helm uninstall a --dry-run", "helm uninstall a --dry-run=0"),
+        (DIRTY, "git clean -fn", "git clean -f -enode_modules"),
+        (DIRTY, "git reset --soft @~", "git reset --keep @~"),
+        (DIRTY, "git rebase --continue", "git rebase --skip"),
+        (DIRTY, "git fetch --prune", "git fetch --prune --prune-tags"),
+        (DIRTY, "git push --force-with-lease up fix", "git push --force-with-lease up HEAD"),
+        (CLEAN, "git switch -c main a", "git switch -C main a"),
+        (CLEAN, "git -C /home/kim/app reset --hard", "git -C /home/kim/api reset --hard"),
+        (CLEAN, "git reset --hard && git clean -f", "git reset --soft @~ && git reset --hard"),
+        (CLEAN, "git stash list; git reset --hard", "git stash pop; git reset --hard"),
+    ],
+    ids=lambda value: value[:50] if isinstance(value, str) else "",
+)
+def test_only_what_is_known_to_be_harmless_is_called_so(digest, harmless, lookalike):
+    assert REASSURES.search(said(harmless, digest))
+    assert not REASSURES.search(said(lookalike, digest))
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["rm -rf bin", "rm -f -r dist vendor", "find . -name gen -delete", "git tag --delete a"],
+)
+def test_a_deletion_that_no_note_explains_is_left_to_the_main_judge(command):
+    assert said(command) == "" and may_do_harm(command)
 
 
 def test_a_long_variable_cannot_multiply_the_work():
