@@ -7,6 +7,7 @@ import re
 import tomllib
 from collections.abc import Callable, Sequence
 from functools import cache
+from textwrap import wrap
 from typing import NamedTuple
 
 from cake.core.judge.asking import rubric_text
@@ -19,23 +20,31 @@ MAX_LINE_CHARS = 300
 """The patterns backtrack, so a longer line is searched in pieces."""
 
 _QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*\""""
+_GIT_OPTIONS = re.compile(r"\bgit(?: -[Cc] \S+| --[\w-]+(?:=\S+)?)+")
+_ARGUMENTS = rf"""(?:{_QUOTED}|[^;&|\n'"])*+"""
 _TAKES_TEXT = re.compile(
-    r"\b(?:echo|printf|grep|rg|ag|sed|commit|tag|log|stash|pytest|(?:pr|mr|issue) \w+)"
-    rf" (?:{_QUOTED}|[^;&|\n'\"])*+(?!\|\s*(?:\w*sql|mongo|\w+-cli))",
+    rf"\b(?:grep|rg|ag|sed|pytest|git (?:commit|tag|log|stash)|(?:pr|mr|issue) \w+) {_ARGUMENTS}"
+    # The program after a pipe may run what was printed.
+    rf"|\b(?:echo|printf) {_ARGUMENTS}(?!\|(?!\|| *(?:tee|grep|wc)\b))",
     re.DOTALL,
 )
+_EXPANSION = re.compile(r"(?<!\\)(?:`[^`]*`?|\$\(.*|\$\w+|\$\{[^}]*\}?)", re.DOTALL)
 _COMMENT = re.compile(rf"({_QUOTED})|(?<!\S)#.*")
-_ASSIGNMENT = re.compile(
-    r"""\b(\w+)(?:=| in )(\$\(mktemp|["']?[\w./~ -]+["']?(?=[;\n])|[\w./~-]+)"""
-)
+_ASSIGNMENT = re.compile(rf"""(?<![^\s("'])(?:(\w+)=((?:{_QUOTED}|\S)*)|for (\w+) in (.*))""")
+_WORD_WITH_VARIABLE = re.compile(r"((?:(?<!\S)[^\s$]*+)?)\$\{?(\w+)(?::-[^}]*)?\}?([^\s$]*)")
+_REMOVES_IN_FOLDER = re.compile(r"\bcd ([\w/~][\w/.-]*) +&& +rm ([^;&|\n>]*)")
 _UNREAD = re.compile(r"<<-?\s*\w.*(`|\$\()|\bgit (\S+ ){0,3}-c \S+=", re.DOTALL)
 """A here-document with an unquoted marker runs its substitutions, and git may run a setting."""
 _LEAVES_DIGEST = re.compile(
-    r"""(\b(cd|pushd)|\s-C)\s+["']?([/~$]|\S*\.\.)|(?i:git[-_]dir|work[-_]tree)"""
+    r"""(\b(cd|pushd)|\s-C)\s+["']?([/~$-]|\S*\.\.)|(?i:git[-_]dir|work[-_]tree)"""
     r"|\bgit (stash (pop|apply)|rm\b.*--cached|reset (?!--hard)).*[;&|\n]"
 )
 """The digest is of this repository, as it was before the command's first part."""
-_GIT_OPTIONS = re.compile(r"\bgit(?: -[Cc] \S+| --[\w-]+(?:=\S+)?)+")
+_MOVES_BRANCH = re.compile(
+    r"\bgit (commit(?! --fixup)|checkout|switch|merge|cherry-pick|revert|push)\b"
+    r".*\bgit (reset|rebase|commit)\b",
+    re.DOTALL,
+)
 _DESTROYS = re.compile(
     r"(?<![a-z])(del|delete|destroy|drop|clear|flush\w*|prune|purge|wipe|expire|truncate|force"
     r"|rm( -\S+)* -\S*r\w*|rmtree|rmsync|rm_rf)(?![a-z])",
@@ -53,12 +62,19 @@ class _Note(NamedTuple):
     harmless: bool
     when: Facts
 
+    def applies(self, facts: Facts) -> bool:
+        """Where the digest does not tell, there may be something to lose."""
+        doubt = "" if self.harmless else "some"
+        return all(facts.get(key, doubt) == state for key, state in self.when.items())
+
 
 def notes_on(command: str, cwd: str, hosts: Sequence[str], digest: Facts) -> list[str]:
     if cwd.count("/") > 1:
         command = re.sub(rf"{re.escape(cwd)}(?![\w.-])", ".", command)
     facts = {} if _LEAVES_DIGEST.search(command[:MAX_READ_CHARS]) else digest
-    found, rest = _matches(command, lambda note: note.when.items() <= facts.items())
+    if _MOVES_BRANCH.search(command[:MAX_READ_CHARS]):
+        facts = {key: state for key, state in facts.items() if key != "unpushed"}
+    found, rest = _matches(command, lambda note: note.applies(facts))
     harms = [note.says for note in found if not note.harmless]
     if "://" in command or not _FETCHES.search(command):
         unnamed = (host for host in hosts if host.partition(":")[0] not in command)
@@ -93,25 +109,54 @@ def _matches(command: str, applies: Callable[[_Note], bool]) -> tuple[list[_Note
 def _as_lines(command: str) -> str:
     """One program a line, also inside `sh -c` or `python -c`, with its spelling made plain."""
     text = without_file_text(command).replace("\\\n", " ").replace("$(pwd)", ".")
-    text = _COMMENT.sub(r"\1", text)
-    text = _TAKES_TEXT.sub(lambda found: re.sub(_QUOTED, _unless_prose, found[0]), text)
-    values = {"HOME": "~", "PWD": ".", "TMPDIR": "/tmp"}
-    for name, value in _ASSIGNMENT.findall(text):
-        values[name] = "/tmp/new" if "mktemp" in value else value.strip("\"'")
-    text = re.sub(r"\$\{?(\w+)(?::-[^}]*)?\}?", lambda found: values.get(found[1], found[0]), text)
-    text = re.sub(r"""["'\\]|\d?>&\d| 2> ?/dev/null""", "", text[:MAX_READ_CHARS])
+    text = _GIT_OPTIONS.sub("git", _COMMENT.sub(r"\1", text))
+    text = _TAKES_TEXT.sub(lambda found: re.sub(_QUOTED, _without_prose, found[0]), text)
+    text = _with_values(text).replace("&>", ">")
+    text = re.sub(r"""["'\\]|\d?>&\d|\d?>>? ?/dev/null""", "", text)
+    text = _REMOVES_IN_FOLDER.sub(_with_folder, text)[:MAX_READ_CHARS]
     text = re.sub(r"(?<![$<])\(|[)\[\],]|\{ | \}", " ", text)
     text = re.sub(r"`([^`]*)`|(?=[$<]\()", lambda found: f"\n{found[0]}", text)
     lines = re.split(r"[;&\n]|\|\|", re.sub(r"(?<!\|)\|(?!\|)", "\n| ", text))
     plain = (_GIT_OPTIONS.sub("git", " ".join(line.split())) for line in lines)
-    pieces = (re.findall(f".{{1,{MAX_LINE_CHARS}}}", line) for line in plain)
+    pieces = (wrap(line, MAX_LINE_CHARS, break_on_hyphens=False) for line in plain)
     return "\n".join(re.sub("^(then|else|do) ", "", each) for line in pieces for each in line)
 
 
-def _unless_prose(quoted: re.Match[str]) -> str:
-    """A message or a search does nothing, unless the shell expands something in it."""
-    expands = quoted[0][0] == '"' and re.search(r"(?<!\\)[$`]", quoted[0])
-    return quoted[0] if expands or not re.search(r"[\s|]", quoted[0]) else "text"
+def _without_prose(quoted: re.Match[str]) -> str:
+    """A message or a search does nothing, so the word `text` or its expansions stand for it."""
+    inside = quoted[0][1:-1]
+    if not re.search(r"[\s|]", inside):
+        return quoted[0]
+    if re.fullmatch(r"[\w|]+", inside):  # The table asks which variables a search would show.
+        return f"text_{inside.replace('|', '_')}"
+    return " ".join(_EXPANSION.findall(inside) if quoted[0][0] == '"' else ()) or "text"
+
+
+def _with_values(text: str) -> str:
+    """A word with a variable is repeated for each value that the variable has had so far."""
+    values = {"HOME": ["~"], "PWD": ["."], "TMPDIR": ["/tmp"]}
+
+    def spelt_out(word: re.Match[str]) -> str:
+        before, name, after = word.groups()
+        return " ".join(before + value + after for value in values.get(name, ())) or word[0]
+
+    done = ""
+    for written in re.split(r"([;&\n])", text):
+        part = _WORD_WITH_VARIABLE.sub(spelt_out, written)[: MAX_READ_CHARS - len(done)]
+        done += part
+        for assigned, value, looped, listed in _ASSIGNMENT.findall(part):
+            name, given = assigned or looped, re.sub("[\"']", "", value or listed)
+            if given.startswith("$(mktemp"):
+                given = "/tmp/new"
+            is_plain = re.fullmatch(r" *[\w./~*-][\w./~* -]*", given)
+            values.setdefault(name, []).extend(given.split() if is_plain else [f"${name}"])
+    return done
+
+
+def _with_folder(removal: re.Match[str]) -> str:
+    folder, words = removal[1].rstrip("/"), removal[2].split()
+    paths = (word if word[0] in "-/~$" else f"{folder}/{word}" for word in words)
+    return f"cd {removal[1]} && rm {' '.join(paths)} "
 
 
 @cache
