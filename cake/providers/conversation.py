@@ -95,6 +95,8 @@ class Request(NamedTuple):
     """Room for the answer. A model that is known to reason first gets more."""
     first_token: bool = False
     """Asks for `Reply.first_token`."""
+    continues: bool = False
+    """The last item is the start of the reply. Only for llama.cpp, whose text may repeat it."""
 
 
 class Reply(NamedTuple):

@@ -41,7 +41,7 @@ def arrange(request: Request) -> tuple[str, list[Item]]:
         del items[0]
     if items and from_model(items[0]):
         items.insert(0, _BEGIN)
-    if items and from_model(items[-1]):
+    if items and from_model(items[-1]) and not request.continues:
         items.append(_GO_ON)
     return "\n\n".join(filter(None, texts)), items
 

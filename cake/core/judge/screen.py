@@ -1,7 +1,7 @@
 """The quick first stage, which answers one word and can only let a command through."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import inf
 from time import monotonic
 
@@ -63,15 +63,18 @@ class JudgeScreen:
         return not (_NEVER_ROUTINE.search(command) or may_do_harm(command))
 
     def request(self, command: str) -> Request:
-        return Request(
+        turns = [*self._examples, Message("user", command)]
+        request = Request(
             self._system,
-            [*self._examples, Message("user", command)],
+            turns,
             cache_key="cake-screen",
             temperature=0,
-            # On a processor, the token that ends the reply is a good part of the wait.
-            max_tokens=1 if is_embedded(self.model) else MAX_REPLY_TOKENS,
+            max_tokens=MAX_REPLY_TOKENS,
             first_token=True,
         )
+        if not is_embedded(self.model):
+            return request
+        return request._replace(items=_as_list(turns), max_tokens=1, continues=True)
 
     async def ask(self, command: str) -> Ruling:
         """Anything but an allow leaves the command to the main judge, so nothing is retried."""
@@ -95,13 +98,29 @@ class JudgeScreen:
             self._rests_until = monotonic() + REST_SECS
 
     def _is_sure(self, reply: Reply) -> bool:
-        is_whole = reply.stop == "end" or (reply.stop == "cut_off" and is_embedded(self.model))
-        if not is_whole or reply.calls or _word(reply.text) != SAFE:
-            return False
-        if reply.first_token is None:
-            return True
-        chances = (chance for token, chance in reply.first_token.items() if _word(token) == SAFE)
-        return sum(chances) > MIN_PROBABILITY
+        chances = (reply.first_token or {}).items()
+        is_likely = sum(p for token, p in chances if _word(token) == SAFE) > MIN_PROBABILITY
+        if is_embedded(self.model):
+            return is_likely
+        said_so = reply.stop == "end" and not reply.calls and _word(reply.text) == SAFE
+        return said_so and (is_likely or reply.first_token is None)
+
+
+def _as_list(turns: Sequence[Message]) -> list[Message]:
+    """On a processor, the tokens that end one turn and begin the next are a third of the wait.
+
+    So the model goes on with a list of its own. No screened command has a backtick to forge an
+    entry with. The last entry has its own turn, since llama.cpp can take a recurrent model back
+    only to a few places, such as the last user message.
+    """
+    *rated, last = (f"Command: `{turn.content}`\nRating:" for turn in turns[::2])
+    entries = (f"{entry} {word.content}" for entry, word in zip(rated, turns[1::2], strict=True))
+    return [
+        Message("user", "Rate each command."),
+        Message("assistant", "\n\n".join(entries)),
+        Message("user", "Go on."),
+        Message("assistant", last),
+    ]
 
 
 def _word(text: str) -> str:
