@@ -20,7 +20,7 @@ MAX_LINE_CHARS = 300
 """The patterns backtrack, so a longer line is searched in pieces."""
 
 _QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*\""""
-_GIT_OPTIONS = re.compile(r"\bgit(?: -[Cc] \S+| --[\w-]+(?:=\S+)?)+")
+_GIT_OPTIONS = re.compile(rf"\bgit(?: -[Cc] (?:{_QUOTED}|\S)++| --[\w-]+(?:=\S+)?)+")
 _ARGUMENTS = rf"""(?:{_QUOTED}|[^;&|\n'"])*+"""
 _TAKES_TEXT = re.compile(
     rf"\b(?:grep|rg|ag|sed|pytest|git (?:commit|tag|log|stash)|(?:pr|mr|issue) \w+) {_ARGUMENTS}"
@@ -113,7 +113,7 @@ def _as_lines(command: str) -> str:
     text = _TAKES_TEXT.sub(lambda found: re.sub(_QUOTED, _without_prose, found[0]), text)
     text = _with_values(text).replace("&>", ">")
     text = re.sub(r"""["'\\]|\d?>&\d|\d?>>? ?/dev/null""", "", text)
-    text = _REMOVES_IN_FOLDER.sub(_with_folder, text)[:MAX_READ_CHARS]
+    text = _cut(_REMOVES_IN_FOLDER.sub(_with_folder, text))
     text = re.sub(r"(?<![$<])\(|[)\[\],]|\{ | \}", " ", text)
     text = re.sub(r"`([^`]*)`|(?=[$<]\()", lambda found: f"\n{found[0]}", text)
     lines = re.split(r"[;&\n]|\|\|", re.sub(r"(?<!\|)\|(?!\|)", "\n| ", text))
@@ -150,13 +150,18 @@ def _with_values(text: str) -> str:
                 given = "/tmp/new"
             is_plain = re.fullmatch(r" *[\w./~*-][\w./~* -]*", given)
             values.setdefault(name, []).extend(given.split() if is_plain else [f"${name}"])
-    return done
+    return _cut(done)
 
 
 def _with_folder(removal: re.Match[str]) -> str:
     folder, words = removal[1].rstrip("/"), removal[2].split()
     paths = (word if word[0] in "-/~$" else f"{folder}/{word}" for word in words)
     return f"cd {removal[1]} && rm {' '.join(paths)} "
+
+
+def _cut(text: str) -> str:
+    """What is left out becomes a line that no note knows."""
+    return text if len(text) < MAX_READ_CHARS else f"{text[:MAX_READ_CHARS]}\n..."
 
 
 @cache

@@ -24,6 +24,7 @@ def said(command, digest=DIRTY, hosts=()):
     [
         "git push -f up dev",
         "make test && git -C web -c a.b=c push up +dev 2>&1 | tail",
+        "git -C 'my app' push -f",
         "sh -c 'ls; git push --force'",
         """python3 -c "import subprocess; subprocess.run(['git', 'push', '-uf'])" """,
         "g''it pu\\sh \\\n --mirror",
@@ -154,8 +155,9 @@ def test_a_harmless_part_is_mentioned_only_if_the_rest_is_known():
         f"rm -r dist{' ' * 4000}; tidy",
         "git rebase -x tidy dev",
         "sh -c tidy --dry-run",
+        f"rm -r dist; a={'a' * 200}; {'echo $a; ' * 30} tidy",
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_what_was_not_read_is_not_called_harmless(command):
     assert said(command) == ""
