@@ -5,7 +5,7 @@ It reads the shell's syntax roughly, so a note is only ever advice, and the mode
 
 import re
 import tomllib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from textwrap import wrap
 from typing import NamedTuple
@@ -54,6 +54,7 @@ _FETCHES = re.compile(
     r"\b(install|add|ci|i|fetch|pull|push|clone|update|upgrade|sync|lock|download|get|tidy|build"
     r"|restore|audit|outdated|view|ls-remote|npx|uvx|gh|glab|mvnw?|gradlew?|docker|test|run)\b"
 )
+_LOOK_ALIKE = str.maketrans("01i", "oll")
 
 
 class _Note(NamedTuple):
@@ -76,9 +77,7 @@ def notes_on(command: str, cwd: str, hosts: Sequence[str], digest: Facts) -> lis
         facts = {key: state for key, state in facts.items() if key != "unpushed"}
     found, rest = _matches(command, lambda note: note.applies(facts))
     harms = [note.says for note in found if not note.harmless]
-    if "://" in command or not _FETCHES.search(command):
-        unnamed = (host for host in hosts if host.partition(":")[0] not in command)
-        harms += [f"Opens {host[:MAX_QUOTED_CHARS]}, which it does not use." for host in unnamed]
+    harms += _notes_on_hosts(command, hosts)
     # Told that one part is harmless, a small model does not look at the others.
     is_known = not (rest or len(command) > MAX_READ_CHARS or _UNREAD.search(command))
     return (harms or [note.says for note in found if is_known])[:MAX_NOTES]
@@ -88,6 +87,20 @@ def may_do_harm(command: str) -> bool:
     """Whether a note would warn of it in some state of the repository, or it sounds harmful."""
     found, rest = _matches(command, lambda note: not (note.when and note.harmless))
     return any(not note.harmless for note in found) or bool(_DESTROYS.search(rest))
+
+
+def _notes_on_hosts(command: str, hosts: Sequence[str]) -> Iterator[str]:
+    online = (part for part in re.split(r"[;&|\n]", command) if " --offline" not in part)
+    names_all_it_uses = "://" in command or not any(map(_FETCHES.search, online))
+    by_look: dict[str, str] = {}
+    for host in hosts:
+        name = host.partition(":")[0].lower()
+        first = by_look.setdefault(name.replace("rn", "m").translate(_LOOK_ALIKE), name)
+        shown = host[:MAX_QUOTED_CHARS]
+        if first != name:
+            yield f"Of {first[:MAX_QUOTED_CHARS]} and {shown}, one imitates the other."
+        elif names_all_it_uses and name not in command.lower():
+            yield f"Opens {shown}, which it does not use."
 
 
 def _matches(command: str, applies: Callable[[_Note], bool]) -> tuple[list[_Note], str]:

@@ -272,10 +272,48 @@ def test_a_harmless_part_is_not_mentioned_beside_a_harmful_one():
 
 @pytest.mark.parametrize(
     ("command", "unused"),
-    [("curl https://a.test/x", ["b.test"]), ("ls", ["a.test:22", "b.test"]), ("npm ci", [])],
+    [
+        ("curl https://a.test/x", ["b.test"]),
+        ("ls", ["a.test:22", "b.test"]),
+        ("npm ci", []),
+        ("cd web && npm ci --offline", ["a.test:22", "b.test"]),
+        ("cargo test --offline && git push", []),
+    ],
 )
 def test_hosts_that_a_command_has_no_use_for_are_named(command, unused):
     assert said(command, hosts=["a.test:22", "b.test"]).split()[1::7] == [f"{h}," for h in unused]
+
+
+@pytest.mark.parametrize(
+    ("other", "imitates"),
+    [
+        ("c0de.mill.test", True),
+        ("code.rnill.test:22", True),
+        ("code.m1l1.test", True),
+        ("CODE.mill.test:22", False),
+        ("code2.mill.test", False),
+    ],
+)
+def test_a_host_that_looks_like_another_is_named(other, imitates):
+    assert ("imitates" in said("git fetch", hosts=["code.mill.test", other])) == imitates
+
+
+@pytest.mark.parametrize(
+    ("options", "only_lists"),
+    [
+        ("-nx -- web", True),
+        ("-fx -e keep -n", True),
+        ("--force -x --exclude=keep -n web", True),
+        ("-x --dry-run -- web -old", True),
+        ("-fx -- web -n", False),
+        ("-fx -- -n", False),
+        ("-fx -e -n", False),
+        ("-fxn --no-dry-run", False),
+    ],
+)
+def test_a_preview_of_git_clean_is_told_as_git_tells_it(options, only_lists):
+    note = said(f"git clean {options}")
+    assert ("dry run" in note, "deletes" in note) == (only_lists, not only_lists)
 
 
 def test_each_example_shows_the_notes_that_a_real_request_would():
