@@ -28,6 +28,7 @@ from cake.extensions.hooks import HookOutcome, Hooks
 from cake.providers.conversation import Provider, ToolSpec
 from cake.store.sessions import FORMAT_VERSION
 from cake.tools.builtin import BUILTIN_NAMES
+from cake.tools.fetch import Fetch
 from cake.tools.outputs import OutputStore
 from cake.tools.undo import UndoTool
 
@@ -118,6 +119,9 @@ class SessionResources:
         if self.options.no_tools:
             return []
         everything = [*self.sandbox.tools, *more, *self.extension_tools]
+        if not (self.settings.sandbox.allow_hosts or self.permissions.may_open_hosts):
+            # Every call would be refused, and a small model can spend its whole task on trying.
+            everything = [tool for tool in everything if not isinstance(tool, Fetch)]
         return [tool for tool in everything if _is_offered(tool, self.sandbox.in_force)]
 
 

@@ -219,6 +219,15 @@ class Permissions:
         return answer and UserAnswer(answer.decision != "deny", answer.advice)
 
     @property
+    def may_open_hosts(self) -> bool:
+        """Whether the judge, the user or an earlier answer could grant one."""
+        return (
+            self._judge_grants_hosts
+            or self._patience != 0
+            or any(rule.hosts for rule in self.rules())
+        )
+
+    @property
     def open_questions(self) -> list[Question]:
         return [question for question, _ in self._open.values()]
 

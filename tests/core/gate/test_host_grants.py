@@ -1,5 +1,7 @@
 """Who may grant a host. No test here connects to a granted one."""
 
+from itertools import product
+
 import pytest
 
 from cake.agent import events
@@ -45,6 +47,26 @@ async def test_the_embedded_model_grants_nothing(repo, model, granted, monkeypat
     model.script(bash("true", hosts=["docs.example"]))
     await run_task()
     assert granted == [()]
+
+
+@pytest.mark.parametrize(
+    ("judge", "opener"),
+    [("hosted", "judge"), *product(["embedded", "off"], [None, "user", "list", "rule"])],
+)
+async def test_fetch_is_offered_only_if_a_host_can_open(
+    user, repo, model, monkeypatch, judge, opener
+):
+    monkeypatch.setattr("cake.agent.start.is_embedded", lambda model: judge == "embedded")
+    user.configure(
+        tools={"bash": {"judge": {"enabled": judge != "off"}}},
+        sandbox={"allow_hosts": ["docs.example"] if opener == "list" else []},
+    )
+    if opener == "rule":
+        save_rules(find_project(), [RememberedApproval(None, ("docs.example",))])
+    await run_task(patience=None if opener == "user" else 0)
+    offered = [tool["function"]["name"] for tool in model.requests[0]["tools"]]
+    assert "Bash" in offered
+    assert ("Fetch" in offered) == (opener is not None)
 
 
 async def test_a_refused_host_allowed_once_opens_for_that_command_once(repo, model, granted):
