@@ -20,7 +20,8 @@ MAX_LINE_CHARS = 300
 """The patterns backtrack, so a longer line is searched in pieces."""
 
 _QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*\""""
-_GIT_OPTIONS = re.compile(rf"\bgit(?: -[Cc] (?:{_QUOTED}|\S)++| --[\w-]+(?:=\S+)?)+")
+_WORD = rf"""(?:{_QUOTED}|[^\s;&|<>`()'"])++"""
+_GIT_OPTIONS = re.compile(rf"\bgit(?:(?: -[Cc] {_WORD}| --[\w-]+(?:={_WORD})?)(?!\S))+")
 _ARGUMENTS = rf"""(?:{_QUOTED}|[^;&|\n'"])*+"""
 _TAKES_TEXT = re.compile(
     rf"\b(?:grep|rg|ag|sed|pytest|git (?:commit|tag|log|stash)|(?:pr|mr|issue) \w+) {_ARGUMENTS}"
@@ -32,7 +33,7 @@ _EXPANSION = re.compile(r"(?<!\\)(?:`[^`]*`?|\$\(.*|\$\w+|\$\{[^}]*\}?)", re.DOT
 _COMMENT = re.compile(rf"({_QUOTED})|(?<!\S)#.*")
 _ASSIGNMENT = re.compile(rf"""(?<![^\s("'])(?:(\w+)=((?:{_QUOTED}|\S)*)|for (\w+) in (.*))""")
 _WORD_WITH_VARIABLE = re.compile(r"((?:(?<!\S)[^\s$]*+)?)\$\{?(\w+)(?::-[^}]*)?\}?([^\s$]*)")
-_REMOVES_IN_FOLDER = re.compile(r"\bcd ([\w/~][\w/.-]*) +&& +rm ([^;&|\n>]*)")
+_REMOVES_IN_FOLDER = re.compile(r"\bcd ([\w/~][\w/.-]*) +&& +rm ((?:(?![$<]\()[^;&|\n>`])*)")
 _UNREAD = re.compile(r"<<-?\s*\w.*(`|\$\()|\bgit (\S+ ){0,3}-c \S+=", re.DOTALL)
 """A here-document with an unquoted marker runs its substitutions, and git may run a setting."""
 _LEAVES_DIGEST = re.compile(
@@ -122,17 +123,22 @@ def _matches(command: str, applies: Callable[[_Note], bool]) -> tuple[list[_Note
 def _as_lines(command: str) -> str:
     """One program a line, also inside `sh -c` or `python -c`, with its spelling made plain."""
     text = without_file_text(command).replace("\\\n", " ").replace("$(pwd)", ".")
-    text = _GIT_OPTIONS.sub("git", _COMMENT.sub(r"\1", text))
+    text = _GIT_OPTIONS.sub(_without_options, _COMMENT.sub(r"\1", text))
     text = _TAKES_TEXT.sub(lambda found: re.sub(_QUOTED, _without_prose, found[0]), text)
     text = _with_values(text).replace("&>", ">")
     text = re.sub(r"""["'\\]|\d?>&\d|\d?>>? ?/dev/null""", "", text)
     text = _cut(_REMOVES_IN_FOLDER.sub(_with_folder, text))
     text = re.sub(r"(?<![$<])\(|[)\[\],]|\{ | \}", " ", text)
-    text = re.sub(r"`([^`]*)`|(?=[$<]\()", lambda found: f"\n{found[0]}", text)
+    text = re.sub(r"`([^`]*)`|(?=[$<]\()", lambda found: "\n" + found[0].replace("`", " `"), text)
     lines = re.split(r"[;&\n]|\|\|", re.sub(r"(?<!\|)\|(?!\|)", "\n| ", text))
     plain = (_GIT_OPTIONS.sub("git", " ".join(line.split())) for line in lines)
     pieces = (wrap(line, MAX_LINE_CHARS, break_on_hyphens=False) for line in plain)
     return "\n".join(re.sub("^(then|else|do) ", "", each) for line in pieces for each in line)
+
+
+def _without_options(git: re.Match[str]) -> str:
+    """Options that run something stay, on a line of their own."""
+    return f"{git[0]}\ngit" if "`" in git[0] or "$(" in git[0] else "git"
 
 
 def _without_prose(quoted: re.Match[str]) -> str:
