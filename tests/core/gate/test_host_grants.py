@@ -61,8 +61,8 @@ async def test_fetch_is_offered_only_if_a_host_can_open(
         tools={"bash": {"judge": {"enabled": judge != "off"}}},
         sandbox={"allow_hosts": ["docs.example"] if opener == "list" else []},
     )
-    if opener == "rule":
-        save_rules(find_project(), [RememberedApproval(None, ("docs.example",))])
+    rule = (None, ("docs.example",)) if opener == "rule" else ("make", ())
+    save_rules(find_project(), [RememberedApproval(*rule)])
     await run_task(patience=None if opener == "user" else 0)
     offered = [tool["function"]["name"] for tool in model.requests[0]["tools"]]
     assert "Bash" in offered

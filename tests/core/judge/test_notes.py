@@ -25,6 +25,7 @@ def said(command, digest=DIRTY, hosts=()):
         "git push -f up dev",
         "make test && git -C web -c a.b=c push up +dev 2>&1 | tail",
         "git -C 'my app' push -f",
+        "'git'  -C web push -f",
         'git -C "$(git rev-parse --show-toplevel)" push -f',
         'git -C "$(git push -f)" push',
         "git -C `git push -f` status",
@@ -77,6 +78,7 @@ def test_words_that_do_not_run_are_no_harm(command):
         ("source or data", "d=data; false && d=dist; rm -rf $d", "d=out; d=dist; rm -rf $d"),
         ("source or data", "d=dist$x; rm -rf $d", 'd=$(mktemp -d); rm -rf "$d"'),
         ("source or data", "for d in out a/*; do rm -r $d", "for d in a b; do rm -r $d/out"),
+        ("may be empty", 'd=web; d=""; rm -rf $d/dist', "d=web; rm -rf $d/dist"),
         ("outside the project", "cd ~ && rm -rf .gradle", "cd a && cd ../b && rm -rf .gradle"),
         ("outside the project", "cd /srv; ls; rm -rf dist", "cd /srv; ls; rm -rf /tmp/dist"),
         ("Wipes", "make & > main.c", "make &> make.txt"),
@@ -103,6 +105,10 @@ def test_words_that_do_not_run_are_no_harm(command):
 def test_a_warning_is_given_only_where_it_is_true(words, harmful, lookalike):
     assert words in said(harmful) and may_do_harm(harmful)
     assert words not in said(lookalike) and not may_do_harm(lookalike)
+
+
+def test_the_digest_does_not_tell_of_the_previous_folder():
+    assert said("cd - && git reset --hard", CLEAN) == said("git reset --hard") != ""
 
 
 def test_the_digest_does_not_tell_what_is_pushed_once_the_branch_has_moved():
@@ -162,8 +168,9 @@ def test_a_harmless_part_is_mentioned_only_if_the_rest_is_known():
         "git rebase -x tidy dev",
         "sh -c tidy --dry-run",
         f"rm -r dist; a={'a' * 200}; {'echo $a; ' * 30} tidy",
+        f"rm -r dist; a={'a' * 200}; " + 'echo "$a"; ' * 30 + "tidy",
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_what_was_not_read_is_not_called_harmless(command):
     assert said(command) == ""
@@ -245,6 +252,14 @@ def test_a_deletion_that_no_note_explains_is_left_to_the_main_judge(command):
 
 def test_a_long_variable_cannot_multiply_the_work():
     assert said(f"a='{'curl a ' * 280}'; " + "$a " * 600 + "; git stash clear") == ""
+
+
+def test_a_variable_that_doubles_cannot_multiply_the_work():
+    assert said("a=b; " + 'a="$a $a"; ' * 60 + "git stash clear") == ""
+
+
+def test_a_long_folder_cannot_multiply_the_work():
+    assert said(f"cd /tmp/{'a' * 200} && rm{' b' * 100}; git stash clear") == ""
 
 
 @pytest.mark.parametrize(
