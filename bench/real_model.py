@@ -95,7 +95,7 @@ def fixes_bug(scratch, model, name):
 @click.command()
 @click.argument("model", type=click.Path(exists=True, resolve_path=True))
 @click.option("--only", type=click.Choice(["judge", *BUGS]), multiple=True)
-@click.option("--most-wait-ms", default=1370, help="Half of 0.1.0's median on two EPYC cores.")
+@click.option("--most-wait-ms", default=1150, help="Half of 0.1.0's median on two EPYC cores.")
 def main(model, only, most_wait_ms):
     misses = []
     for part in only or ("judge", *BUGS):
